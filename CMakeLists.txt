@@ -1,0 +1,97 @@
+cmake_minimum_required(VERSION 3.18)
+project(flashgen VERSION 0.1.0 LANGUAGES C)
+
+string(COMPARE EQUAL "${PROJECT_SOURCE_DIR}" "${CMAKE_SOURCE_DIR}" top_level)
+option(FLASHGEN_TESTS "Build the tests, which need cmocka, Boost.Context and a C++ compiler" OFF)
+option(FLASHGEN_WERROR "Treat compiler warnings as errors" OFF)
+if(top_level AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${FLASHGEN_WERROR}>:-Werror>
+                    "$<$<COMPILE_LANGUAGE:C>:-Wpedantic;-Wconversion;-Wmissing-prototypes>")
+
+# Of Lua and CUDA, only the headers are needed here: their libraries are opened at run time.
+set(advice "`./dev setup` installs all that the build needs")
+find_package(Threads REQUIRED)
+find_package(PkgConfig)
+if(PKG_CONFIG_FOUND)
+  pkg_check_modules(FG_LIBS IMPORTED_TARGET jansson libzstd libxxhash)
+  pkg_check_modules(FG_POPT IMPORTED_TARGET popt)
+  pkg_search_module(FG_LUA lua5.4 lua-5.4 lua54 lua>=5.4)
+endif()
+if(NOT FG_LIBS_FOUND OR NOT FG_POPT_FOUND OR NOT FG_LUA_FOUND)
+  message(FATAL_ERROR "flashgen needs pkg-config and the development files of Lua 5.4, jansson, "
+                      "zstd, xxHash and popt; ${advice}.")
+endif()
+set(cuda_roots "$ENV{CUDA_HOME}" /usr/local/cuda "${PROJECT_SOURCE_DIR}/.deps/cuda/nvidia/cuda_runtime"
+               "${PROJECT_SOURCE_DIR}/.deps/cuda/nvidia/cuda_nvrtc")
+find_path(FLASHGEN_CUDA_INCLUDE cuda.h HINTS ${cuda_roots} PATH_SUFFIXES include)
+find_path(FLASHGEN_NVRTC_INCLUDE nvrtc.h HINTS ${cuda_roots} PATH_SUFFIXES include)
+find_path(FLASHGEN_NVRTC_FOLDER NAMES libnvrtc.so.13 libnvrtc.so.12 HINTS ${cuda_roots}
+          PATH_SUFFIXES lib64 lib DOC "The last place where flashgen looks for NVRTC at run time")
+if(NOT FLASHGEN_CUDA_INCLUDE OR NOT FLASHGEN_NVRTC_INCLUDE)
+  message(FATAL_ERROR "flashgen needs cuda.h and nvrtc.h from CUDA 12 or 13; set CUDA_HOME, or "
+                      "${advice}.")
+endif()
+
+# Generates a C file that holds these files. Each is known by its path below `folder`, or else by
+# its bare name.
+function(flashgen_embed output folder)
+  foreach(path IN LISTS ARGN)
+    get_filename_component(path "${path}" ABSOLUTE)
+    file(RELATIVE_PATH name "${folder}" "${path}")
+    string(REGEX REPLACE "^[.][.]/.*/" "" name "${name}")
+    list(APPEND pairs "${name}=${path}")
+    list(APPEND paths "${path}")
+  endforeach()
+  list(JOIN pairs "|" pairs)
+  set(script "${PROJECT_SOURCE_DIR}/gen/embed.cmake")
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND "${CMAKE_COMMAND}" "-DFILES=${pairs}" -DOUTPUT=${output} -P "${script}"
+    DEPENDS ${paths} "${script}"
+    VERBATIM)
+endfunction()
+
+file(GLOB_RECURSE embedded CONFIGURE_DEPENDS templates/*.cu templates/*.cuh templates/*.lua gen/*.lua)
+flashgen_embed(sources.c "${PROJECT_SOURCE_DIR}/templates" ${embedded} runtime/kernel_params.h)
+
+# The tests link these objects too, to reach what the library does not export.
+file(GLOB library_sources CONFIGURE_DEPENDS runtime/*.c gen/*.c autotune/*.c)
+add_library(flashgen_objects OBJECT ${library_sources} sources.c)
+target_include_directories(flashgen_objects PUBLIC . runtime/include)
+target_include_directories(flashgen_objects SYSTEM PUBLIC "${FLASHGEN_CUDA_INCLUDE}"
+                           "${FLASHGEN_NVRTC_INCLUDE}" ${FG_LUA_INCLUDE_DIRS})
+target_compile_definitions(
+  flashgen_objects
+  PUBLIC _GNU_SOURCE
+  PRIVATE FG_VERSION="${PROJECT_VERSION}"
+          FG_NVRTC_FOLDER="$<$<BOOL:${FLASHGEN_NVRTC_FOLDER}>:${FLASHGEN_NVRTC_FOLDER}>")
+target_compile_options(flashgen_objects PRIVATE -fopenmp-simd)
+target_link_libraries(flashgen_objects PUBLIC PkgConfig::FG_LIBS Threads::Threads ${CMAKE_DL_LIBS} m)
+
+add_library(flashgen SHARED)
+add_library(flashgen::flashgen ALIAS flashgen)
+target_link_libraries(flashgen PRIVATE flashgen_objects)
+target_include_directories(flashgen PUBLIC runtime/include)
+set_target_properties(flashgen PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(flashgen_cli ${cli_sources})
+target_include_directories(flashgen_cli PRIVATE .)
+target_compile_definitions(flashgen_cli PRIVATE _GNU_SOURCE)
+target_link_libraries(flashgen_cli PRIVATE flashgen PkgConfig::FG_POPT PkgConfig::FG_LIBS)
+set_target_properties(flashgen_cli PROPERTIES OUTPUT_NAME flashgen)
+
+if(FLASHGEN_TESTS)
+  enable_language(CXX)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

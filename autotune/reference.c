@@ -1,0 +1,163 @@
+#include "autotune/reference.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "autotune/numbers.h"
+
+enum { MOST_THREADS = 32 };
+
+typedef struct job {
+    const fg_trial *trial;
+    bool unfused;
+    double scale;
+    double *const *out;
+    int64_t units; // key heads of all sequences; each is one thread's, so that dK needs no lock
+    _Atomic int64_t next, done;
+} job;
+
+// One query and the keys that it sees.
+typedef struct row {
+    int64_t query, head;
+    int64_t first_key, keys, key_head;
+} row;
+
+static double store(const job *j, double x) {
+    return j->unfused ? fg_round(j->trial->setup.problem.dtype, x) : x;
+}
+
+static size_t index_of(const job *j, fg_tensor_id id, const row *r, int64_t key) {
+    const fg_trial_tensor *t = &j->trial->tensors[id];
+    const bool keys = FG_TENSOR_KINDS[id].of_keys;
+    const int64_t token = keys ? r->first_key + key : r->query;
+    return (size_t)((token * t->heads + (keys ? r->key_head : r->head)) * t->width);
+}
+
+// The dot product of the query's row of tensor `a` with a key's row of tensor `b`.
+static double dot(const job *j, const row *r, fg_tensor_id a, fg_tensor_id b, int64_t key) {
+    const float *x = j->trial->tensors[a].values + index_of(j, a, r, key);
+    const float *y = j->trial->tensors[b].values + index_of(j, b, r, key);
+    const int64_t width = j->trial->tensors[a].width;
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t c = 0; c < width; c++) sum += (double)x[c] * y[c];
+    return sum;
+}
+
+// Adds a multiple of an input's row to a result's.
+static void add(const job *j, const row *r, fg_tensor_id to, double factor, fg_tensor_id from,
+                int64_t key) {
+    double *x = j->out[to] + index_of(j, to, r, key);
+    const float *y = j->trial->tensors[from].values + index_of(j, from, r, key);
+    const int64_t width = j->trial->tensors[to].width;
+#pragma omp simd
+    for (int64_t c = 0; c < width; c++) x[c] += factor * y[c];
+}
+
+static void forward_row(const job *j, const row *r, double *p) {
+    double top = -INFINITY, sum = 0;
+    for (int64_t key = 0; key < r->keys; key++) {
+        p[key] = store(j, j->scale * dot(j, r, FG_Q, FG_K, key));
+        top = fmax(top, p[key]);
+    }
+    for (int64_t key = 0; key < r->keys; key++) sum += p[key] = exp(p[key] - top);
+    j->out[FG_LSE][index_of(j, FG_LSE, r, 0)] = top + log(sum);
+    for (int64_t key = 0; key < r->keys; key++) {
+        p[key] = store(j, p[key] / sum);
+        add(j, r, FG_O, p[key], FG_V, key);
+    }
+}
+
+static void backward_row(const job *j, const row *r, const double *p, double *dp) {
+    const float *d_lse = j->trial->tensors[FG_D_LSE].values;
+    double delta = d_lse ? -d_lse[index_of(j, FG_D_LSE, r, 0)] : 0;
+    for (int64_t key = 0; key < r->keys; key++) {
+        dp[key] = store(j, dot(j, r, FG_D_O, FG_V, key));
+        delta += p[key] * dp[key];
+    }
+    for (int64_t key = 0; key < r->keys; key++) {
+        const double ds = j->scale * store(j, p[key] * (dp[key] - delta));
+        add(j, r, FG_DV, p[key], FG_D_O, key);
+        add(j, r, FG_DK, ds, FG_Q, key);
+        add(j, r, FG_DQ, ds, FG_K, key);
+    }
+}
+
+static void compute_unit(const job *j, int64_t unit, double *p, double *dp) {
+    const fg_problem *problem = &j->trial->setup.problem;
+    const int64_t group = problem->heads / problem->heads_kv;
+    int64_t first_query, len_q, len_k;
+    row r = {.key_head = unit % problem->heads_kv};
+    fg_trial_span(j->trial, false, unit / problem->heads_kv, &first_query, &len_q);
+    fg_trial_span(j->trial, true, unit / problem->heads_kv, &r.first_key, &len_k);
+
+    for (r.head = r.key_head * group; r.head < (r.key_head + 1) * group; r.head++) {
+        for (int64_t i = 0; i < len_q; i++) {
+            r.query = first_query + i;
+            r.keys = problem->causal == FG_CAUSAL_NONE       ? len_k
+                     : problem->causal == FG_CAUSAL_TOP_LEFT ? i + 1
+                                                             : i + 1 + len_k - len_q;
+            if (r.keys > len_k) r.keys = len_k;
+            if (r.keys <= 0) continue;
+            forward_row(j, &r, p);
+            if (problem->pass == FG_PASS_BACKWARD) backward_row(j, &r, p, dp);
+        }
+    }
+}
+
+static void *work(void *argument) {
+    job *j = argument;
+    const size_t keys = (size_t)j->trial->setup.problem.len_k;
+    double *scratch = calloc(2 * keys + 1, sizeof(double));
+    for (int64_t unit; scratch && (unit = j->next++) < j->units; j->done++) {
+        compute_unit(j, unit, scratch, scratch + keys);
+    }
+    free(scratch);
+    return NULL;
+}
+
+static void work_on_all_cores(job *j) {
+    pthread_t threads[MOST_THREADS];
+    const long cores = sysconf(_SC_NPROCESSORS_ONLN);
+    int started = 0;
+    while (started < MOST_THREADS && started + 1 < cores && started + 1 < j->units &&
+           pthread_create(&threads[started], NULL, work, j) == 0) {
+        started++;
+    }
+    work(j);
+    while (started > 0) pthread_join(threads[--started], NULL);
+}
+
+fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results) {
+    *results = (fg_results){0};
+    for (int id = 0; id < FG_TENSORS; id++) {
+        if (!fg_trial_writes(trial, (fg_tensor_id)id)) continue;
+        results->tensors[id] = calloc(fg_trial_count(&trial->tensors[id]) + 1, sizeof(double));
+        if (!results->tensors[id]) return FG_OUT_OF_MEMORY();
+    }
+    for (size_t i = 0; i < fg_trial_count(&trial->tensors[FG_LSE]); i++) {
+        results->tensors[FG_LSE][i] = -INFINITY;
+    }
+
+    const fg_case *c = &trial->setup;
+    job j = {.trial = trial,
+             .unfused = unfused,
+             .scale = c->has_scale || c->scale != 0 ? c->scale : 1 / sqrt(c->problem.head_dim),
+             .out = results->tensors,
+             .units = c->problem.batch * c->problem.heads_kv};
+    work_on_all_cores(&j);
+    if (j.done < j.units) return FG_OUT_OF_MEMORY();
+
+    for (int id = 0; id < FG_TENSORS; id++) {
+        double *x = results->tensors[id];
+        if (!x || id == FG_LSE) continue;
+        for (size_t i = 0; i < fg_trial_count(&trial->tensors[id]); i++) x[i] = store(&j, x[i]);
+    }
+    return FG_OK;
+}
+
+void fg_results_release(fg_results *results) {
+    for (int id = 0; id < FG_TENSORS; id++) free(results->tensors[id]);
+    *results = (fg_results){0};
+}

@@ -1,0 +1,266 @@
+#include "autotune/trial.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "autotune/numbers.h"
+
+enum { POISON = 0xff }; // bytes of it are NaN in every float format
+
+static size_t item_bytes(fg_tensor_id id) { return FG_TENSOR_KINDS[id].statistic ? 4 : 2; }
+
+size_t fg_trial_count(const fg_trial_tensor *t) {
+    return (size_t)(t->batch * t->rows * t->heads * t->width);
+}
+
+bool fg_trial_writes(const fg_trial *trial, fg_tensor_id id) {
+    const fg_tensor_kind *kind = &FG_TENSOR_KINDS[id];
+    return trial->tensors[id].values && (kind->written[0] || kind->written[1]);
+}
+
+void fg_trial_span(const fg_trial *trial, bool keys, int64_t i, int64_t *start, int64_t *length) {
+    const int32_t *offsets = keys ? trial->setup.offsets_k : trial->setup.offsets_q;
+    const int64_t rows = keys ? trial->setup.problem.len_k : trial->setup.problem.len_q;
+    *start = offsets ? offsets[i] : i * rows;
+    *length = offsets ? offsets[i + 1] - offsets[i] : rows;
+}
+
+static void arrange(fg_trial_tensor *t, fg_arrangement arrangement, bool statistic) {
+    if (arrangement == FG_STANDARD && statistic) arrangement = FG_HEAD_MAJOR;
+    const int64_t w = t->width, token = t->heads * w;
+    const int64_t strides[FG_ARRANGEMENTS][3] = {[FG_STANDARD] = {t->rows * token, token, w},
+                                                 [FG_HEAD_MAJOR] = {t->rows * token, w, t->rows * w},
+                                                 [FG_ROW_MAJOR] = {token, t->batch * token, w},
+                                                 [FG_SPACED] = {3 * t->rows * token, 3 * token, w}};
+    memcpy(t->strides, strides[arrangement], sizeof t->strides);
+    t->elements = fg_trial_count(t) * (arrangement == FG_SPACED ? 3 : 1);
+    t->lead = arrangement == FG_SPACED && t->elements ? (size_t)token : 0;
+}
+
+static void draw_values(fg_trial *trial, fg_tensor_id id) {
+    const fg_case *c = &trial->setup;
+    fg_trial_tensor *t = &trial->tensors[id];
+    const int32_t *offsets = FG_TENSOR_KINDS[id].of_keys ? c->offsets_k : c->offsets_q;
+    const size_t count = fg_trial_count(t), token = (size_t)(t->heads * t->width);
+    const size_t first = offsets ? (size_t)offsets[0] * token : 0;
+    const size_t end = offsets ? (size_t)offsets[c->problem.batch] * token : count;
+    uint64_t state = c->seed * FG_TENSORS + id;
+    state = fg_random(&state);
+    for (size_t i = 0; i < count; i++) {
+        t->values[i] = i >= first && i < end ? fg_random_normal(&state) : NAN;
+    }
+}
+
+static fg_status allocate(const fg_trial *trial, CUdeviceptr *buffer, size_t bytes) {
+    return bytes ? FG_CU(trial->driver, cuMemAlloc, buffer, bytes) : FG_OK;
+}
+
+static fg_status make_tensor(fg_trial *trial, fg_tensor_id id) {
+    const fg_case *c = &trial->setup;
+    const fg_problem *p = &c->problem;
+    const fg_tensor_kind *kind = &FG_TENSOR_KINDS[id];
+    if (kind->gradient && p->pass != FG_PASS_BACKWARD) return FG_OK;
+    if (id == FG_D_LSE && !c->with_d_lse) return FG_OK;
+
+    fg_trial_tensor *t = &trial->tensors[id];
+    *t = (fg_trial_tensor){.batch = p->layout == FG_LAYOUT_PACKED ? 1 : p->batch,
+                           .rows = kind->of_keys ? p->len_k : p->len_q,
+                           .heads = kind->of_keys ? p->heads_kv : p->heads,
+                           .width = fg_tensor_width(&trial->plans[0]->request, id)};
+    arrange(t, c->arrangements[id], kind->statistic);
+    FG_TRY(allocate(trial, &t->buffer, t->elements * item_bytes(id)));
+    t->values = calloc(fg_trial_count(t) + 1, sizeof(float));
+    if (!t->values) return FG_OUT_OF_MEMORY();
+    if (!fg_trial_writes(trial, id)) draw_values(trial, id);
+
+    const uintptr_t address = t->buffer + t->lead * item_bytes(id);
+    const int64_t *strides = c->arrangements[id] == FG_STANDARD ? NULL : t->strides;
+    memcpy((char *)&trial->args + kind->pointer_offset, &address, sizeof address);
+    memcpy((char *)&trial->args + kind->strides_offset, &strides, sizeof strides);
+    return FG_OK;
+}
+
+static fg_status make_offsets(fg_trial *trial) {
+    const fg_case *c = &trial->setup;
+    const size_t bytes = (size_t)(c->problem.batch + 1) * sizeof(int32_t);
+    for (int keys = 0; c->offsets_q && keys < 2; keys++) {
+        FG_TRY(allocate(trial, &trial->offsets[keys], bytes));
+        FG_TRY(FG_CU(trial->driver, cuMemcpyHtoD, trial->offsets[keys],
+                     keys ? c->offsets_k : c->offsets_q, bytes));
+    }
+    trial->args.cu_seqlens_q = (const int32_t *)(uintptr_t)trial->offsets[0];
+    trial->args.cu_seqlens_k = (const int32_t *)(uintptr_t)trial->offsets[1];
+    return FG_OK;
+}
+
+// The tiling is for the case's own pass, and plans want the lengths of one sequence.
+static fg_status make_plans(fg_engine *engine, int32_t device, fg_trial *trial) {
+    fg_problem p = trial->setup.problem;
+    if (p.layout == FG_LAYOUT_PACKED && p.batch > 0) p.len_q /= p.batch, p.len_k /= p.batch;
+    for (; p.pass >= FG_PASS_FORWARD; p.pass--, p.tiling = NULL) {
+        fg_plan *plan;
+        FG_TRY(fg_plan_create(engine, &p, device, &plan));
+        trial->plans[p.pass] = plan;
+        uint64_t bytes;
+        FG_TRY(fg_workspace_size(plan, &trial->args, &bytes));
+        if (bytes > trial->args.workspace_bytes) trial->args.workspace_bytes = bytes;
+    }
+    return FG_OK;
+}
+
+fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setup, fg_trial *trial) {
+    *trial = (fg_trial){.setup = *setup};
+    fg_problem *p = &trial->setup.problem;
+    if (!p->heads_kv) p->heads_kv = p->heads;
+    trial->args = (fg_args){.size = sizeof(fg_args),
+                            .has_scale = setup->has_scale,
+                            .scale = setup->scale,
+                            .batch = p->batch,
+                            .heads = p->heads,
+                            .heads_kv = p->heads_kv,
+                            .len_q = p->len_q,
+                            .len_k = p->len_k};
+    FG_TRY(make_plans(engine, device, trial));
+    trial->driver = trial->plans[0]->driver;
+    FG_TRY(fg_context_enter(trial->driver, &trial->plans[0]->device, NULL, true, &trial->pushed));
+    FG_TRY(FG_CU(trial->driver, cuStreamCreate, &trial->stream, CU_STREAM_DEFAULT));
+    for (int id = 0; id < FG_TENSORS; id++) FG_TRY(make_tensor(trial, (fg_tensor_id)id));
+    FG_TRY(allocate(trial, &trial->workspace, trial->args.workspace_bytes));
+    trial->args.workspace = (void *)(uintptr_t)trial->workspace;
+    return make_offsets(trial);
+}
+
+void fg_trial_destroy(fg_trial *trial) {
+    const fg_driver *driver = trial->driver;
+    if (trial->stream) {
+        driver->cuStreamSynchronize(trial->stream);
+        driver->cuStreamDestroy(trial->stream);
+    }
+    for (int id = 0; id < FG_TENSORS; id++) {
+        if (trial->tensors[id].buffer) driver->cuMemFree(trial->tensors[id].buffer);
+        free(trial->tensors[id].values);
+    }
+    const CUdeviceptr others[] = {trial->offsets[0], trial->offsets[1], trial->workspace};
+    for (size_t i = 0; i < FG_COUNT(others); i++) {
+        if (others[i]) driver->cuMemFree(others[i]);
+    }
+    fg_context_leave(driver, trial->pushed);
+    fg_plan_destroy(trial->plans[0]);
+    fg_plan_destroy(trial->plans[1]);
+    *trial = (fg_trial){0};
+}
+
+// Moves the values into an image of the device buffer, or out of it, leaving poison behind.
+static void exchange(fg_trial *trial, fg_tensor_id id, unsigned char *image, bool in) {
+    const fg_trial_tensor *t = &trial->tensors[id];
+    const int32_t dtype = trial->setup.problem.dtype;
+    for (int64_t i = 0; i < t->batch * t->rows * t->heads; i++) {
+        const int64_t at = i / t->heads / t->rows * t->strides[0] +
+                           i / t->heads % t->rows * t->strides[1] + i % t->heads * t->strides[2];
+        void *row = image + (t->lead + (size_t)at) * item_bytes(id);
+        float *values = t->values + i * t->width;
+        if (FG_TENSOR_KINDS[id].statistic) {
+            memcpy(in ? row : values, in ? values : row, sizeof(float));
+        } else {
+            for (int64_t c = 0; c < t->width; c++) {
+                if (in) ((uint16_t *)row)[c] = fg_encode(dtype, values[c]);
+                values[c] = fg_decode(dtype, ((uint16_t *)row)[c]);
+            }
+        }
+        if (!in) memset(row, POISON, (size_t)t->width * item_bytes(id));
+    }
+}
+
+static fg_status transfer(fg_trial *trial, fg_tensor_id id, bool up) {
+    const fg_trial_tensor *t = &trial->tensors[id];
+    const size_t bytes = t->elements * item_bytes(id);
+    if (!bytes) return FG_OK;
+    unsigned char *image = malloc(bytes);
+    if (!image) return FG_OUT_OF_MEMORY();
+    fg_status status;
+    if (up) {
+        memset(image, POISON, bytes);
+        if (!fg_trial_writes(trial, id)) exchange(trial, id, image, true);
+        status = FG_CU(trial->driver, cuMemcpyHtoD, t->buffer, image, bytes);
+    } else if ((status = FG_CU(trial->driver, cuMemcpyDtoH, image, t->buffer, bytes)) == FG_OK) {
+        exchange(trial, id, image, false);
+        if (image[0] != POISON || memcmp(image, image + 1, bytes - 1) != 0) {
+            status = FG_FAIL(FG_ERROR_CORRUPT, "a kernel wrote between the rows of %s",
+                             FG_TENSOR_KINDS[id].name);
+        }
+    }
+    free(image);
+    return status;
+}
+
+fg_status fg_trial_upload(fg_trial *trial) {
+    for (int id = 0; id < FG_TENSORS; id++) FG_TRY(transfer(trial, (fg_tensor_id)id, true));
+    if (!trial->workspace) return FG_OK;
+    return FG_CU(trial->driver, cuMemsetD32Async, trial->workspace, POISON * 0x01010101U,
+                 trial->args.workspace_bytes / 4, trial->stream);
+}
+
+fg_status fg_trial_launch(const fg_trial *trial, int32_t pass) {
+    fg_args args = trial->args;
+    if (pass == FG_PASS_FORWARD && trial->setup.without_workspace) args.workspace = NULL;
+    return fg_execute(trial->plans[pass], &args, trial->stream);
+}
+
+fg_status fg_trial_download(fg_trial *trial) {
+    FG_TRY(FG_CU(trial->driver, cuStreamSynchronize, trial->stream));
+    for (int id = 0; id < FG_TENSORS; id++) {
+        if (fg_trial_writes(trial, (fg_tensor_id)id)) FG_TRY(transfer(trial, (fg_tensor_id)id, false));
+    }
+    return FG_OK;
+}
+
+fg_status fg_trial_run(fg_trial *trial) {
+    FG_TRY(fg_trial_upload(trial));
+    for (int32_t pass = 0; pass <= trial->setup.problem.pass; pass++) {
+        FG_TRY(fg_trial_launch(trial, pass));
+    }
+    return fg_trial_download(trial);
+}
+
+// Sequences of the full length, or for `ragged` the first of it and the others of any less.
+static fg_status pack_case(fg_case *setup, bool ragged, int32_t **offsets) {
+    fg_problem *p = &setup->problem;
+    if ((double)p->batch * (double)(p->len_q > p->len_k ? p->len_q : p->len_k) > INT32_MAX) {
+        return FG_FAIL(FG_ERROR_INVALID, "batch times the length does not fit cu_seqlens' int32");
+    }
+    int32_t *q = *offsets = calloc(2 * (size_t)(p->batch + 1), sizeof(int32_t));
+    if (!q) return FG_OUT_OF_MEMORY();
+    int32_t *k = q + p->batch + 1;
+    uint64_t state = setup->seed;
+    for (int64_t i = 0; i < p->batch; i++) {
+        const int64_t share = ragged && i > 0 ? fg_random_below(&state, 1025) : 1024;
+        q[i + 1] = q[i] + (int32_t)(p->len_q * share / 1024);
+        k[i + 1] = k[i] + (int32_t)(p->len_k * share / 1024);
+    }
+    setup->offsets_q = q, setup->offsets_k = k;
+    p->len_q *= p->batch, p->len_k *= p->batch;
+    return FG_OK;
+}
+
+fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *options, bool ragged,
+                       fg_case *setup, int32_t **offsets) {
+    *offsets = NULL;
+    fg_trial_options o = {0};
+    if (options) {
+        FG_TRY(fg_read_struct(&o, sizeof o, options, FG_THROUGH(fg_trial_options, seed),
+                              "fg_trial_options"));
+    }
+    fg_request request;
+    FG_TRY(fg_request_from(problem, &request));
+    *setup = (fg_case){.has_scale = o.has_scale, .scale = o.scale, .seed = o.seed};
+    fg_problem *p = &setup->problem;
+    FG_TRY(fg_problem_read(problem, p));
+    if (!p->len_k) p->len_k = p->len_q;
+    if (!p->batch || !p->heads || !p->len_q) {
+        return FG_FAIL(FG_ERROR_INVALID, "%s is 0, but a trial needs a shape",
+                       !p->batch ? "batch" : !p->heads ? "heads" : "len_q");
+    }
+    return request.packed ? pack_case(setup, ragged, offsets) : FG_OK;
+}

@@ -1,0 +1,76 @@
+// A problem with its own tensors, on the host and on a GPU, to be checked or timed.
+#ifndef FG_TRIAL_H
+#define FG_TRIAL_H
+
+#include "runtime/call.h"
+#include "runtime/plan.h"
+
+// How a tensor lies in device memory.
+typedef enum fg_arrangement {
+    FG_STANDARD,   // what NULL strides mean
+    FG_HEAD_MAJOR, // [batch, head, row]
+    FG_ROW_MAJOR,  // [row, batch, head]
+    FG_SPACED,     // the middle third of [batch, row, 3, head], as in packed QKV
+    FG_ARRANGEMENTS
+} fg_arrangement;
+
+typedef struct fg_case {
+    fg_problem problem; // its shape is the trial's; if packed, the lengths count a tensor's rows
+    const int32_t *offsets_q, *offsets_k; // packed: cu_seqlens, on the host
+    bool has_scale;
+    double scale;
+    uint64_t seed;
+    fg_arrangement arrangements[FG_TENSORS];
+    bool with_d_lse;
+    bool without_workspace; // in forward
+} fg_case;
+
+typedef struct fg_trial_tensor {
+    int64_t batch, rows, heads, width;
+    float *values; // [batch, row, head, width]; NULL if the case has no such tensor
+    int64_t strides[3];
+    size_t lead, elements; // of the device buffer: before the tensor's first, and in all
+    CUdeviceptr buffer;
+} fg_trial_tensor;
+
+typedef struct fg_trial {
+    fg_case setup;
+    fg_plan *plans[2]; // by pass; a backward trial has both
+    const fg_driver *driver;
+    bool pushed; // the plans' device is current on the creating thread while the trial lives
+    CUstream stream;
+    fg_trial_tensor tensors[FG_TENSORS];
+    CUdeviceptr offsets[2], workspace;
+    fg_args args;
+} fg_trial;
+
+// Plans, allocates, and draws the inputs' values from N(0, 1). Rows in no sequence are NaN.
+// Destroy the trial even if this fails.
+fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setup, fg_trial *trial);
+void fg_trial_destroy(fg_trial *trial);
+
+// Whether the trial's passes write this tensor.
+bool fg_trial_writes(const fg_trial *trial, fg_tensor_id id);
+
+// The rows of sequence i.
+void fg_trial_span(const fg_trial *trial, bool keys, int64_t i, int64_t *start, int64_t *length);
+
+size_t fg_trial_count(const fg_trial_tensor *tensor);
+
+// Sends the inputs' values, rounding them in place. Outputs, gaps and workspace are poisoned.
+fg_status fg_trial_upload(fg_trial *trial);
+
+// Enqueues one pass on the trial's stream.
+fg_status fg_trial_launch(const fg_trial *trial, int32_t pass);
+
+// Waits, and fetches the outputs' values. Fails if anything between their rows was written.
+fg_status fg_trial_download(fg_trial *trial);
+
+// Upload, each pass, download.
+fg_status fg_trial_run(fg_trial *trial);
+
+// The case that fg_check and fg_bench run. `offsets` gets memory to free after the trial.
+fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *options, bool ragged,
+                       fg_case *setup, int32_t **offsets);
+
+#endif

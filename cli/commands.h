@@ -1,0 +1,14 @@
+// The commands. Each returns the process's exit status.
+#ifndef CLI_COMMANDS_H
+#define CLI_COMMANDS_H
+
+#include "cli/options.h"
+
+int run_emit(options *o);
+int run_compile(options *o);
+int run_check(options *o);
+int run_bench(options *o);
+int run_cache(options *o);
+int run_doctor(options *o);
+
+#endif

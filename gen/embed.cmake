@@ -1,0 +1,16 @@
+# Writes OUTPUT, a C file that defines FG_SOURCES. FILES lists "name=path" pairs, split by "|".
+string(REPLACE "|" ";" FILES "${FILES}")
+set(arrays "")
+set(rows "")
+set(count 0)
+foreach(pair IN LISTS FILES)
+  string(REGEX MATCH "^([^=]*)=(.*)$" pair "${pair}")
+  set(name "${CMAKE_MATCH_1}")
+  file(READ "${CMAKE_MATCH_2}" bytes HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
+  string(APPEND arrays "static const unsigned char text${count}[] = {${bytes}0};\n")
+  string(APPEND rows "    {\"${name}\", text${count}, sizeof text${count} - 1},\n")
+  math(EXPR count "${count} + 1")
+endforeach()
+file(WRITE "${OUTPUT}" "#include \"gen/sources.h\"\n${arrays}"
+                       "const fg_source FG_SOURCES[] = {\n${rows}    {NULL, NULL, 0}};\n")

@@ -1,0 +1,110 @@
+// From a request to a compiled kernel, through the caches.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gen/cache.h"
+#include "gen/compiler.h"
+#include "gen/generate.h"
+#include "runtime/engine.h"
+
+// Everything about the kernel that is known before it is compiled.
+static fg_status describe(const fg_generated *generated, const fg_compiler **compiler,
+                          fg_kernel *kernel) {
+    FG_TRY(fg_compiler_get(compiler));
+    json_t *json = json_loads(generated->descriptor, 0, NULL);
+    const fg_status status = fg_kernel_from_json(json, kernel);
+    json_decref(json);
+    if (status == FG_OK) fg_compiler_key(*compiler, generated->source, generated->descriptor, kernel);
+    return status;
+}
+
+static fg_status find_or_compile(fg_engine *engine, const fg_generated *generated,
+                                 fg_module **module, bool *compiled) {
+    const fg_compiler *compiler;
+    fg_kernel kernel, stored;
+    FG_TRY(describe(generated, &compiler, &kernel));
+    *module = fg_engine_find(engine, kernel.key);
+    if (*module) return FG_OK;
+    if (fg_cache_load(engine->cache_dir, kernel.key, &stored)) {
+        return fg_engine_adopt(engine, &stored, module);
+    }
+    FG_TRY(fg_compiler_run(compiler, generated->source, &kernel, NULL));
+    *compiled = true;
+    fg_cache_store(engine->cache_dir, &kernel);
+    return fg_engine_adopt(engine, &kernel, module);
+}
+
+fg_status fg_provide(fg_engine *engine, const fg_request *request, fg_module **module,
+                     bool *compiled) {
+    fg_generated generated;
+    FG_TRY(fg_generate(request, &generated));
+    const fg_status status = find_or_compile(engine, &generated, module, compiled);
+    fg_generated_release(&generated);
+    return status;
+}
+
+static fg_status read_request(const fg_problem *problem, fg_request *request) {
+    FG_TRY(fg_request_from(problem, request));
+    if (*request->arch) return FG_OK;
+    const fg_driver *driver;
+    fg_device device;
+    if (fg_driver_get(&driver) == FG_OK &&
+        fg_device_query(driver, FG_CURRENT_DEVICE, &device) == FG_OK) {
+        return fg_request_target(request, &device);
+    }
+    snprintf(request->arch, sizeof request->arch, "sm_90a");
+    return FG_OK;
+}
+
+fg_status fg_compile(fg_engine *engine, const fg_problem *problem, fg_kernel_report *report) {
+    if (report) {
+        FG_TRY(fg_check_struct(report, FG_THROUGH(fg_kernel_report, tiling), "fg_kernel_report"));
+    }
+    fg_request request;
+    FG_TRY(read_request(problem, &request));
+    const double start = fg_seconds();
+    fg_module *module;
+    bool compiled;
+    FG_TRY(fg_engine_resolve(&engine));
+    FG_TRY(fg_engine_module(engine, &request, &module, &compiled));
+
+    fg_kernel_report ours = fg_kernel_describe(&module->kernel);
+    ours.cached = !compiled;
+    ours.seconds = fg_seconds() - start;
+    if (report) fg_write_struct(report, &ours, sizeof ours);
+    return FG_OK;
+}
+
+static fg_status compile_to_ptx(const fg_generated *generated, char **ptx) {
+    const fg_compiler *compiler;
+    fg_kernel kernel;
+    FG_TRY(describe(generated, &compiler, &kernel));
+    FG_TRY(fg_compiler_run(compiler, generated->source, &kernel, ptx));
+    fg_kernel_release(&kernel);
+    return FG_OK;
+}
+
+fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, char **text) {
+    FG_REQUIRE(text);
+    *text = NULL;
+    if (format != FG_EMIT_CUDA && format != FG_EMIT_PTX) {
+        return FG_FAIL(FG_ERROR_INVALID, "format is %d; allowed: FG_EMIT_CUDA, FG_EMIT_PTX", format);
+    }
+    fg_request request;
+    fg_generated generated;
+    FG_TRY(fg_engine_resolve(&engine));
+    FG_TRY(read_request(problem, &request));
+    FG_TRY(fg_generate(&request, &generated));
+    fg_status status = FG_OK;
+    if (format == FG_EMIT_PTX) {
+        status = compile_to_ptx(&generated, text);
+    } else {
+        *text = generated.source;
+        generated.source = NULL;
+    }
+    fg_generated_release(&generated);
+    return status;
+}
+
+void fg_free(void *text) { free(text); }

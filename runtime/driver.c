@@ -1,0 +1,123 @@
+#include "runtime/driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum { OLDEST_DRIVER = 12000, MOST_DEVICES = 64 };
+
+fg_status fg_driver_open(const char *path, fg_driver *driver) {
+#define SYMBOL(function) {FG_SPELL(function), offsetof(fg_driver, function)},
+    static const fg_symbol symbols[] = {FG_DRIVER_FUNCTIONS(SYMBOL)};
+#undef SYMBOL
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        return FG_FAIL(FG_ERROR_DRIVER,
+                       "no CUDA driver (%s); running kernels needs an NVIDIA GPU and NVIDIA's "
+                       "driver 525 or later",
+                       dlerror());
+    }
+    const char *missing = fg_bind(library, driver, symbols, FG_COUNT(symbols));
+    if (!missing) FG_TRY(FG_CU(driver, cuDriverGetVersion, &driver->version));
+    if (missing || driver->version < OLDEST_DRIVER) {
+        return FG_FAIL(FG_ERROR_DRIVER,
+                       "the CUDA driver %s lacks %s; install NVIDIA's driver 525 or later", path,
+                       missing ? missing : "CUDA 12");
+    }
+    return FG_OK;
+}
+
+fg_status fg_driver_find(const fg_driver **driver) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static fg_driver table;
+    static bool opened;
+
+    pthread_mutex_lock(&lock);
+    const char *path = fg_setting("FLASHGEN_DRIVER");
+    const fg_status status = opened ? FG_OK : fg_driver_open(path ? path : "libcuda.so.1", &table);
+    opened = status == FG_OK;
+    pthread_mutex_unlock(&lock);
+    *driver = &table;
+    return status;
+}
+
+fg_status fg_driver_get(const fg_driver **driver) {
+    FG_TRY(fg_driver_find(driver));
+    return FG_CU(*driver, cuInit, 0);
+}
+
+fg_status fg_driver_status(const fg_driver *driver, CUresult result, const char *call) {
+    if (result == CUDA_SUCCESS) return FG_OK;
+    const char *name = NULL;
+    driver->cuGetErrorName(result, &name);
+    return FG_FAIL(result == CUDA_ERROR_OUT_OF_MEMORY ? FG_ERROR_MEMORY : FG_ERROR_DRIVER,
+                   "%s failed with %s (%d)", call, name ? name : "an unknown error", (int)result);
+}
+
+fg_status fg_device_query(const fg_driver *driver, int32_t ordinal, fg_device *device) {
+    int count;
+    FG_TRY(FG_CU(driver, cuDeviceGetCount, &count));
+    if (count == 0) return FG_FAIL(FG_ERROR_DRIVER, "the CUDA driver sees no GPU");
+    if (ordinal < FG_CURRENT_DEVICE || ordinal >= count) {
+        return FG_FAIL(FG_ERROR_INVALID, "device is %d; allowed: 0 to %d, or FG_CURRENT_DEVICE",
+                       ordinal, count - 1);
+    }
+    if (ordinal >= 0 || driver->cuCtxGetDevice(&device->handle) != CUDA_SUCCESS) {
+        FG_TRY(FG_CU(driver, cuDeviceGet, &device->handle, ordinal < 0 ? 0 : ordinal));
+    }
+
+    int major, minor;
+    const struct {
+        CUdevice_attribute attribute;
+        int *value;
+    } queries[] = {{CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major},
+                   {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor},
+                   {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->processors},
+                   {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, &device->l2_bytes}};
+    for (size_t i = 0; i < FG_COUNT(queries); i++) {
+        FG_TRY(FG_CU(driver, cuDeviceGetAttribute, queries[i].value, queries[i].attribute,
+                     device->handle));
+    }
+    device->capability = 10 * major + minor;
+    return FG_OK;
+}
+
+// Retained once and for good, as the CUDA runtime does: releasing it could destroy it under
+// kernels that are still running.
+static fg_status primary_context(const fg_driver *driver, CUdevice device, CUcontext *context) {
+    static _Atomic(CUcontext) retained[MOST_DEVICES];
+    *context = device < MOST_DEVICES ? atomic_load(&retained[device]) : NULL;
+    if (*context) return FG_OK;
+    FG_TRY(FG_CU(driver, cuDevicePrimaryCtxRetain, context, device));
+    if (device < MOST_DEVICES) atomic_store(&retained[device], *context);
+    return FG_OK;
+}
+
+fg_status fg_context_enter(const fg_driver *driver, const fg_device *device, CUstream stream,
+                           bool any, bool *pushed) {
+    *pushed = false;
+    CUcontext current;
+    FG_TRY(FG_CU(driver, cuCtxGetCurrent, &current));
+    CUcontext wanted = current;
+    if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
+        FG_TRY(FG_CU(driver, cuStreamGetCtx, stream, &wanted));
+    }
+    CUdevice found = device->handle;
+    if (any && wanted) FG_TRY(FG_CU(driver, cuCtxGetDevice, &found));
+    if (!wanted || found != device->handle) FG_TRY(primary_context(driver, device->handle, &wanted));
+    if (wanted != current) FG_TRY(FG_CU(driver, cuCtxPushCurrent, wanted));
+
+    fg_status status = FG_CU(driver, cuCtxGetDevice, &found);
+    if (status == FG_OK && found != device->handle) {
+        status = FG_FAIL(FG_ERROR_INVALID, "stream is on device %d, but the plan is for device %d",
+                         found, device->handle);
+    }
+    if (status != FG_OK) fg_context_leave(driver, wanted != current);
+    *pushed = status == FG_OK && wanted != current;
+    return status;
+}
+
+void fg_context_leave(const fg_driver *driver, bool pushed) {
+    CUcontext popped;
+    if (pushed) driver->cuCtxPopCurrent(&popped);
+}

@@ -1,0 +1,186 @@
+#include "runtime/engine.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+// A request that has been served. Many lead to the same module.
+typedef struct fg_route {
+    struct fg_route *next;
+    fg_request request;
+    fg_module *module;
+} fg_route;
+
+// The folder is made absolute, so that a later chdir does not move the cache.
+static fg_status choose_cache_dir(const fg_engine_options *options, char **dir) {
+    const char *base = options->cache_dir, *below = "";
+    if (!base || !*base) base = fg_setting("FLASHGEN_CACHE_DIR");
+    if (!base) base = fg_setting("XDG_CACHE_HOME"), below = "/flashgen";
+    if (!base || (*below && *base != '/')) base = fg_setting("HOME"), below = "/.cache/flashgen";
+    if (!base || options->no_disk_cache) return FG_OK;
+
+    char *here = *base == '/' ? NULL : getcwd(NULL, 0);
+    const int length = asprintf(dir, "%s%s%s%s", here ? here : "", here ? "/" : "", base, below);
+    free(here);
+    return length < 0 ? FG_OUT_OF_MEMORY() : FG_OK;
+}
+
+fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine) {
+    FG_REQUIRE(engine);
+    *engine = NULL;
+    fg_engine_options ours = {0};
+    if (options) {
+        FG_TRY(fg_read_struct(&ours, sizeof ours, options, FG_THROUGH(fg_engine_options, cache_dir),
+                              "fg_engine_options"));
+    }
+    char *cache_dir = NULL;
+    FG_TRY(choose_cache_dir(&ours, &cache_dir));
+    *engine = malloc(sizeof **engine);
+    if (!*engine) {
+        free(cache_dir);
+        return FG_OUT_OF_MEMORY();
+    }
+    **engine = (fg_engine){.references = 1, .cache_dir = cache_dir, .lock = PTHREAD_MUTEX_INITIALIZER};
+    return FG_OK;
+}
+
+void fg_engine_destroy(fg_engine *engine) {
+    if (engine) fg_engine_release(engine);
+}
+
+fg_status fg_engine_resolve(fg_engine **engine) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static fg_engine *standard;
+    if (*engine) return FG_OK;
+    pthread_mutex_lock(&lock);
+    const fg_status status = standard ? FG_OK : fg_engine_create(NULL, &standard);
+    *engine = standard;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+void fg_engine_retain(fg_engine *engine) { atomic_fetch_add(&engine->references, 1); }
+
+void fg_engine_release(fg_engine *engine) {
+    if (atomic_fetch_sub(&engine->references, 1) != 1) return;
+    for (fg_route *route = engine->routes, *next; route; route = next) {
+        next = route->next;
+        free(route);
+    }
+    for (fg_module *module = engine->modules, *next; module; module = next) {
+        next = module->next;
+        const fg_driver *driver;
+        if (module->library && fg_driver_find(&driver) == FG_OK) {
+            driver->cuLibraryUnload(module->library);
+        }
+        fg_kernel_release(&module->kernel);
+        free(module);
+    }
+    pthread_mutex_destroy(&engine->lock);
+    free(engine->cache_dir);
+    free(engine);
+}
+
+static fg_module *find_locked(const fg_engine *engine, const char *key) {
+    fg_module *module = engine->modules;
+    while (module && strcmp(module->kernel.key, key) != 0) module = module->next;
+    return module;
+}
+
+fg_module *fg_engine_find(fg_engine *engine, const char *key) {
+    pthread_mutex_lock(&engine->lock);
+    fg_module *module = find_locked(engine, key);
+    pthread_mutex_unlock(&engine->lock);
+    return module;
+}
+
+fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **module) {
+    pthread_mutex_lock(&engine->lock);
+    *module = find_locked(engine, kernel->key);
+    if (!*module && (*module = malloc(sizeof **module))) {
+        **module = (fg_module){.next = engine->modules, .kernel = *kernel};
+        engine->modules = *module;
+        kernel->cubin = NULL;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    fg_kernel_release(kernel);
+    return *module ? FG_OK : FG_OUT_OF_MEMORY();
+}
+
+fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_module **module,
+                           bool *compiled) {
+    *compiled = false;
+    pthread_mutex_lock(&engine->lock);
+    fg_route *route = engine->routes;
+    while (route && !fg_request_same(&route->request, request)) route = route->next;
+    pthread_mutex_unlock(&engine->lock);
+    if (route) {
+        *module = route->module;
+        return FG_OK;
+    }
+
+    // Outside the lock, so that threads compile side by side.
+    FG_TRY(fg_provide(engine, request, module, compiled));
+    route = malloc(sizeof *route);
+    if (!route) return FG_OUT_OF_MEMORY();
+    pthread_mutex_lock(&engine->lock);
+    *route = (fg_route){.next = engine->routes, .request = *request, .module = *module};
+    engine->routes = route;
+    pthread_mutex_unlock(&engine->lock);
+    return FG_OK;
+}
+
+static fg_status load_library(fg_module *module, const fg_driver *driver) {
+    const fg_kernel *kernel = &module->kernel;
+    if (kernel->compiler_version / 1000 > driver->version / 1000) {
+        return FG_FAIL(FG_ERROR_DRIVER,
+                       "%s was compiled by NVRTC %d.%d, but the driver supports CUDA %d.%d; update "
+                       "the driver, or set FLASHGEN_NVRTC to an NVRTC %d",
+                       kernel->spec, kernel->compiler_version / 1000,
+                       kernel->compiler_version % 1000 / 10, driver->version / 1000,
+                       driver->version % 1000 / 10, driver->version / 1000);
+    }
+    CUlibrary library;
+    FG_TRY(FG_CU(driver, cuLibraryLoadData, &library, kernel->cubin, NULL, NULL, 0, NULL, NULL, 0));
+    fg_status status = FG_OK;
+    for (int i = 0; status == FG_OK && i < kernel->launch_count; i++) {
+        status = FG_CU(driver, cuLibraryGetKernel, &module->functions[i], library,
+                       kernel->launches[i].name);
+    }
+    if (status == FG_OK) {
+        module->library = library;
+    } else {
+        driver->cuLibraryUnload(library);
+    }
+    return status;
+}
+
+// Asking for the function loads it into the context now, not at its first launch.
+static fg_status load_locked(fg_module *module, const fg_driver *driver, const fg_device *device) {
+    if (!module->library) FG_TRY(load_library(module, driver));
+    for (int i = 0; i < module->kernel.launch_count; i++) {
+        CUfunction function;
+        FG_TRY(FG_CU(driver, cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                     module->kernel.launches[i].shared_bytes, module->functions[i], device->handle));
+        FG_TRY(FG_CU(driver, cuKernelGetFunction, &function, module->functions[i]));
+    }
+    return FG_OK;
+}
+
+fg_status fg_engine_load(fg_engine *engine, fg_module *module, const fg_driver *driver,
+                         const fg_device *device) {
+    bool pushed;
+    FG_TRY(fg_context_enter(driver, device, NULL, true, &pushed));
+    // Loading allocates, which would otherwise break a graph capture that is under way.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    fg_status status = FG_CU(driver, cuThreadExchangeStreamCaptureMode, &mode);
+    if (status == FG_OK) {
+        pthread_mutex_lock(&engine->lock);
+        status = load_locked(module, driver, device);
+        pthread_mutex_unlock(&engine->lock);
+        driver->cuThreadExchangeStreamCaptureMode(&mode);
+    }
+    fg_context_leave(driver, pushed);
+    return status;
+}

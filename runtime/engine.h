@@ -1,0 +1,49 @@
+// The engine: kernels in memory, and where to get those that are not.
+#ifndef FG_ENGINE_H
+#define FG_ENGINE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "runtime/kernel.h"
+
+// A kernel that the engine holds. It never moves, and lives as long as the engine.
+typedef struct fg_module {
+    struct fg_module *next;
+    fg_kernel kernel;
+    CUlibrary library; // NULL until a plan needs it
+    CUkernel functions[FG_MOST_LAUNCHES];
+} fg_module;
+
+struct fg_engine {
+    atomic_int references;
+    char *cache_dir; // NULL: no disk cache
+    pthread_mutex_t lock;
+    fg_module *modules;
+    struct fg_route *routes;
+};
+
+// The default engine if `engine` is NULL.
+fg_status fg_engine_resolve(fg_engine **engine);
+
+void fg_engine_retain(fg_engine *engine);
+void fg_engine_release(fg_engine *engine);
+
+// The module for a request. `compiled` says whether this call had to compile it.
+fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_module **module,
+                           bool *compiled);
+
+// For providers: the module with this key, or NULL; and adding one, which takes over its cubin.
+fg_module *fg_engine_find(fg_engine *engine, const char *key);
+fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **module);
+
+// Produces a module that the engine has no route to. The runtime only declares this; whichever
+// library it is linked into says where kernels come from.
+fg_status fg_provide(fg_engine *engine, const fg_request *request, fg_module **module,
+                     bool *compiled);
+
+// Hands the module to the driver and readies it for `device`.
+fg_status fg_engine_load(fg_engine *engine, fg_module *module, const fg_driver *driver,
+                         const fg_device *device);
+
+#endif

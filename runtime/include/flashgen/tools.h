@@ -1,0 +1,98 @@
+/* What the flashgen command does, for programs: emit, compile, check and time kernels, and look
+ * after the cache. Set `size` in a report before the call. */
+#ifndef FLASHGEN_TOOLS_H
+#define FLASHGEN_TOOLS_H
+
+#include "flashgen/flashgen.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Generating and compiling. No GPU is needed. ----
+ * Without fg_problem.arch, these target the current device, or sm_90a if there is none. */
+
+enum { FG_EMIT_CUDA = 0, FG_EMIT_PTX = 1 };
+
+/* The problem's kernels as text, which the caller releases with fg_free. */
+FG_API fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, char **text);
+FG_API void fg_free(void *text);
+
+typedef struct fg_kernel_report {
+    uint32_t size;
+    int32_t cached;      /* it came from memory or disk, and nothing was compiled */
+    int32_t registers;   /* per thread at launch; the most of any of the pass's kernels */
+    int32_t spill_bytes; /* stored and loaded, in all its kernels */
+    int32_t serialized;  /* the compiler had to wait after tensor-core instructions */
+    int32_t shared_bytes;
+    uint64_t cubin_bytes;
+    double seconds;
+    char spec[128]; /* what is compiled in, such as "forward-bf16-d128-causal" */
+    char arch[16];
+    char tiling[256];
+} fg_kernel_report;
+
+/* Brings the problem's kernels into the engine's cache. `report` may be NULL. */
+FG_API fg_status fg_compile(fg_engine *engine, const fg_problem *problem, fg_kernel_report *report);
+
+/* ---- The disk cache ---- */
+
+/* The engine's cache folder, or NULL if it has none. Valid as long as the engine. */
+FG_API const char *fg_cache_dir(fg_engine *engine);
+
+/* `kernel` is NULL for a damaged entry. */
+typedef void fg_cache_visitor(void *user, const char *path, uint64_t bytes,
+                              const fg_kernel_report *kernel);
+FG_API fg_status fg_cache_list(fg_engine *engine, fg_cache_visitor *visit, void *user);
+
+/* Removes flashgen's entries from the folder, and nothing else. `removed` may be NULL. */
+FG_API fg_status fg_cache_clear(fg_engine *engine, uint64_t *removed);
+
+/* ---- The machine ---- */
+
+enum { FG_PART_LUA = 0, FG_PART_NVRTC = 1, FG_PART_DRIVER = 2, FG_PART_GPU = 3 };
+
+/* Describes one thing that flashgen depends on. If that is missing or unusable, the call fails,
+ * and fg_last_error says how to get it. `device` matters for FG_PART_GPU only. */
+FG_API fg_status fg_describe(int32_t part, int32_t device, char *text, uint64_t capacity);
+
+/* ---- Checking and timing on a GPU ----
+ * These allocate their own tensors, with N(0, 1) values, at the problem's typical shape, which
+ * must be given. They synchronise, so they cannot be captured. */
+
+typedef struct fg_trial_options {
+    uint32_t size;
+    int32_t has_scale; /* as in fg_args */
+    double scale;
+    uint64_t seed;
+} fg_trial_options;
+
+/* Errors are against float64, of the pass's worst tensor. */
+typedef struct fg_check_report {
+    uint32_t size;
+    int32_t passed;
+    double relative_l2;
+    double error_ratio; /* largest error over the error allowed; at most 1 passes */
+    char detail[512];   /* both figures for each tensor */
+} fg_check_report;
+
+/* A wrong result is reported in `passed`, not in the status. `options` may be NULL. */
+FG_API fg_status fg_check(fg_engine *engine, const fg_problem *problem, int32_t device,
+                          const fg_trial_options *options, fg_check_report *report);
+
+typedef struct fg_bench_report {
+    uint32_t size;
+    int32_t rounds;
+    double microseconds; /* per call: the median of the rounds */
+    double spread;       /* slowest round less fastest, over the median */
+    double tflops;
+} fg_bench_report;
+
+FG_API fg_status fg_bench(fg_engine *engine, const fg_problem *problem, int32_t device,
+                          const fg_trial_options *options, fg_bench_report *report);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

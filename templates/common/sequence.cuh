@@ -1,0 +1,65 @@
+// Where sequences lie in their tensors, and how to clear the rows that nothing attends.
+
+// A sequence's rows. Dense tensors have a batch axis and start at 0; packed ones have neither.
+struct Span {
+    int start, length;
+};
+
+// Offsets are clamped to the tensor, so that bad ones cannot cause a stray access.
+DEVICE int offset_of(const fg_side &side, int sequence) {
+    return min(max(load_global<int>(side.offsets + 4ull * sequence), 0), side.rows);
+}
+
+DEVICE Span span_of(const fg_side &side, int sequence) {
+    if (!PACKED) return {0, side.rows};
+    const int start = offset_of(side, sequence);
+    return {start, max(offset_of(side, sequence + 1) - start, 0)};
+}
+
+// One head of one sequence.
+struct Slice {
+    int batch, head;
+    Span span;
+
+    DEVICE u64 address(const fg_view &view, int row) const {
+        const i64 before = PACKED ? span.start * view.row : batch * view.batch;
+        return view.address + before + head * view.head + row * view.row;
+    }
+
+    DEVICE bool has(int row) const { return (u32)row < (u32)span.length; }
+};
+
+// Writes a warp's fragment, times `factor`, to the rows of a slice from `first` on.
+template <int N>
+DEVICE void store_rows(const fg_view &view, Slice slice, int first, const float (&x)[N], float factor) {
+    UNROLL for (int r = 0; r < 2; r++) {
+        const int row = first + own_row(r);
+        store_row(slice.address(view, row), x, r, factor, slice.has(row) ? 2 * N : 0);
+    }
+}
+
+// Zeroes the rows of a slice from `first` on, `count` at most, with one warp.
+template <int WIDTH> DEVICE void clear_rows(const fg_view &view, Slice slice, int first, int count) {
+    ROLLED for (int row = first + lane_id() / 4; row < first + count; row += 8) {
+        if (!slice.has(row)) continue;
+        ROLLED for (int column = lane_id() % 4 * 8; column < WIDTH; column += 32) {
+            store_global(slice.address(view, row) + 2 * column, Words4{});
+        }
+    }
+}
+
+// Calls clear(slice, first, count) for this block's share of the rows of a packed tensor that lie
+// before the first sequence or after the last.
+template <class Clear> DEVICE void clear_padding(const fg_side &side, int batch, Clear clear) {
+    if (!PACKED) return;
+    constexpr int ROWS = 32;
+    ROLLED for (int tail = 0; tail < 2; tail++) {
+        const int edge = offset_of(side, tail ? batch : 0);
+        const Span span = tail ? Span{edge, side.rows - edge} : Span{0, edge};
+        ROLLED for (u32 row = blockIdx.x * ROWS; row < (u32)span.length; row += gridDim.x * ROWS) {
+            ROLLED for (int head = 0; head < side.heads; head++) {
+                clear(Slice{0, head, span}, row, ROWS);
+            }
+        }
+    }
+}

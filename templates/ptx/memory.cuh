@@ -1,0 +1,61 @@
+// Loads and stores. Shared addresses are u32 and global ones u64: kernels hold no pointers.
+
+// The start of dynamic shared memory, aligned to 1024 bytes.
+DEVICE u32 shared_base() {
+    extern __shared__ __align__(1024) char shared_memory[];
+    return __cvta_generic_to_shared(shared_memory);
+}
+
+DEVICE u32 load_shared1(u32 address) {
+    u32 x;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+    return x;
+}
+
+DEVICE Words4 load_shared4(u32 address) {
+    Words4 x;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
+                 : "r"(address)
+                 : "memory");
+    return x;
+}
+
+DEVICE void store_shared4(u32 address, Words4 x) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.word[0]),
+                 "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
+                 : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lanes 8j to 8j + 7 give the rows of matrix j.
+DEVICE Words4 load_matrices(u32 row_address) {
+    Words4 x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
+                 : "r"(row_address)
+                 : "memory");
+    return x;
+}
+
+DEVICE void store_matrices(u32 row_address, Words4 x) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" //
+                 ::"r"(row_address),
+                 "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
+                 : "memory");
+}
+
+// T is u32, int, float or Words4. Only for memory that this kernel does not write.
+template <class T> DEVICE T load_global(u64 address) {
+    return *(const T *)__cvta_global_to_generic(address);
+}
+
+template <class T> DEVICE void store_global(u64 address, T x) {
+    *(T *)__cvta_global_to_generic(address) = x;
+}
+
+// Adds one to a 64-bit counter and returns what it held.
+DEVICE u64 count_up(u64 address) {
+    u64 before;
+    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(address));
+    return before;
+}

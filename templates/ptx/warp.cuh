@@ -1,0 +1,10 @@
+// Exchanges within a warp. All 32 lanes take part.
+
+DEVICE u32 shuffle(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+DEVICE u32 shuffle_up(u32 x, int distance) { return __shfl_up_sync(~0u, x, distance); }
+DEVICE bool vote_any(bool x) { return __any_sync(~0u, x); }
+DEVICE void sync_warp() { __syncwarp(); }
+
+// The lowest lane in which x holds, or -1.
+DEVICE int vote_first(bool x) { return __ffs(__ballot_sync(~0u, x)) - 1; }

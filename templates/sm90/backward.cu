@@ -1,0 +1,31 @@
+//% include "common/prelude.cuh"
+//% include "sm90/pipeline.cuh"
+//% include "common/gradient.cuh"
+
+// Backward attention on Hopper, in three launches. The first prepares row statistics. The second
+// sweeps over key tiles and gives dK and dV.
+//% if tiling.fused then
+// It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
+//% else
+// The third sweeps over query tiles and gives dQ. Every sum has a fixed order.
+//% end
+constexpr int DEPTH_QK = round_up(D_QK, 16), DEPTH_V = round_up(D_V, 16);
+constexpr bool PINGPONG = $(tiling.pingpong);
+
+//% include "common/backward_rows.cuh"
+//% include "sm90/key_sweep.cuh"
+//% include(tiling.paired and "sm90/backward_paired.cuh" or "sm90/backward_keys.cuh")
+
+extern "C" __global__ void __launch_bounds__($(keys.threads), 1)
+    fg_backward_keys(const __grid_constant__ fg_params params) {
+    run_sweep<KeyGradients>(params);
+}
+//% if not tiling.fused then
+
+//% include "sm90/backward_queries.cuh"
+
+extern "C" __global__ void __launch_bounds__($(queries.threads), 1)
+    fg_backward_queries(const __grid_constant__ fg_params params) {
+    run_sweep<QueryGradients>(params);
+}
+//% end

@@ -1,0 +1,172 @@
+-- The Hopper backward kernels' tiling space, defaults and layouts.
+
+local block = require("sm90/block")
+local space = require("space")
+
+local M = { template = "sm90/backward.cu" }
+
+local ROW_THREADS = 128
+
+M.knobs = {
+  space.range("m", 16, 128, 16), -- queries per streamed tile of the key sweep
+  space.choice("n", { 64, 128, 192 }), -- its resident keys
+  space.range("stages", 2, 4, 1), -- buffers for Q and dO
+  space.range("kv_stages", 1, 2, 1),
+  space.switch("fused"), -- the key sweep adds up dQ too
+  space.switch("paired"), -- two warpgroups share 64 keys
+  space.switch("early_dv"),
+  space.switch("dk_last"),
+  space.switch("pingpong"),
+  space.switch("dynamic"), -- deal tiles from a counter
+  space.choice("dq_m", { 64, 128, 192 }), -- the query sweep, which runs unless fused
+  space.range("dq_n", 16, 128, 16),
+  space.range("dq_q_stages", 1, 2, 1),
+  space.range("dq_v_stages", 1, 2, 1),
+}
+
+--- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
+--- is taken.
+---@param spec Spec
+---@param shape Shape
+---@return table[]
+function M.preferences(spec, shape)
+  local base = { m = 64, n = 128, stages = 2, kv_stages = 1, fused = false, paired = false,
+    early_dv = true, dk_last = true, pingpong = false, dynamic = true, dq_m = 128, dq_n = 64,
+    dq_q_stages = 1, dq_v_stages = 2 }
+  local width = math.max(spec.d_qk, spec.d_v)
+  local wanted = {}
+  if width <= 64 then
+    base.m, base.kv_stages, base.early_dv, base.dq_n, base.dq_q_stages = 128, 2, false, 128, 2
+  elseif width <= 128 then
+    base.dq_n = 128
+  else
+    base.n, base.paired = 64, true
+    base.dq_v_stages = spec.d_qk + spec.d_v > 384 and 1 or 2
+  end
+  -- Short sequences would mostly add up padding, and need much workspace for it.
+  if shape.len_q > 128 then
+    wanted[1] = { fused = true }
+  end
+  wanted[#wanted + 1] = {}
+  wanted[#wanted + 1] = { dq_v_stages = 1 }
+  return space.over(base, wanted)
+end
+
+--- What is wrong with this combination of switches, if anything is.
+---@param spec Spec
+---@param t table
+---@return string?
+local function conflict(spec, t)
+  if t.paired and (t.n ~= 64 or t.fused) then
+    return "paired=1 needs n=64 and fused=0"
+  elseif t.fused and spec.deterministic then
+    return "fused=1 adds up dQ in no fixed order"
+  elseif t.fused and (t.n ~= 128 or not (t.m == 128 or t.m == 64 and (spec.d_qk + 63) // 64 == 2)) then
+    return "fused=1 needs the tile 128x128, or 64x128 with a head dim from 72 to 128"
+  end
+end
+
+---@param spec Spec
+---@param t table
+---@param stats_bytes integer
+---@param products table[] gains the products that this sweep uses
+---@return table?
+---@return string?
+local function key_sweep(spec, t, stats_bytes, products)
+  local regions = {
+    { "K_TILES", t.kv_stages * block.tile(t.n, spec.d_qk) },
+    { "V_TILES", t.kv_stages * block.tile(t.n, spec.d_v) },
+    { "Q_TILES", t.stages * block.tile(t.m, spec.d_qk) },
+    { "DO_TILES", t.stages * block.tile(t.m, spec.d_v) },
+  }
+  local function add(name, bytes)
+    regions[#regions + 1] = { name, bytes }
+  end
+  for _, width in ipairs({ spec.d_qk, spec.d_v }) do
+    products[#products + 1] = { form = "shared", n = t.m, k = block.round_up(width, 16) }
+    products[#products + 1] = { form = "accumulate", n = width, k = t.m }
+  end
+
+  local groups, live = t.n // 64, (spec.d_qk + spec.d_v) // 2 + t.m + (t.early_dv and t.m // 4 or 0)
+  if t.fused then
+    local dq_width = t.m == 128 and spec.d_qk or 64
+    products[#products + 1] = { form = "shared", n = dq_width, k = t.n }
+    add("DS_TILES", 2 * block.tile(t.n, t.m))
+    add("DQ_STAGING", 2 * 64 * dq_width * 4)
+    add("DS_BARRIERS", block.ring(2))
+  elseif t.paired then
+    groups, live = 2, math.max(spec.d_qk, spec.d_v) // 2 + t.m * 3 // 4
+    add("P_TILE", 64 * t.m * 4)
+    add("P_BARRIERS", block.ring(1))
+  end
+  add("STATS", t.stages * stats_bytes)
+  add("KEY_BARRIERS", block.ring(t.kv_stages))
+  add("QUERY_BARRIERS", block.ring(t.stages))
+  return block.new(groups, live, regions)
+end
+
+---@param spec Spec
+---@param t table
+---@param products table[] gains the products that this sweep uses
+---@return table?
+---@return string?
+local function query_sweep(spec, t, products)
+  for _, width in ipairs({ spec.d_qk, spec.d_v }) do
+    products[#products + 1] = { form = "shared", n = t.dq_n, k = block.round_up(width, 16) }
+  end
+  products[#products + 1] = { form = "accumulate", n = spec.d_qk, k = t.dq_n }
+  return block.new(t.dq_m // 64, spec.d_qk // 2 + t.dq_n, {
+    { "Q_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_qk) },
+    { "DO_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_v) },
+    { "K_TILES", 2 * block.tile(t.dq_n, spec.d_qk) },
+    { "V_TILES", t.dq_v_stages * block.tile(t.dq_n, spec.d_v) },
+    { "Q_BARRIERS", block.ring(t.dq_q_stages) },
+    { "K_BARRIERS", block.ring(2) },
+    { "V_BARRIERS", block.ring(t.dq_v_stages) },
+  })
+end
+
+--- The template's names and the launches for one tiling, or nil and why it is impossible.
+---@param spec Spec
+---@param t table
+---@return Layout?
+---@return string?
+function M.layout(spec, t)
+  local why = conflict(spec, t)
+  if why then
+    return nil, why
+  end
+  local slots = {
+    rows = t.m,
+    stats_bytes = block.round_up(12 * t.m + t.m // 16 * 4, 16),
+    sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0,
+  }
+  local names = { slots = slots, products = {}, row_threads = ROW_THREADS }
+  names.keys, why = key_sweep(spec, t, slots.stats_bytes, names.products)
+  if not why and not t.fused then
+    names.queries, why = query_sweep(spec, t, names.products)
+  end
+  if why then
+    return nil, why
+  end
+
+  local function strips(name)
+    return { name = name, grid = "strips", threads = ROW_THREADS }
+  end
+  return {
+    names = names,
+    slots = slots,
+    launches = {
+      strips("fg_backward_prepare"),
+      { name = "fg_backward_keys", grid = "keys", threads = names.keys.threads,
+        shared_bytes = names.keys.shared_bytes, tile_rows = t.n, q_box = t.m, k_box = t.n,
+        dynamic = t.dynamic },
+      t.fused and strips("fg_backward_finish")
+        or { name = "fg_backward_queries", grid = "queries", threads = names.queries.threads,
+          shared_bytes = names.queries.shared_bytes, tile_rows = t.dq_m, q_box = 64,
+          k_box = t.dq_n, dynamic = t.dynamic },
+    },
+  }
+end
+
+return M

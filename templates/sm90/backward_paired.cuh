@@ -1,0 +1,83 @@
+// dK and dV for heads so wide that one warpgroup cannot hold both. Two warpgroups share 64 keys:
+// the first computes P and dV, and hands P to the second, which computes dS and dK.
+struct KeyGradients : KeySweep {
+    using PRing = Ring<P_BARRIERS, 1>;
+
+    DEVICE static void init() {
+        init_rings();
+        PRing::init(4, 4);
+    }
+
+    // One warpgroup's loop. It multiplies its resident tile by one streamed tile, turns the result
+    // into weights, and adds their product with the other streamed tile to its gradient.
+    template <bool VALUES> DEVICE static void accumulate(const fg_params &params, Consumer self) {
+        const u32 handover = shared_base() + P_TILE + self.warp_row / 16 * (BM / 8 * CHUNK_BYTES);
+        Queue queue;
+        KeyRing resident;
+        QueryRing ring;
+        PRing p_ring;
+
+        for (Work work; (work = queue.wait()).steps;) {
+            const Reach reach(params, work, work.row, self);
+            float gradient[(VALUES ? D_V : D_QK) / 2];
+            bool started = false;
+            resident.wait_full();
+
+            for (Cursor at(params, work); at.more(); at.next(), started = true) {
+                float x[BM / 2];
+                u32 weights[BM / 4];
+                ring.wait_full();
+                wgmma_fence();
+                if constexpr (VALUES) {
+                    wgmma(Depth<DEPTH_QK>(), x, k_tile(resident).along(), q_tile(ring).along());
+                } else {
+                    wgmma(Depth<DEPTH_V>(), x, v_tile(resident).along(), do_tile(ring).along());
+                }
+                wgmma_commit();
+                const bool large = VALUES && has_large(stats(ring));
+                wgmma_wait<0>();
+                pin(x);
+                if (at.at_end()) resident.release(self.leader);
+
+                if constexpr (VALUES) {
+                    exponentiate(params, x, stats(ring), large, reach, at.tile);
+                    p_ring.wait_free();
+                    UNROLL for (int c = 0; c < BM / 8; c++) store_shared4(handover + chunk_offset(c), chunk_of(x, c));
+                    sync_warp();
+                    if (lane_id() == 0) mbarrier_arrive(p_ring.full());
+                    p_ring.next();
+                } else {
+                    for_each_column(stats(ring) + Stats::DELTA, [&](int i, float delta) { x[i] -= delta; });
+                    p_ring.wait_full();
+                    UNROLL for (int c = 0; c < BM / 8; c++) {
+                        const Words4 p = load_shared4(handover + chunk_offset(c));
+                        UNROLL for (int i = 0; i < 4; i++) x[4 * c + i] *= as_float(p.word[i]);
+                    }
+                    sync_warp();
+                    p_ring.release(lane_id() == 0);
+                }
+
+                pack_fragment(weights, x);
+                wgmma_fence();
+                wgmma_add(gradient, weights, VALUES ? do_tile(ring).down() : q_tile(ring).down(), started);
+                wgmma_commit();
+                wgmma_wait<0>();
+                pin(gradient), pin(weights);
+                ring.release(self.leader);
+            }
+
+            work = queue.read();
+            store_rows(VALUES ? params.dv : params.dk, {work.batch, work.head, work.keys},
+                       work.row + self.warp_row, gradient, VALUES ? 1 : params.scale);
+            queue.release_by_warp();
+        }
+    }
+
+    DEVICE static void consume(const fg_params &params, Consumer self) {
+        if (self.group == 0) {
+            accumulate<true>(params, self);
+        } else {
+            accumulate<false>(params, self);
+        }
+    }
+};

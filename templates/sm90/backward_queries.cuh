@@ -1,0 +1,154 @@
+// dQ in a sweep of its own, with Q and dO resident while keys and values stream past. It computes
+// S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
+struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tiling.dq_m == 192)> {
+    $(queries.constants)
+    static constexpr int BN = $(tiling.dq_n);
+
+    using Queue = WorkQueue<WORK_QUEUE>;
+    using QRing = Ring<Q_BARRIERS, $(tiling.dq_q_stages)>;
+    using KRing = Ring<K_BARRIERS, 2>;
+    using VRing = Ring<V_BARRIERS, $(tiling.dq_v_stages)>;
+    using QTile = Tile<64, D_QK>; // one for each warpgroup
+    using DoTile = Tile<64, D_V>;
+    using KTile = Tile<BN, D_QK>;
+    using VTile = Tile<BN, D_V>;
+
+    DEVICE static QTile q_tile(QRing ring, int group) {
+        return QTile{shared_base() + Q_TILES}[ring.stage() * GROUPS + group];
+    }
+    DEVICE static DoTile do_tile(QRing ring, int group) {
+        return DoTile{shared_base() + DO_TILES}[ring.stage() * GROUPS + group];
+    }
+    DEVICE static KTile k_tile(KRing ring) { return KTile{shared_base() + K_TILES}[ring.stage()]; }
+    DEVICE static VTile v_tile(VRing ring) { return VTile{shared_base() + V_TILES}[ring.stage()]; }
+
+    DEVICE static void init() {
+        QRing::init(1, GROUPS);
+        KRing::init(1, GROUPS);
+        VRing::init(1, GROUPS);
+    }
+
+    DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
+        clear_rows<D_QK>(params.dq, slice, first, count);
+    }
+
+    DEVICE static void clear_all_padding(const fg_params &) {} // the key sweep has done it
+
+    DEVICE static void load(const fg_params &params) {
+        Queue queue;
+        QRing q;
+        KRing k;
+        VRing v;
+        for (Work work; (work = queue.take()).steps;) {
+            const Slice queries = {work.batch, work.head, work.queries};
+            const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
+            ROLLED for (int group = 0; group < GROUPS; group++) {
+                QTile::prefetch(params.map_q, queries, work.row + 64 * group);
+                DoTile::prefetch(params.map_d_o, queries, work.row + 64 * group);
+            }
+            ROLLED for (int j = work.steps - 1; j >= 0; j--) {
+                if (j == 0) Queue::ask_for_more();
+                k.reserve(KTile::BYTES);
+                k_tile(k).load(params.map_k, k.full(), keys, j * BN);
+                k.next();
+                v.reserve(VTile::BYTES);
+                v_tile(v).load(params.map_v, v.full(), keys, j * BN);
+                v.next();
+                if (j != work.steps - 1) continue;
+                q.reserve(GROUPS * (QTile::BYTES + DoTile::BYTES));
+                ROLLED for (int group = 0; group < GROUPS; group++) {
+                    q_tile(q, group).load(params.map_q, q.full(), queries, work.row + 64 * group);
+                    do_tile(q, group).load(params.map_d_o, q.full(), queries, work.row + 64 * group);
+                }
+                q.next();
+            }
+        }
+    }
+
+    // The statistics of a thread's two rows.
+    struct Rows {
+        float lse[2], delta[2];
+
+        DEVICE Rows(const fg_params &params, const Work &work, int first) {
+            const Slice slice = {work.batch, work.head, work.queries};
+            UNROLL for (int r = 0; r < 2; r++) {
+                const u32 row = first + own_row(r);
+                const u64 at = params.row_stats + slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
+                               Stats::place(row % SLOT_ROWS);
+                lse[r] = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
+                delta[r] = slice.has(row) ? load_global<float>(at + Stats::DELTA) : 0;
+            }
+        }
+
+        template <int N> DEVICE void exponentiate(const fg_params &params, float (&s)[N]) const {
+            const float offset[2] = {lse[0] * LOG2_E, lse[1] * LOG2_E};
+            bool large = !(fabsf(params.scale_log2) < INF);
+            UNROLL for (int r = 0; r < 2; r++) large |= lse[r] != INF && !(fabsf(offset[r]) <= FUSED_LIMIT);
+            if (vote_any(large)) {
+                UNROLL for (int i = 0; i < N; i++) s[i] = large_probability(params, s[i], lse[row_of(i)]);
+            } else {
+                UNROLL for (int i = 0; i < N; i++) s[i] = probability(params, s[i], offset[row_of(i)]);
+            }
+        }
+    };
+
+    DEVICE static void consume(const fg_params &params, Consumer self) {
+        const Turns<GROUPS, PINGPONG> turns(self.group);
+        Queue queue;
+        QRing q;
+        KRing k;
+        VRing v;
+
+        for (Work work; (work = queue.wait()).steps;) {
+            const Reach reach(params, work, self);
+            const Rows rows(params, work, work.row + 64 * self.group + self.warp_row);
+            float dq[D_QK / 2];
+            int j = work.steps - 1;
+            for (; j >= reach.tiles; j--) { // key tiles that only other warpgroups see
+                k.skip(self);
+                v.skip(self);
+                turns.take();
+                turns.pass();
+            }
+            q.wait_full();
+
+            for (bool started = false; j >= 0; j--, started = true) {
+                float s[BN / 2], dp[BN / 2];
+                u32 ds[BN / 4];
+                k.wait_full();
+                turns.take();
+                wgmma_fence();
+                wgmma(Depth<DEPTH_QK>(), s, q_tile(q, self.group).along(), k_tile(k).along());
+                wgmma_commit();
+                v.wait_full();
+                wgmma_fence();
+                wgmma(Depth<DEPTH_V>(), dp, do_tile(q, self.group).along(), v_tile(v).along());
+                wgmma_commit();
+                turns.pass();
+
+                wgmma_wait<1>();
+                pin(s);
+                rows.exponentiate(params, s);
+                reach.hide(s, j, 0);
+
+                wgmma_wait<0>();
+                pin(dp);
+                v.release(self.leader);
+                if (j == 0) q.release(self.leader);
+                UNROLL for (int i = 0; i < BN / 2; i++) dp[i] = s[i] * (dp[i] - rows.delta[row_of(i)]);
+                pack_fragment(ds, dp);
+                wgmma_fence();
+                wgmma_add(dq, ds, k_tile(k).down(), started);
+                wgmma_commit();
+                wgmma_wait<0>();
+                pin(dq), pin(ds);
+                k.release(self.leader);
+            }
+
+            work = queue.read();
+            store_rows(params.dq, {work.batch, work.head, work.queries},
+                       work.row + 64 * self.group + self.warp_row, dq, params.scale);
+            queue.release_by_warp();
+        }
+    }
+};

@@ -1,0 +1,80 @@
+-- The Hopper forward kernel's tiling space, defaults and layout.
+
+local block = require("sm90/block")
+local space = require("space")
+
+local M = { template = "sm90/forward.cu" }
+
+M.knobs = {
+  space.choice("m", { 64, 128, 192 }), -- queries per tile
+  space.range("n", 16, 256, 16), -- keys per tile
+  space.range("stages", 2, 4, 1), -- buffers each for K and V
+  space.range("q_stages", 1, 2, 1),
+  space.switch("q_regs"),
+  space.switch("pingpong"),
+  space.switch("chain"),
+  space.switch("hold"),
+  space.switch("imax"),
+  space.switch("dynamic"), -- deal tiles from a counter, if the caller gives a workspace
+}
+
+--- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
+--- is taken.
+---@param spec Spec
+---@param shape Shape
+---@return table[]
+function M.preferences(spec, shape)
+  local base = { m = 128, n = 128, stages = 2, q_stages = 1, q_regs = false, pingpong = true,
+    chain = false, hold = true, imax = false, dynamic = spec.packed }
+  local width = math.max(spec.d_qk, spec.d_v)
+  local wanted
+  if shape.len_q <= 64 then
+    wanted = { { m = 64, q_stages = 2 }, { m = 64, n = 64 } }
+  elseif width <= 64 then
+    wanted = { { m = 192, q_stages = 2 } }
+  elseif width <= 128 then
+    wanted = { { q_regs = true, chain = true } }
+  else
+    wanted = { {}, { n = 96 }, { n = 64 } }
+  end
+  wanted[#wanted + 1] = {}
+  return space.over(base, wanted)
+end
+
+--- The template's names and the launches for one tiling, or nil and why it is impossible.
+---@param spec Spec
+---@param t table
+---@return Layout?
+---@return string?
+function M.layout(spec, t)
+  local depth = block.round_up(spec.d_qk, 16)
+  local live = spec.d_v // 2 + t.n * 3 // 4 + (t.q_regs and depth // 4 or 0)
+  local forward, why = block.new(t.m // 64, live, {
+    { "Q_TILES", t.q_stages * block.tile(t.m, spec.d_qk) },
+    { "K_TILES", t.stages * block.tile(t.n, spec.d_qk) },
+    { "V_TILES", t.stages * block.tile(t.n, spec.d_v) },
+    { "Q_BARRIERS", block.ring(t.q_stages) },
+    { "K_BARRIERS", block.ring(t.stages) },
+    { "V_BARRIERS", block.ring(t.stages) },
+    { "IDLE_BARRIER", 8 },
+  })
+  if not forward then
+    return nil, why
+  end
+  return {
+    names = {
+      forward = forward,
+      products = {
+        { form = t.q_regs and "registers" or "shared", n = t.n, k = depth },
+        { form = "accumulate", n = spec.d_v, k = t.n },
+      },
+    },
+    launches = {
+      { name = "fg_forward", grid = "queries", threads = forward.threads,
+        shared_bytes = forward.shared_bytes, tile_rows = t.m, q_box = 64, k_box = t.n,
+        dynamic = t.dynamic },
+    },
+  }
+end
+
+return M

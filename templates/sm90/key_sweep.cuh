@@ -1,0 +1,136 @@
+// The sweep that keeps keys and values resident while Q, dO and the row statistics stream past,
+// last tile first. It takes the query heads of a group one after another, so dK and dV stay in
+// registers. Products are transposed: a fragment's rows are keys and its columns queries.
+struct KeySweep {
+    $(keys.constants)
+    static constexpr bool OVER_KEYS = true, FUSED = $(tiling.fused);
+    static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, GROUPS = $(keys.threads // 128 - 1);
+
+    using Queue = WorkQueue<WORK_QUEUE>;
+    using KeyRing = Ring<KEY_BARRIERS, $(tiling.kv_stages)>;
+    using QueryRing = Ring<QUERY_BARRIERS, $(tiling.stages)>;
+    using KTile = Tile<ROWS, D_QK>;
+    using VTile = Tile<ROWS, D_V>;
+    using QTile = Tile<BM, D_QK>;
+    using DoTile = Tile<BM, D_V>;
+
+    DEVICE static KTile k_tile(KeyRing ring) { return KTile{shared_base() + K_TILES}[ring.stage()]; }
+    DEVICE static VTile v_tile(KeyRing ring) { return VTile{shared_base() + V_TILES}[ring.stage()]; }
+    DEVICE static QTile q_tile(QueryRing ring) { return QTile{shared_base() + Q_TILES}[ring.stage()]; }
+    DEVICE static DoTile do_tile(QueryRing ring) {
+        return DoTile{shared_base() + DO_TILES}[ring.stage()];
+    }
+    DEVICE static u32 stats(QueryRing ring) {
+        return shared_base() + STATS + ring.stage() * Stats::BYTES;
+    }
+
+    DEVICE static void init_rings() {
+        KeyRing::init(1, GROUPS);
+        QueryRing::init(1, GROUPS);
+    }
+
+    DEVICE static int last_tile(const Work &work) { return (work.queries.length - 1u) / BM; }
+
+    DEVICE static void place(const fg_params &params, Position at, Work &work) {
+        work.row = at.rank * ROWS;
+        const int begin = Mask(params, work.queries.length, work.keys.length).query_begin(work.row);
+        work.steps = begin < work.queries.length ? last_tile(work) - begin / BM + 1 : 0;
+    }
+
+    DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
+        clear_rows<D_QK>(params.dk, slice, first, count);
+        clear_rows<D_V>(params.dv, slice, first, count);
+    }
+
+    DEVICE static void clear_all_padding(const fg_params &params) {
+        clear_padding(params.keys, params.batch, [&](Slice slice, int first, int count) {
+            clear(params, slice, first, count);
+        });
+        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
+            clear_rows<D_QK>(params.dq, slice, first, count);
+        });
+    }
+
+    // Counts through the query tiles of a work item, head by head.
+    struct Cursor {
+        int head, heads_left, tile, first, last;
+
+        DEVICE Cursor(const fg_params &params, const Work &work)
+            : head(work.head * params.group), heads_left(params.group), tile(last_tile(work)),
+              first(tile - work.steps + 1), last(tile) {}
+
+        DEVICE bool more() const { return heads_left > 0; }
+        DEVICE bool at_end() const { return heads_left == 1 && tile == first; }
+        DEVICE void next() {
+            if (tile-- == first) tile = last, head++, heads_left--;
+        }
+    };
+
+    DEVICE static void load(const fg_params &params) {
+        Queue queue;
+        KeyRing resident;
+        QueryRing ring;
+        for (Work work; (work = queue.take()).steps;) {
+            const Slice keys = {work.batch, work.head, work.keys};
+            KTile::prefetch(params.map_k, keys, work.row);
+            VTile::prefetch(params.map_v, keys, work.row);
+            bool keys_due = true;
+            ROLLED for (Cursor at(params, work); at.more(); at.next()) {
+                if (at.at_end()) Queue::ask_for_more();
+                const Slice queries = {work.batch, at.head, work.queries};
+                ring.reserve(QTile::BYTES + DoTile::BYTES + Stats::BYTES);
+                q_tile(ring).load(params.map_q, ring.full(), queries, at.tile * BM);
+                do_tile(ring).load(params.map_d_o, ring.full(), queries, at.tile * BM);
+                bulk_load(stats(ring), params.row_stats + slot_of(params, queries, at.tile) * Stats::BYTES,
+                          Stats::BYTES, ring.full());
+                ring.next();
+                if (!keys_due) continue;
+                keys_due = false;
+                resident.reserve(KTile::BYTES + VTile::BYTES);
+                k_tile(resident).load(params.map_k, resident.full(), keys, work.row);
+                v_tile(resident).load(params.map_v, resident.full(), keys, work.row);
+                resident.next();
+            }
+        }
+    }
+
+    // How the 64 keys from `first` on meet the query tiles.
+    struct Reach {
+        int begin[2];  // this thread's keys are seen by the queries from these on
+        int open_from; // query tiles from this one on need no mask
+
+        DEVICE Reach(const fg_params &params, const Work &work, int first, Consumer self) {
+            const Mask mask(params, work.queries.length, work.keys.length);
+            auto begin_of = [&](int key) { return key < mask.keys ? mask.query_begin(key) : 0x7fffffff; };
+            UNROLL for (int r = 0; r < 2; r++) begin[r] = begin_of(first + self.warp_row + own_row(r));
+            open_from = (begin_of(first + 63) + (BM - 1u)) / BM;
+        }
+    };
+
+    // Calls visit(i, value) for each element of a fragment, with its column's value in `array`.
+    template <class Visit> DEVICE static void for_each_column(u32 array, Visit visit) {
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+            const Words4 values = load_shared4(array + 64 * strip + lane_id() % 4 * 16);
+            UNROLL for (int i = 0; i < 8; i++) visit(8 * strip + i, as_float(values.word[i / 4 * 2 + i % 2]));
+        }
+    }
+
+    DEVICE static bool has_large(u32 stats) {
+        return vote_any(load_shared1(stats + Stats::LARGE + lane_id() % STRIPS * 4));
+    }
+
+    // Scores to probabilities.
+    DEVICE static void exponentiate(const fg_params &params, float (&s)[BM / 2], u32 stats,
+                                    bool large, const Reach &reach, int tile) {
+        if (large) {
+            for_each_column(stats + Stats::LSE,
+                            [&](int i, float lse) { s[i] = large_probability(params, s[i], lse); });
+        } else {
+            for_each_column(stats + Stats::OFFSET,
+                            [&](int i, float offset) { s[i] = probability(params, s[i], offset); });
+        }
+        if (tile < reach.open_from) {
+            hide_before(s, reach.begin[0] - tile * BM, reach.begin[1] - tile * BM, 0);
+        }
+    }
+};

@@ -1,0 +1,227 @@
+// What the warps of a block say to each other.
+//
+// Warpgroup 0 is the producer: one warp schedules tiles, one thread loads them and one warp clears
+// padding. The other warpgroups are consumers and take 64 resident rows each.
+//% include "ptx/barrier.cuh"
+//% include "ptx/tma.cuh"
+//% include "ptx/wgmma.cuh"
+//% include "common/fragment.cuh"
+//% include "common/sequence.cuh"
+//% include "common/mask.cuh"
+//% include "common/schedule.cuh"
+//% include "sm90/tile.cuh"
+
+// Where a consumer thread stands.
+struct Consumer {
+    int group;    // its warpgroup, from 0
+    int warp_row; // its warp's first row among the warpgroup's 64
+    bool leader;  // one thread of each warpgroup releases buffers
+
+    // Named barriers 1 to 3 belong to Turns.
+    DEVICE void sync_group() const { named_sync(4 + group, 128); }
+};
+
+// One party's place in a ring of buffers, each with a "full" and a "free" mbarrier.
+template <u32 BARRIERS, u32 STAGES> struct Ring {
+    static constexpr bool WRAPS = (STAGES & (STAGES - 1)) != 0;
+    u32 count = 0;
+
+    DEVICE static void init(int fillers, int users) {
+        UNROLL for (Ring ring; ring.count < STAGES; ring.count++) {
+            mbarrier_init(ring.full(), fillers);
+            mbarrier_init(ring.free(), users);
+        }
+    }
+
+    DEVICE u32 lap() const { return WRAPS ? count >= STAGES : count / STAGES % 2; }
+    DEVICE u32 stage() const { return WRAPS ? count - lap() * STAGES : count % STAGES; }
+    DEVICE u32 full() const { return shared_base() + BARRIERS + 16 * stage(); }
+    DEVICE u32 free() const { return full() + 8; }
+    DEVICE void next() { count = WRAPS && count == 2 * STAGES - 1 ? 0 : count + 1; }
+
+    DEVICE void wait_full() const { mbarrier_wait(full(), lap()); }
+    DEVICE void wait_free() const { mbarrier_wait(free(), lap() ^ 1); }
+
+    // The loader waits for the buffer, and announces the bytes that will fill it.
+    DEVICE void reserve(u32 bytes) const {
+        wait_free();
+        mbarrier_expect(full(), bytes);
+    }
+
+    // Gives the buffer back if `speaks`, and moves on.
+    DEVICE void release(bool speaks) {
+        if (speaks) mbarrier_arrive(free());
+        next();
+    }
+
+    // Lets a buffer go by unread. Every warp must see it full first, or one could miss the phase.
+    DEVICE void skip(Consumer self) {
+        wait_full();
+        self.sync_group();
+        release(self.leader);
+    }
+};
+
+// A resident tile, and how many streamed tiles pass it. No steps means that the block is done.
+struct Work {
+    int batch, head, row, steps;
+    Span queries, keys;
+};
+
+// Carries work from the scheduler to the loader and the consumers.
+template <u32 AT> struct WorkQueue {
+    static constexpr u32 SLOTS = 4, ITEMS = AT + 16 * SLOTS, WANTED = ITEMS + 32 * SLOTS;
+    Ring<AT, SLOTS> ring;
+
+    DEVICE static void init(int consumer_warps) {
+        Ring<AT, SLOTS>::init(1, consumer_warps + 1);
+        mbarrier_init(shared_base() + WANTED, 1);
+    }
+
+    DEVICE u32 item() const { return shared_base() + ITEMS + 32 * ring.stage(); }
+
+    DEVICE void put(const Work &w) {
+        if (lane_id() == 0) {
+            ring.wait_free();
+            store_shared4(item(), {{(u32)w.batch, (u32)w.head, (u32)w.row, (u32)w.steps}});
+            store_shared4(item() + 16, {{(u32)w.queries.start, (u32)w.queries.length,
+                                         (u32)w.keys.start, (u32)w.keys.length}});
+            mbarrier_arrive(ring.full());
+        }
+        sync_warp();
+        ring.next();
+    }
+
+    // The item stays until it is released, so a consumer can read it again and save registers.
+    DEVICE Work read() const {
+        const Words4 a = load_shared4(item()), b = load_shared4(item() + 16);
+        return {(int)a.word[0],
+                (int)a.word[1],
+                (int)a.word[2],
+                (int)a.word[3],
+                {(int)b.word[0], (int)b.word[1]},
+                {(int)b.word[2], (int)b.word[3]}};
+    }
+
+    DEVICE Work wait() const {
+        ring.wait_full();
+        return read();
+    }
+
+    DEVICE void release_by_warp() {
+        sync_warp();
+        ring.release(lane_id() == 0);
+    }
+
+    // The loader takes an item, and asks for the next when this one is nearly loaded: tickets
+    // that are drawn late balance the blocks better.
+    DEVICE Work take() {
+        const Work work = wait();
+        ring.release(true);
+        return work;
+    }
+
+    DEVICE static void ask_for_more() { mbarrier_arrive(shared_base() + WANTED); }
+    DEVICE void wait_until_asked() const { mbarrier_wait(shared_base() + WANTED, ~ring.count & 1); }
+};
+
+// The scheduler warp. A tile that no streamed tile passes is cleared here and goes no further.
+template <class Sweep> DEVICE void schedule_tiles(const fg_params &params) {
+    Schedule<Sweep> schedule{params};
+    typename Sweep::Queue queue;
+    for (Position at; schedule.next(at);) {
+        Work work = {at.batch, at.head, 0, 0, span_of(params.queries, at.batch),
+                     span_of(params.keys, at.batch)};
+        Sweep::place(params, at, work);
+        if (work.steps == 0) {
+            const Slice slice = {at.batch, at.head, Sweep::OVER_KEYS ? work.keys : work.queries};
+            Sweep::clear(params, slice, work.row, Sweep::ROWS);
+            continue;
+        }
+        queue.put(work);
+        queue.wait_until_asked();
+    }
+    queue.put({});
+}
+
+// Makes warpgroups issue their products in turn, so that one's softmax hides behind another's.
+template <int GROUPS, bool ENABLED> struct Turns {
+    static constexpr bool ON = ENABLED && GROUPS > 1;
+    int group;
+
+    DEVICE explicit Turns(int own) : group(own) {
+        if (group == GROUPS - 1) pass();
+    }
+    DEVICE void take() const {
+        if (ON) named_sync(1 + group, 256);
+    }
+    DEVICE void pass() const {
+        if (ON) named_arrive(group == GROUPS - 1 ? 1 : 2 + group, 256);
+    }
+};
+
+// The body of a kernel: splits the block into its roles.
+template <class Sweep> DEVICE void run_sweep(const fg_params &params) {
+    // The shuffle tells the compiler that this is uniform, which keeps descriptors cheap.
+    const int warp = shuffle(threadIdx.x / 32, 0);
+    if (threadIdx.x == 0) {
+        Sweep::Queue::init(4 * Sweep::GROUPS);
+        Sweep::init();
+        fence_mbarrier_init();
+    }
+    sync_block();
+
+    constexpr int PRODUCER_REGISTERS = Sweep::PRODUCER_REGISTERS;
+    if (warp < 4) {
+        if (Sweep::GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
+        if (warp == 0) {
+            if (lane_id() == 0) Sweep::load(params);
+        } else if (warp == 1) {
+            schedule_tiles<Sweep>(params);
+        } else if (warp == 2) {
+            Sweep::clear_all_padding(params);
+        }
+    } else {
+        if (Sweep::GROUPS > 1) grow_registers<Sweep::CONSUMER_REGISTERS>();
+        Sweep::consume(params, Consumer{warp / 4 - 1, warp % 4 * 16, threadIdx.x % 128 == 0});
+    }
+}
+
+// What the sweeps with resident queries share.
+template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
+    static constexpr bool OVER_KEYS = false;
+    static constexpr int GROUPS = GROUPS_, ROWS = 64 * GROUPS;
+
+    DEVICE static int key_tiles(int keys) { return (keys + KEYS - 1u) / KEYS; }
+
+    // With TRIM_FIRST, warpgroups that a causal sequence leaves idle sit in its first tile, which
+    // sees the fewest keys, at negative rows.
+    DEVICE static void place(const fg_params &params, Position at, Work &work) {
+        const int length = work.queries.length;
+        const int idle = CAUSAL && TRIM_FIRST ? (at.tiles * ROWS - length) / 64 * 64 : 0;
+        work.row = (CAUSAL ? at.tiles - 1 - at.rank : at.rank) * ROWS - idle;
+        const Mask mask(params, length, work.keys.length);
+        work.steps = key_tiles(mask.key_end(min(work.row + ROWS, length) - 1));
+    }
+
+    // How a warpgroup's rows of one work item meet the key tiles.
+    struct Reach {
+        int end[2];     // this thread's rows see the keys before these
+        int open_tiles; // so many key tiles need no mask
+        int tiles;      // and so many are seen at all, but at least one
+
+        DEVICE Reach() {}
+        DEVICE Reach(const fg_params &params, const Work &work, Consumer self) {
+            const Mask mask(params, work.queries.length, work.keys.length);
+            const int row = work.row + 64 * self.group;
+            UNROLL for (int r = 0; r < 2; r++) end[r] = mask.key_end(row + self.warp_row + own_row(r));
+            open_tiles = (u32)mask.key_end(row) / KEYS;
+            const bool idle = (u32)row >= (u32)work.queries.length;
+            tiles = idle ? 1 : max(min(key_tiles(mask.key_end(row + 63)), work.steps), 1);
+        }
+
+        template <int N> DEVICE void hide(float (&x)[N], int tile, float value) const {
+            if (tile >= open_tiles) hide_from(x, end[0] - tile * KEYS, end[1] - tile * KEYS, value);
+        }
+    };
+};

@@ -1,0 +1,14 @@
+# libtwin stands in for both libcuda and libnvrtc. It is for tests only, and is never installed.
+find_package(Boost REQUIRED COMPONENTS context)
+
+flashgen_embed(twin_sources.c "${CMAKE_CURRENT_SOURCE_DIR}" primitives.h builtins.inc ptx.inc)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(twin SHARED ${sources} twin_sources.c "${PROJECT_SOURCE_DIR}/autotune/numbers.c")
+target_include_directories(twin PRIVATE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/runtime/include")
+target_include_directories(twin SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}" "${FLASHGEN_NVRTC_INCLUDE}")
+target_compile_features(twin PRIVATE cxx_std_17)
+target_compile_definitions(twin PRIVATE _GNU_SOURCE)
+target_compile_options(twin PRIVATE -O3 -fno-semantic-interposition -Wno-psabi)
+target_link_libraries(twin PRIVATE Boost::context ${CMAKE_DL_LIBS})
+target_link_options(twin PRIVATE -Wl,-Bsymbolic)
+set_target_properties(twin PROPERTIES CXX_VISIBILITY_PRESET hidden)

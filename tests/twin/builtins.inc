@@ -1,0 +1,15 @@
+// What CUDA gives every kernel. The twin compiler puts this before the source.
+#define __device__
+#define __forceinline__ inline
+#define __global__ __attribute__((visibility("default")))
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define threadIdx (twin::indices().thread)
+#define blockIdx (twin::indices().block)
+#define gridDim (twin::indices().grid)
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define fabsf __builtin_fabsf
+
+template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
+template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b; }

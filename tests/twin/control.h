@@ -1,0 +1,23 @@
+// What tests can ask of the twin library, besides the driver's and NVRTC's functions.
+#ifndef TWIN_CONTROL_H
+#define TWIN_CONTROL_H
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Devices 0 and 1 are Hoppers with three processors. This one is an Ampere.
+enum { TWIN_OLD_DEVICE = 2 };
+
+// Why the last launch failed; empty if it did not.
+const char *twin_last_fault(void);
+
+// How many kernels have been launched, and programs compiled.
+long twin_launches(void);
+long twin_compilations(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,137 @@
+// An NVRTC whose "cubins" are shared libraries of the host. It compiles the source as it is, except
+// that the lines from templates/ptx/ give way to their twins.
+// $TWIN_NVRTC_VERSION changes the version that it reports.
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <dlfcn.h>
+#include <filesystem>
+#include <fstream>
+#include <spawn.h>
+#include <sstream>
+#include <sys/wait.h>
+#include <fcntl.h>
+#include <unistd.h>
+#include <vector>
+
+#pragma GCC visibility push(default)
+#include <nvrtc.h>
+
+#include "tests/twin/control.h"
+#pragma GCC visibility pop
+
+extern "C" {
+#include "gen/sources.h"
+}
+
+struct _nvrtcProgram { // NOLINT(bugprone-reserved-identifier): NVRTC's own name for it
+    std::string source, log, image;
+};
+
+namespace {
+
+std::atomic<long> compilations;
+
+std::string embedded(const std::string &name) {
+    const fg_source *source = FG_SOURCES;
+    while (source->name != name) source++;
+    return "#line 1 \"" + name + "\"\n" + reinterpret_cast<const char *>(source->text);
+}
+
+std::string with_twins(const std::string &source) {
+    std::string result = embedded("primitives.h") + embedded("builtins.inc");
+    std::istringstream lines(source);
+    bool in_ptx = false, replaced = false;
+    for (std::string line; std::getline(lines, line);) {
+        if (line.rfind("#line ", 0) == 0) in_ptx = line.find(" \"ptx/") != std::string::npos;
+        if (!in_ptx) result += line + '\n';
+        if (in_ptx && !replaced) result += embedded("ptx.inc");
+        replaced = replaced || in_ptx;
+    }
+    return result;
+}
+
+std::string read_file(const std::string &path) {
+    std::ostringstream bytes;
+    bytes << std::ifstream(path, std::ios::binary).rdbuf();
+    return bytes.str();
+}
+
+bool run(const std::vector<std::string> &words, const std::string &log) {
+    std::vector<char *> argv;
+    argv.reserve(words.size() + 1);
+    for (const std::string &word : words) argv.push_back(const_cast<char *>(word.c_str()));
+    argv.push_back(nullptr);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRWXU);
+    pid_t child;
+    int status = 1;
+    if (posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ) == 0) waitpid(child, &status, 0);
+    posix_spawn_file_actions_destroy(&actions);
+    return status == 0;
+}
+
+nvrtcResult give_size(const std::string &bytes, size_t *size) {
+    *size = bytes.size();
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult give_bytes(const std::string &bytes, char *to) {
+    bytes.copy(to, bytes.size());
+    return NVRTC_SUCCESS;
+}
+
+} // namespace
+
+long twin_compilations() { return compilations; }
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
+nvrtcResult nvrtcVersion(int *major, int *minor) {
+    const char *text = getenv("TWIN_NVRTC_VERSION");
+    const int version = text ? static_cast<int>(strtol(text, nullptr, 10)) : 13000;
+    *major = version / 1000;
+    *minor = version % 1000 / 10;
+    return NVRTC_SUCCESS;
+}
+
+const char *nvrtcGetErrorString(nvrtcResult) { return "an error of the host compiler"; }
+
+nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const char *, int,
+                               const char *const *, const char *const *) {
+    *program = new _nvrtcProgram{source, {}, {}};
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) {
+    delete *program;
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char *const *) {
+    compilations++;
+    std::string folder = std::filesystem::temp_directory_path() / "flashgen-twin-XXXXXX";
+    Dl_info twin;
+    if (!mkdtemp(folder.data()) || !dladdr(&compilations, &twin)) return NVRTC_ERROR_INTERNAL_ERROR;
+    std::ofstream(folder + "/kernel.cpp") << with_twins(program->source);
+    // Signed overflow traps: a GPU would wrap, or not, as its compiler pleases.
+    const bool compiled =
+        run({"c++", "-std=c++17", "-Og", "-ffp-contract=off", "-fsanitize=signed-integer-overflow,bounds",
+             "-fsanitize-undefined-trap-on-error", "-fvisibility=hidden", "-fPIC", "-shared", "-s", "-w",
+             "-o", folder + "/kernel.so", folder + "/kernel.cpp", twin.dli_fname},
+            folder + "/log");
+    program->log = read_file(folder + "/log");
+    program->image = read_file(folder + "/kernel.so");
+    std::filesystem::remove_all(folder);
+    return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+}
+
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) { return give_size(program->log, size); }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *to) { return give_bytes(program->log, to); }
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t *size) { return give_size(program->image, size); }
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char *to) { return give_bytes(program->image, to); }
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram, size_t *) { return NVRTC_ERROR_INVALID_PROGRAM; }
+nvrtcResult nvrtcGetPTX(nvrtcProgram, char *) { return NVRTC_ERROR_INVALID_PROGRAM; }
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
