@@ -23,47 +23,50 @@ template <int N> DEVICE void lane_bound(const float (&s)[N], float (&top)[2]) {
 template <bool INTEGER_MAX> struct Softmax {
     float reference[2];
     float sum[2];        // of this lane's columns only
+    float offset[2];     // what is left to subtract from the current tile's exponents
     float correction[2]; // what earlier weights must be multiplied by, if `moved`
     bool moved;          // the same in all lanes
 
-    // Turns a tile of scores into weights. The FIRST tile of a row starts the state afresh.
-    template <bool FIRST, int N> DEVICE void step(float (&s)[N], float scale_log2) {
-        float top[2], offset[2];
-        bool settled = !FIRST;
-        if (INTEGER_MAX && !FIRST) {
+    DEVICE void reset() { UNROLL for (int r = 0; r < 2; r++) reference[r] = -INF, sum[r] = 0; }
+
+    // Moves the references up to a new tile of scores, where they must.
+    template <int N> DEVICE void follow(float (&s)[N], float scale_log2) {
+        float top[2];
+        if (INTEGER_MAX) {
             lane_bound(s, top);
         } else {
             lane_max(s, top);
         }
+        bool settled = true;
         UNROLL for (int r = 0; r < 2; r++) {
-            if (FIRST) reference[r] = -INF, sum[r] = 0;
             offset[r] = reference[r] * scale_log2;
             settled &= fmaf(top[r], scale_log2, -offset[r]) < SLACK - 1;
             settled &= fabsf(offset[r]) <= FUSED_LIMIT;
         }
+        moved = vote_any(!settled);
+        if (!moved) return;
 
-        moved = FIRST || vote_any(!settled);
-        if (moved) {
-            if (INTEGER_MAX && !FIRST) lane_max(s, top);
-            float taken[2];
-            UNROLL for (int r = 0; r < 2; r++) {
-                top[r] = row_max(top[r]);
-                const float rise = fmaf(top[r], 0.5f, -0.5f * reference[r]) * (2 * scale_log2);
-                const bool follow = FIRST || rise > SLACK;
-                correction[r] = follow ? fast_exp2(-rise) : 1;
-                if (!FIRST) sum[r] *= correction[r];
-                if (follow) reference[r] = top[r];
+        if (INTEGER_MAX) lane_max(s, top);
+        float taken[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            top[r] = row_max(top[r]);
+            const float rise = (top[r] - reference[r]) * scale_log2;
+            correction[r] = rise > SLACK ? fast_exp2(-rise) : 1;
+            sum[r] *= correction[r];
+            if (rise > SLACK) reference[r] = top[r];
 
-                const float base = reference[r] == -INF ? 0 : reference[r];
-                const bool fused = fabsf(base * scale_log2) <= FUSED_LIMIT;
-                offset[r] = fused ? base * scale_log2 : 0;
-                taken[r] = fused ? 0 : base;
-            }
-            if (vote_any(taken[0] != 0 || taken[1] != 0)) {
-                UNROLL for (int i = 0; i < N; i++) s[i] -= taken[row_of(i)];
-            }
+            const float base = reference[r] == -INF ? 0 : reference[r];
+            const bool fused = fabsf(base * scale_log2) <= FUSED_LIMIT;
+            offset[r] = fused ? base * scale_log2 : 0;
+            taken[r] = fused ? 0 : base;
         }
+        if (vote_any(taken[0] != 0 || taken[1] != 0)) {
+            UNROLL for (int i = 0; i < N; i++) s[i] -= taken[row_of(i)];
+        }
+    }
 
+    // Turns that tile's scores into weights.
+    template <int N> DEVICE void exponentiate(float (&s)[N], float scale_log2) {
         UNROLL for (int i = 0; i < N; i++) {
             s[i] = fast_exp2(fmaf(s[i], scale_log2, -offset[row_of(i)]));
             sum[row_of(i)] += s[i];

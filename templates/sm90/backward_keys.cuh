@@ -59,7 +59,7 @@ struct KeyGradients : KeySweep {
         DsRing ds_ring;
         //% end
 
-        for (Work work; (work = queue.wait()).steps;) {
+        for (Work work; (work = queue.wait_by_warp()).steps;) {
             const Reach reach(params, work, work.row + 64 * self.group, self);
             float dk[D_QK / 2], dv[D_V / 2];
             bool started = false;

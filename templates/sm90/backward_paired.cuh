@@ -17,7 +17,7 @@ struct KeyGradients : KeySweep {
         QueryRing ring;
         PRing p_ring;
 
-        for (Work work; (work = queue.wait()).steps;) {
+        for (Work work; (work = queue.wait_by_warp()).steps;) {
             const Reach reach(params, work, work.row, self);
             float gradient[(VALUES ? D_V : D_QK) / 2];
             bool started = false;

@@ -99,7 +99,7 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
         KRing k;
         VRing v;
 
-        for (Work work; (work = queue.wait()).steps;) {
+        for (Work work; (work = queue.wait_by_warp()).steps;) {
             const Reach reach(params, work, self);
             const Rows rows(params, work, work.row + 64 * self.group + self.warp_row);
             float dq[D_QK / 2];

@@ -9,7 +9,7 @@ constexpr int STAGES = $(tiling.stages), Q_STAGES = $(tiling.q_stages);
 constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer at once, and saves its reads
 constexpr bool PINGPONG = $(tiling.pingpong);
 constexpr bool CHAIN = $(tiling.chain);    // issue the next tile's first QK with this tile's last PV
-constexpr bool HOLD_WAIT = $(tiling.hold); // keep the wait for PV below the exponentials
+constexpr bool EXP_FIRST = $(tiling.exp_first); // exponentiate before waiting for PV, not after
 constexpr bool INTEGER_MAX = $(tiling.imax);
 
 struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
@@ -34,7 +34,6 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         QRing::init(1, Q_IN_REGISTERS ? 4 * GROUPS : GROUPS);
         KRing::init(1, GROUPS);
         VRing::init(1, GROUPS);
-        mbarrier_init(shared_base() + IDLE_BARRIER, 1);
     }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
@@ -106,34 +105,43 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         self.sync_group();
     }
 
+    // Waits for a work item's queries, and moves them to registers if that is where they live.
+    DEVICE static void take_q(const fg_params &params, QRing &q, u32 (&fragment)[DEPTH / 4], Consumer self) {
+        const QTile tile = q_tile(q, self.group);
+        q.wait_full();
+        if (params.q_factor != 1) rescale_q(tile, params.q_factor, self);
+        if constexpr (Q_IN_REGISTERS) {
+            UNROLL for (int i = 0; i < DEPTH / 16; i++) {
+                const Words4 x = load_matrices(tile.matrix_row(self.warp_row, i));
+                UNROLL for (int c = 0; c < 4; c++) fragment[4 * i + c] = x.word[c];
+            }
+            fence_async();
+            sync_warp();
+            q.release(lane_id() == 0);
+        }
+    }
+
+    // This thread's row r of a work item's output.
+    DEVICE static int row_in(const Work &work, Consumer self, int r) {
+        return work.row + 64 * self.group + self.warp_row + own_row(r);
+    }
+
+    // One loop serves all work items. A round issues QK for the next key tile and PV for the one
+    // before. An item's first round has no PV and its last no QK, unless CHAIN merges the two.
     DEVICE static void consume(const fg_params &params, Consumer self) {
         const Turns<GROUPS, PINGPONG> turns(self.group);
-        Queue queue;
+        Queue opening, closing; // the items of the next first QK, and of the next last PV
         QRing q;
         KRing k;
         VRing v;
         Reach reach;
         Softmax<INTEGER_MAX> softmax;
-        float s[BN / 2], o[D_V / 2];
+        float s[BN / 2], o[D_V / 2], normaliser[2];
         u32 p[BN / 4], q_fragment[DEPTH / 4];
-        int j;        // the key tile in s
-        bool started; // whether o holds a sum yet
+        int j = 0;            // key tiles that await their QK
+        bool pv = false;      // p holds weights
+        bool started = false; // o holds a sum
 
-        auto begin = [&](const Work &work) {
-            reach = Reach(params, work, self);
-            j = work.steps - 1;
-            q.wait_full();
-            if (params.q_factor != 1) rescale_q(q_tile(q, self.group), params.q_factor, self);
-            if constexpr (Q_IN_REGISTERS) {
-                UNROLL for (int i = 0; i < DEPTH / 16; i++) {
-                    const Words4 x = load_matrices(q_tile(q, self.group).matrix_row(self.warp_row, i));
-                    UNROLL for (int c = 0; c < 4; c++) q_fragment[4 * i + c] = x.word[c];
-                }
-                fence_async();
-                sync_warp();
-                q.release(lane_id() == 0);
-            }
-        };
         auto issue_qk = [&] {
             wgmma_fence();
             //% if tiling.q_regs then
@@ -143,93 +151,94 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             //% end
             wgmma_commit();
         };
-        auto finish_qk = [&] {
-            pin(s);
-            k.release(self.leader);
-            if (!Q_IN_REGISTERS && j == 0) q.release(self.leader);
-            reach.hide(s, j, -INF);
-        };
         auto issue_pv = [&] {
             v.wait_full();
             wgmma_fence();
             wgmma_add(o, p, v_tile(v).down(), started);
             wgmma_commit();
         };
-        auto finish_pv = [&] {
-            // ptxas moves a bare wait above the exponentials. It cannot move it above a poll.
-            if (HOLD_WAIT) mbarrier_wait(shared_base() + IDLE_BARRIER, 1);
-            wgmma_wait<0>();
-            pin(o), pin(p);
-            v.release(self.leader);
-        };
-        auto issue_both = [&] {
-            k.wait_full();
-            pin(o), pin(p);
-            turns.take();
-            issue_qk();
-            issue_pv();
-            turns.pass();
-            wgmma_wait<1>();
-            finish_qk();
-        };
-        auto store = [&](const Softmax<INTEGER_MAX> &state) {
-            const Work work = queue.read();
-            const Slice slice = {work.batch, work.head, work.queries};
-            UNROLL for (int r = 0; r < 2; r++) {
-                const int row = work.row + 64 * self.group + self.warp_row + own_row(r);
-                float lse;
-                const float normaliser = state.finish(r, params.scale, lse);
-                store_row(slice.address(params.o, row), o, r, normaliser, slice.has(row) ? D_V : 0);
-                if (params.lse.address && slice.has(row) && first_column() == 0) {
-                    store_global(slice.address(params.lse, row), lse);
+
+        for (;;) {
+            const bool last_pv = pv && j == 0;
+            if (last_pv) {
+                const Work work = closing.read();
+                const Slice slice = {work.batch, work.head, work.queries};
+                UNROLL for (int r = 0; r < 2; r++) {
+                    const int row = row_in(work, self, r);
+                    float lse;
+                    normaliser[r] = softmax.finish(r, params.scale, lse);
+                    if (params.lse.address && slice.has(row) && first_column() == 0) {
+                        store_global(slice.address(params.lse, row), lse);
+                    }
                 }
             }
-            queue.release_by_warp();
-        };
 
-        for (Work work; (work = queue.wait()).steps;) {
-            begin(work);
-            // Key tiles that only other warpgroups see. Skipping them here is safe because no PV
-            // is pending; chained tiles mask them instead.
-            for (; !CHAIN && j >= reach.tiles; j--) {
-                k.skip(self);
+            if (j == 0 && (CHAIN || !pv)) {
+                const Work work = opening.wait_by_warp();
+                j = work.steps;
+                if (j == 0 && !pv) return;
+                if (j > 0) {
+                    opening.ring.next();
+                    reach = Reach(params, work, self);
+                    softmax.reset();
+                    take_q(params, q, q_fragment, self);
+                }
+                // Key tiles that only other warpgroups see. With a PV pending, skipping them could
+                // deadlock, so chained items mask them instead.
+                for (; !CHAIN && j > reach.tiles; j--) {
+                    k.skip(self);
+                    turns.take();
+                    turns.pass();
+                    v.skip(self);
+                }
+            }
+
+            const bool qk = j > 0;
+            if (qk) k.wait_full();
+            pin(o), pin(p);
+            if (qk && pv) {
                 turns.take();
+                issue_qk();
+                issue_pv();
                 turns.pass();
-                v.skip(self);
+                wgmma_wait<1>();
+            } else if (qk) {
+                issue_qk();
+                wgmma_wait<0>();
+            } else {
+                issue_pv();
+                wgmma_wait<0>();
             }
-            k.wait_full();
-            issue_qk();
+
+            pin(s);
+            if (qk) {
+                j--;
+                k.release(self.leader);
+                if (!Q_IN_REGISTERS && j == 0) q.release(self.leader);
+                reach.hide(s, j, -INF);
+                softmax.follow(s, params.scale_log2);
+                if (EXP_FIRST) softmax.exponentiate(s, params.scale_log2), pin(s);
+            }
+
             wgmma_wait<0>();
-            finish_qk();
-            softmax.step<true>(s, params.scale_log2);
+            pin(o), pin(p);
+            if (pv) v.release(self.leader);
+            if (!EXP_FIRST) softmax.exponentiate(s, params.scale_log2);
+            pack_fragment(p, s);
 
-            for (bool chained = true; chained;) {
-                pack_fragment(p, s);
-                for (started = false; j-- > 0; started = true) {
-                    issue_both();
-                    softmax.step<false>(s, params.scale_log2);
-                    finish_pv();
-                    pack_fragment(p, s);
-                    if (softmax.moved) scale_rows(o, softmax.correction);
+            started = pv && !last_pv;
+            if (last_pv) {
+                const Work work = closing.read();
+                const Slice slice = {work.batch, work.head, work.queries};
+                UNROLL for (int r = 0; r < 2; r++) {
+                    const int row = row_in(work, self, r);
+                    store_row(slice.address(params.o, row), o, r, normaliser[r], slice.has(row) ? D_V : 0);
                 }
-
-                const Softmax<INTEGER_MAX> done = softmax;
-                Queue ahead = queue;
-                ahead.ring.next();
-                chained = CHAIN && (work = ahead.wait()).steps;
-                if (chained) {
-                    begin(work);
-                    issue_both();
-                    softmax.step<true>(s, params.scale_log2);
-                    finish_pv();
-                } else {
-                    pin(o), pin(p);
-                    issue_pv();
-                    finish_pv();
-                }
-                store(done);
+                closing.release_by_warp();
+            } else if (started && softmax.moved) {
+                scale_rows(o, softmax.correction);
             }
-            if (CHAIN) break;
+            pv = qk;
         }
     }
 };

@@ -13,7 +13,7 @@ M.knobs = {
   space.switch("q_regs"),
   space.switch("pingpong"),
   space.switch("chain"),
-  space.switch("hold"),
+  space.switch("exp_first"),
   space.switch("imax"),
   space.switch("dynamic"), -- deal tiles from a counter, if the caller gives a workspace
 }
@@ -25,7 +25,7 @@ M.knobs = {
 ---@return table[]
 function M.preferences(spec, shape)
   local base = { m = 128, n = 128, stages = 2, q_stages = 1, q_regs = false, pingpong = true,
-    chain = false, hold = true, imax = false, dynamic = spec.packed }
+    chain = false, exp_first = true, imax = false, dynamic = spec.packed }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted
   if shape.len_q <= 64 then
@@ -56,7 +56,6 @@ function M.layout(spec, t)
     { "Q_BARRIERS", block.ring(t.q_stages) },
     { "K_BARRIERS", block.ring(t.stages) },
     { "V_BARRIERS", block.ring(t.stages) },
-    { "IDLE_BARRIER", 8 },
   })
   if not forward then
     return nil, why

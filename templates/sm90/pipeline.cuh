@@ -103,9 +103,12 @@ template <u32 AT> struct WorkQueue {
                 {(int)b.word[2], (int)b.word[3]}};
     }
 
-    DEVICE Work wait() const {
+    // The shuffle tells the compiler that loops over the steps are uniform.
+    DEVICE Work wait_by_warp() const {
         ring.wait_full();
-        return read();
+        Work work = read();
+        work.steps = shuffle(work.steps, 0);
+        return work;
     }
 
     DEVICE void release_by_warp() {
@@ -116,7 +119,8 @@ template <u32 AT> struct WorkQueue {
     // The loader takes an item, and asks for the next when this one is nearly loaded: tickets
     // that are drawn late balance the blocks better.
     DEVICE Work take() {
-        const Work work = wait();
+        ring.wait_full();
+        const Work work = read();
         ring.release(true);
         return work;
     }

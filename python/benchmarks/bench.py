@@ -1,0 +1,205 @@
+"""Times flashgen beside cuDNN, FlashAttention-2 and any further baselines.
+
+A baseline is FILE.py:FUNCTION. The function takes (q, k, v, causal), as contiguous bf16 tensors
+[batch, length, heads, d], and returns a function that runs the forward pass on them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import dataclasses
+import functools
+import runpy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import timing
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import flashgen
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Baseline = Callable[[Tensor, Tensor, Tensor, bool], timing.Run]
+PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """16k tokens and a model width of about 2048, whatever the length and head dim."""
+
+    n: int
+    d: int
+    causal: bool
+    dv: int = 0
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def batch(self) -> int:
+        return 16384 // self.n
+
+    @property
+    def heads(self) -> int:
+        return 32 if self.d <= 64 else 16 if self.d <= 192 else 8
+
+    def __str__(self) -> str:
+        d = f"{self.d}/{self.dv}" if self.dv else self.d
+        return f"b={self.batch} h={self.heads} n={self.n} d={d} causal={self.causal:d}"
+
+    def tensors(self) -> list[Tensor]:
+        """Q, K, V and dO."""
+        shape, dv = (self.batch, self.n, self.heads), self.dv or self.d
+        return [torch.randn(*shape, d, device="cuda", dtype=self.dtype) for d in (self.d, self.d, dv, dv)]
+
+    def flops(self, backward: bool) -> float:
+        dv = self.dv or self.d
+        per_score = 6 * self.d + 4 * dv if backward else 2 * (self.d + dv)
+        return self.batch * self.heads * self.n**2 * per_score / (2 if self.causal else 1)
+
+
+def grid(dims: tuple[int, ...] = (64, 128, 256)) -> list[Cell]:
+    return [Cell(n, d, causal) for d in dims for causal in (False, True) for n in (1024, 4096, 16384)]
+
+
+def peer(name: str, causal: bool) -> Attention:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(PEERS[name]):
+            heads_first = (x.transpose(1, 2) for x in (q, k, v))
+            return scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+
+    return attend
+
+
+def ours(cell: Cell, **options: Any) -> Attention:
+    return functools.partial(flashgen.attention, causal=cell.causal, **options)
+
+
+def forward_of(attend: Attention, tensors: list[Tensor]) -> timing.Run:
+    return functools.partial(attend, *tensors[:3])
+
+
+def backward_of(attend: Attention, tensors: list[Tensor]) -> timing.Run:
+    inputs = [x.detach().requires_grad_() for x in tensors[:3]]
+    o = attend(*inputs)
+    return lambda: torch.autograd.grad(o, inputs, tensors[3], retain_graph=True)
+
+
+Suite = Iterator[tuple[Cell, dict[str, timing.Run]]]
+
+
+def forward_suite(peers: list[str], baselines: dict[str, Baseline]) -> Suite:
+    for cell in grid():
+        x = cell.tensors()
+        runs = {"flashgen": forward_of(ours(cell), x)}
+        runs |= {name: forward_of(peer(name, cell.causal), x) for name in peers}
+        yield cell, runs | {name: make(x[0], x[1], x[2], cell.causal) for name, make in baselines.items()}
+
+
+def backward_suite(peers: list[str]) -> Suite:
+    for cell in grid():
+        x = cell.tensors()
+        attentions = {"flashgen": ours(cell), "deterministic": ours(cell, deterministic=True)}
+        attentions |= {name: peer(name, cell.causal) for name in peers}
+        yield cell, {name: backward_of(attend, x) for name, attend in attentions.items()}
+
+
+def layouts_suite() -> Suite:
+    """The same problems in fp16, with a quarter of the key heads, and packed."""
+    for cell in (cell for cell in grid() if cell.d == 128 or cell.n == 4096):
+        x = cell.tensors()
+        half = dataclasses.replace(cell, dtype=torch.float16).tensors()
+        grouped = [x[0], *(kv[:, :, ::4].contiguous() for kv in x[1:3])]
+        offsets = torch.arange(cell.batch + 1, device="cuda", dtype=torch.int32) * cell.n
+        packed = ours(cell, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+        yield cell, {
+            "flashgen": forward_of(ours(cell), x),
+            "grouped": forward_of(ours(cell), grouped),
+            "packed": forward_of(packed, [t.flatten(0, 1) for t in x]),
+            "cudnn": forward_of(peer("cudnn", cell.causal), x),
+            "fp16": forward_of(ours(cell), half),
+            "cudnn-fp16": forward_of(peer("cudnn", cell.causal), half),
+        }
+
+
+def dims_suite() -> Suite:
+    for d, dv in ((72, 0), (96, 0), (192, 128)):
+        for cell in (Cell(4096, d, causal, dv) for causal in (False, True)):
+            x = cell.tensors()
+            yield cell, {"flashgen": forward_of(ours(cell), x), "cudnn": forward_of(peer("cudnn", cell.causal), x)}
+
+
+def comparisons(suite: str, t: dict[str, float]) -> dict[str, float]:
+    """Speed ratios, in which more is better for flashgen."""
+    if suite == "layouts":
+        return {
+            "grouped / dense": t["flashgen"] / t["grouped"],
+            "packed / dense": t["flashgen"] / t["packed"],
+            "fp16 / bf16, each over cudnn": t["cudnn-fp16"] / t["fp16"] / (t["cudnn"] / t["flashgen"]),
+        }
+    others = {name: time for name, time in t.items() if name not in ("flashgen", "deterministic")}
+    if len(others) > 1:
+        others["the fastest other"] = min(others.values())
+    return {
+        f"{own} / {name}": time / t[own]
+        for own in ("flashgen", "deterministic")
+        if own in t
+        for name, time in others.items()
+    }
+
+
+def run_suite(name: str, suite: Suite) -> list[tuple[str, str, str, str, str]]:
+    print(f"\n{name}, in TFLOP/s")
+    rows = []
+    ratios: dict[str, list[float]] = {}
+    for cell, runs in suite:
+        times = timing.microseconds(runs)
+        rates = {who: cell.flops(name == "backward") / time / 1e6 for who, time in times.items()}
+        print(f"{cell!s:37}", *(f"{who} {rate:4.0f} " for who, rate in rates.items()), flush=True)
+        rows += [(name, str(cell), who, f"{times[who]:.1f}", f"{rates[who]:.1f}") for who in times]
+        for what, ratio in comparisons(name, times).items():
+            ratios.setdefault(what, []).append(ratio)
+    for what, values in ratios.items():
+        print(f"  speed of {what}: {timing.summarise(values)}")
+    return rows
+
+
+def load_baseline(text: str) -> tuple[str, Baseline]:
+    path, _, function = text.rpartition(":")
+    found = runpy.run_path(path).get(function) if Path(path).is_file() else None
+    if not callable(found):
+        raise argparse.ArgumentTypeError(f"'{text}' does not name a function as FILE.py:FUNCTION")
+    return Path(path).stem, found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = ["forward", "backward", "layouts", "dims"]
+    parser.add_argument("--suite", nargs="+", choices=names, default=names[:2])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--baseline", action="append", type=load_baseline, default=[])
+    parser.add_argument("--csv", type=Path, help="write every timing to this file too")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "this benchmark needs a GPU, and PyTorch sees none\n")
+
+    torch.manual_seed(0)
+    timing.use_side_stream()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    suites = {
+        "forward": forward_suite(options.peers, dict(options.baseline)),
+        "backward": backward_suite(options.peers),
+        "layouts": layouts_suite(),
+        "dims": dims_suite(),
+    }
+    rows = [row for name in options.suite for row in run_suite(name, suites[name])]
+    if options.csv:
+        with options.csv.open("w", newline="") as file:
+            csv.writer(file).writerows([("suite", "case", "who", "microseconds", "tflops"), *rows])
+
+
+if __name__ == "__main__":
+    main()
