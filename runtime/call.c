@@ -53,10 +53,11 @@ fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_
                        a->heads_kv, a->heads);
     }
     const double rows = (double)(a->len_q > a->len_k ? a->len_q : a->len_k) + 256;
-    const double tiles = (double)a->batch * 256 + rows * (request->packed ? 1 : (double)a->batch);
-    if (tiles * (double)a->heads > 0x1p48) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED,
-                       "batch, heads and the lengths come to more than 2^48 rows");
+    const double all_rows = (double)a->batch * 256 + rows * (request->packed ? 1 : (double)a->batch);
+    // No memory holds that much. Below it, one sequence has under 2^32 tiles, and sizes fit 64 bits.
+    if (rows * (double)a->heads > 0x1p37 || all_rows * (double)a->heads > 0x1p48) {
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "heads times len_q or len_k is above 2^37, or batch "
+                                             "times that is above 2^48");
     }
     call->queries = (fg_side){(uintptr_t)a->cu_seqlens_q, (int)a->len_q, (int)a->heads};
     call->keys = (fg_side){(uintptr_t)a->cu_seqlens_k, (int)a->len_k, (int)a->heads_kv};

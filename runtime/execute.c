@@ -98,12 +98,11 @@ static int rows_in_l2(const fg_plan *plan, const fg_launch *launch) {
 
 // Packed maps are described at Coordinates, in templates/sm90/tile.cuh.
 static fg_status encode_map(const fg_plan *plan, const fg_call *call, fg_tensor_id id,
-                            const fg_launch *launch, fg_tensor_map *map) {
+                            int rows, fg_tensor_map *map) {
     const fg_view *view = &call->tensors[id];
-    if (!view->address) return FG_OK; // empty, so no tile of it is ever loaded
-    const bool of_keys = FG_TENSOR_KINDS[id].of_keys;
-    const fg_side *side = of_keys ? &call->keys : &call->queries;
-    const cuuint32_t box_rows = (cuuint32_t)(of_keys ? launch->k_box : launch->q_box);
+    if (!view->address) return FG_OK; // empty, so no tile of it is ever copied
+    const fg_side *side = FG_TENSOR_KINDS[id].of_keys ? &call->keys : &call->queries;
+    const cuuint32_t box_rows = (cuuint32_t)rows;
 
     uintptr_t address = view->address;
     cuuint64_t extents[4] = {(cuuint64_t)fg_tensor_width(&plan->request, id), (cuuint64_t)side->rows,
@@ -143,10 +142,15 @@ static fg_status bind_launch(const fg_plan *plan, const fg_call *call, int i, fg
     if (launch->grid == FG_GRID_STRIPS) return FG_OK;
     params->counter_index = launch->dynamic && params->counters ? i : -1;
     params->l2_rows = rows_in_l2(plan, launch);
-    FG_TRY(encode_map(plan, call, FG_Q, launch, &params->map_q));
-    FG_TRY(encode_map(plan, call, FG_K, launch, &params->map_k));
-    FG_TRY(encode_map(plan, call, FG_V, launch, &params->map_v));
-    return encode_map(plan, call, FG_D_O, launch, &params->map_d_o);
+    FG_TRY(encode_map(plan, call, FG_Q, launch->q_box, &params->map_q));
+    FG_TRY(encode_map(plan, call, FG_K, launch->k_box, &params->map_k));
+    FG_TRY(encode_map(plan, call, FG_V, launch->k_box, &params->map_v));
+    FG_TRY(encode_map(plan, call, FG_D_O, launch->q_box, &params->map_d_o));
+    if (launch->grid == FG_GRID_QUERIES) {
+        return encode_map(plan, call, plan->request.backward ? FG_DQ : FG_O, STRIP_ROWS, params->map_out);
+    }
+    FG_TRY(encode_map(plan, call, FG_DK, STRIP_ROWS, &params->map_out[0]));
+    return encode_map(plan, call, FG_DV, STRIP_ROWS, &params->map_out[1]);
 }
 
 // All that can be refused is settled before the first launch.

@@ -23,6 +23,7 @@ typedef struct fg_side {
 
 typedef struct fg_params {
     fg_tensor_map map_q, map_k, map_v, map_d_o;
+    fg_tensor_map map_out[2]; // in boxes of 16 rows: O; or dK and dV; or dQ
     fg_view o, lse, d_o, d_lse, dq, dk, dv;
     fg_side queries, keys;
     int batch;

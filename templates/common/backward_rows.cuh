@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
             const Words4 chunk = load_global<Words4>(sums + chunk_offset(c));
             UNROLL for (int i = 0; i < 4; i++) dq[4 * c + i] = as_float(chunk.word[i]);
         }
-        store_rows(params.dq, strip.slice, strip.row, dq, params.scale);
+        store_rows(params.dq, strip.slice, strip.row, dq, {params.scale, params.scale});
     });
 }
 //% end

@@ -3,14 +3,20 @@ struct Mask {
     int keys;
     int shift; // causal: query i sees the keys up to i + shift
 
+    DEVICE Mask() {}
     DEVICE Mask(const fg_params &params, int length_q, int length_k)
         : keys(length_k), shift(params.top_left ? 0 : length_k - length_q) {}
 
-    // A query sees the keys before this one.
-    DEVICE int key_end(int query) const {
-        if (!CAUSAL) return keys;
-        return (int)min(max((i64)query + shift + 1, 0ll), (i64)keys);
+    // The same mask with queries counted from this one.
+    DEVICE Mask from_query(int query) const {
+        Mask moved = *this;
+        moved.shift += query;
+        return moved;
     }
+
+    // A query sees the keys before this one. Queries lie within a tile of their sequence, and
+    // lengths stop short of 2^31 by more than that, so nothing overflows.
+    DEVICE int key_end(int query) const { return CAUSAL ? min(max(query + shift + 1, 0), keys) : keys; }
 
     // A key that exists is seen by the queries from this one on.
     DEVICE int query_begin(int key) const { return CAUSAL ? max(key - shift, 0) : 0; }

@@ -4,6 +4,9 @@
 // side streams past it. Tiles are numbered by tickets. Causal tiles differ in cost, so their heads
 // form groups whose streamed tensors fit L2, and each group hands out its costliest tiles first.
 //
+// Tickets have 64 bits. They are cut into runs, a packed sequence or a number of dense ones, within
+// which 32 bits do: the producer has too few registers for long division.
+//
 // A Sweep has ROWS, the height of its resident tile, and OVER_KEYS, which tells the side.
 
 // The tile with this `rank`, counted from the costliest, among the `tiles` of a head.
@@ -12,10 +15,11 @@ struct Position {
 };
 
 template <class Sweep> struct Schedule {
+    static constexpr u32 RUN_TICKETS = 1 << 20;
     const fg_params &params;
-    u64 round = 0;  // tickets that this block has taken
-    int batch = 0;  // packed: no later ticket lies in an earlier sequence
-    u64 before = 0; // packed: tickets of the sequences before `batch`
+    u32 round = 0;  // tickets that this block has taken
+    int batch = 0;  // the first sequence of the current run
+    u64 before = 0; // tickets of the earlier runs
 
     DEVICE const fg_side &resident() const {
         return Sweep::OVER_KEYS ? params.keys : params.queries;
@@ -23,20 +27,40 @@ template <class Sweep> struct Schedule {
 
     DEVICE static u32 tiles_of(int length) { return (length + Sweep::ROWS - 1u) / Sweep::ROWS; }
 
+    // Without a counter, a long run of dense causal tiles is dealt in pairs of equal cost.
+    DEVICE bool in_pairs() const {
+        const u64 tickets = (u64)params.batch * resident().heads * tiles_of(resident().rows);
+        return CAUSAL && !PACKED && params.counter_index < 0 && tickets > 4 * gridDim.x;
+    }
+
     // With a counter, whichever block is free takes the next ticket. Without, blocks take turns,
     // forwards and backwards in alternate rounds, which evens out steadily falling costs.
     DEVICE u64 take_ticket() {
-        const u64 turn = round++;
+        const u32 turn = round++;
+        if (in_pairs()) return (u64{turn / 2} * gridDim.x + blockIdx.x) * 2 + turn % 2;
         if (params.counter_index < 0 || turn == 0) {
-            return turn * gridDim.x + (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+            return u64{turn} * gridDim.x + (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
         }
         u64 ticket = 0;
         if (lane_id() == 0) ticket = count_up(params.counters + 8 * params.counter_index);
         return gridDim.x + ((u64)shuffle(ticket >> 32, 0) << 32 | shuffle(ticket, 0));
     }
 
-    // Moves on to the packed sequence that holds `ticket`, looking at 32 sequences at a time.
-    DEVICE bool seek(u64 ticket) {
+    // These two move on to the run that holds `ticket`, and return its number of sequences.
+    DEVICE u32 seek_dense(u64 ticket) {
+        const u32 each = resident().heads * tiles_of(resident().rows);
+        const u32 run = max(RUN_TICKETS / max(each, 1u), 1u);
+        while (each && batch < params.batch) {
+            const u32 sequences = min(run, (u32)(params.batch - batch));
+            if (ticket - before < sequences * each) return sequences;
+            before += sequences * each;
+            batch += sequences;
+        }
+        return 0;
+    }
+
+    // The lanes look at 32 sequences at a time.
+    DEVICE u32 seek_packed(u64 ticket) {
         while (batch < params.batch) {
             const int own = batch + lane_id();
             const u32 tiles = own < params.batch ? tiles_of(span_of(resident(), own).length) : 0;
@@ -49,55 +73,39 @@ template <class Sweep> struct Schedule {
             const u32 passed = found < 0 ? shuffle(through, 31) : shuffle(through - tiles, found);
             before += (u64)passed * resident().heads;
             batch += found < 0 ? 32 : found;
-            if (found >= 0) return true;
+            if (found >= 0) return 1;
         }
-        return false;
+        return 0;
     }
 
     // How many heads run side by side.
     DEVICE u32 group_size() const {
-        if (!CAUSAL) return 1;
+        if (!CAUSAL || in_pairs()) return 1;
         const Span streamed = span_of(Sweep::OVER_KEYS ? params.queries : params.keys, batch);
         const u32 fit = (u32)params.l2_rows / max(streamed.length, 1);
         if (Sweep::OVER_KEYS) return max(fit / params.group, 1u);
-        return (u32)min((u64)max(fit, 1u) * params.group, 1ull << 20);
+        return max(fit, 1u) * min(params.group, 1024);
     }
 
     // The block's next tile, or false. The whole warp calls this.
     DEVICE bool next(Position &position) {
         const u64 ticket = take_ticket();
-        if (PACKED && !seek(ticket)) return false;
+        const u32 sequences = PACKED ? seek_packed(ticket) : seek_dense(ticket);
+        if (sequences == 0) return false;
         const u32 heads = resident().heads, tiles = tiles_of(span_of(resident(), batch).length);
-        const u64 all_heads = PACKED ? heads : (u64)params.batch * heads;
-        if (ticket - before >= all_heads * tiles) return false;
+        const u32 all_heads = sequences * heads, size = min(group_size(), all_heads);
 
         // Counting from the end makes the last group a whole one, which shortens the tail.
-        const u64 from_end = all_heads * tiles - 1 - (ticket - before);
-        const u32 size = group_size();
-        const u64 group = divide(from_end, (u64)size * tiles);
-        const u64 within = from_end - group * size * tiles;
-        const u32 members = (u32)min((u64)size, all_heads - group * size);
-        const u32 cheapness = divide(within, members);
-        const u64 head = all_heads - 1 - group * size - (within - (u64)cheapness * members);
+        const u32 from_end = all_heads * tiles - 1 - (u32)(ticket - before);
+        const u32 later_heads = from_end / (size * tiles) * size, within = from_end - later_heads * tiles;
+        const u32 members = min(size, all_heads - later_heads), cheapness = within / members;
+        const u32 head = all_heads - 1 - later_heads - within % members;
 
-        // Taking turns needs costs without jumps, so there every other group runs in reverse.
-        const bool reverse = CAUSAL && params.counter_index < 0 && group % 2;
-        position.rank = reverse ? cheapness : tiles - 1 - cheapness;
+        position.rank = tiles - 1 - cheapness;
+        if (in_pairs()) position.rank = cheapness % 2 ? cheapness / 2 : tiles - 1 - cheapness / 2;
         position.tiles = tiles;
-        position.batch = PACKED ? batch : divide(head, heads);
-        position.head = PACKED ? head : head - (u64)position.batch * heads;
+        position.batch = PACKED ? batch : batch + head / heads;
+        position.head = PACKED ? head : head % heads;
         return true;
-    }
-
-    // The compiler's own 64-bit division is a call, which needs more registers than we have.
-    DEVICE static u64 divide(u64 x, u64 y) {
-        if ((x | y) >> 32 == 0) return (u32)x / (u32)y;
-        u64 rest = 0;
-        ROLLED for (int bit = 0; bit < 64; bit++) {
-            rest = rest << 1 | x >> 63;
-            x <<= 1;
-            if (rest >= y) rest -= y, x |= 1;
-        }
-        return x;
     }
 };

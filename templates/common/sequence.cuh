@@ -29,12 +29,12 @@ struct Slice {
     DEVICE bool has(int row) const { return (u32)row < (u32)span.length; }
 };
 
-// Writes a warp's fragment, times `factor`, to the rows of a slice from `first` on.
+// Writes a warp's fragment, each row times its factor, to the rows of a slice from `first` on.
 template <int N>
-DEVICE void store_rows(const fg_view &view, Slice slice, int first, const float (&x)[N], float factor) {
+DEVICE void store_rows(const fg_view &view, Slice slice, int first, const float (&x)[N], const float (&factor)[2]) {
     UNROLL for (int r = 0; r < 2; r++) {
         const int row = first + own_row(r);
-        store_row(slice.address(view, row), x, r, factor, slice.has(row) ? 2 * N : 0);
+        store_row(slice.address(view, row), x, r, factor[r], slice.has(row) ? 2 * N : 0);
     }
 }
 

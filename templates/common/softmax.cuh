@@ -5,78 +5,88 @@
 // no exchange between lanes and no rescaling. Rows decide alone: none changes another's bits.
 constexpr float SLACK = 8;
 
-// The largest element of each row that this lane holds.
-template <int N> DEVICE void lane_max(const float (&s)[N], float (&top)[2]) {
-    top[0] = s[0], top[1] = s[2];
-    UNROLL for (int i = 1; i < N; i++) top[row_of(i)] = fmaxf(top[row_of(i)], s[i]);
+// The largest of the elements FIRST to END - 1 in each of this lane's rows.
+template <int FIRST, int END, int N> DEVICE void lane_max(const float (&s)[N], float (&top)[2]) {
+    float chains[4] = {s[FIRST], s[FIRST + 1], s[FIRST + 2], s[FIRST + 3]};
+    UNROLL for (int i = FIRST + 4; i < END; i++) chains[i % 4] = fmaxf(chains[i % 4], s[i]);
+    UNROLL for (int r = 0; r < 2; r++) top[r] = fmaxf(chains[2 * r], chains[2 * r + 1]);
 }
 
 // The same, or 0 if that is larger. Compared as integers, which takes three operands at a time.
-template <int N> DEVICE void lane_bound(const float (&s)[N], float (&top)[2]) {
-    int bits[2] = {0, 0};
-    UNROLL for (int i = 0; i < N; i += 2) {
-        bits[row_of(i)] = max(bits[row_of(i)], max((int)as_bits(s[i]), (int)as_bits(s[i + 1])));
+template <int FIRST, int END, int N> DEVICE void lane_bound(const float (&s)[N], float (&top)[2]) {
+    int chains[4] = {};
+    UNROLL for (int i = FIRST; i < END; i += 2) {
+        chains[i / 2 % 4] = max(chains[i / 2 % 4], max((int)as_bits(s[i]), (int)as_bits(s[i + 1])));
     }
-    top[0] = as_float(bits[0]), top[1] = as_float(bits[1]);
+    UNROLL for (int r = 0; r < 2; r++) top[r] = as_float(max(chains[r], chains[r + 2]));
 }
 
-template <bool INTEGER_MAX> struct Softmax {
+struct RowSums {
     float reference[2];
-    float sum[2];        // of this lane's columns only
-    float offset[2];     // what is left to subtract from the current tile's exponents
-    float correction[2]; // what earlier weights must be multiplied by, if `moved`
-    bool moved;          // the same in all lanes
+    float sum[2]; // of this lane's columns only
 
     DEVICE void reset() { UNROLL for (int r = 0; r < 2; r++) reference[r] = -INF, sum[r] = 0; }
-
-    // Moves the references up to a new tile of scores, where they must.
-    template <int N> DEVICE void follow(float (&s)[N], float scale_log2) {
-        float top[2];
-        if (INTEGER_MAX) {
-            lane_bound(s, top);
-        } else {
-            lane_max(s, top);
-        }
-        bool settled = true;
-        UNROLL for (int r = 0; r < 2; r++) {
-            offset[r] = reference[r] * scale_log2;
-            settled &= fmaf(top[r], scale_log2, -offset[r]) < SLACK - 1;
-            settled &= fabsf(offset[r]) <= FUSED_LIMIT;
-        }
-        moved = vote_any(!settled);
-        if (!moved) return;
-
-        if (INTEGER_MAX) lane_max(s, top);
-        float taken[2];
-        UNROLL for (int r = 0; r < 2; r++) {
-            top[r] = row_max(top[r]);
-            const float rise = (top[r] - reference[r]) * scale_log2;
-            correction[r] = rise > SLACK ? fast_exp2(-rise) : 1;
-            sum[r] *= correction[r];
-            if (rise > SLACK) reference[r] = top[r];
-
-            const float base = reference[r] == -INF ? 0 : reference[r];
-            const bool fused = fabsf(base * scale_log2) <= FUSED_LIMIT;
-            offset[r] = fused ? base * scale_log2 : 0;
-            taken[r] = fused ? 0 : base;
-        }
-        if (vote_any(taken[0] != 0 || taken[1] != 0)) {
-            UNROLL for (int i = 0; i < N; i++) s[i] -= taken[row_of(i)];
-        }
-    }
-
-    // Turns that tile's scores into weights.
-    template <int N> DEVICE void exponentiate(float (&s)[N], float scale_log2) {
-        UNROLL for (int i = 0; i < N; i++) {
-            s[i] = fast_exp2(fmaf(s[i], scale_log2, -offset[row_of(i)]));
-            sum[row_of(i)] += s[i];
-        }
-    }
 
     // Row r's normaliser and log-sum-exp. A row that saw no key gives 0 and minus infinity.
     DEVICE float finish(int r, float scale, float &lse) const {
         const float total = row_sum(sum[r]);
         lse = fmaf(fast_log2(total), LN_2, rounded_product(reference[r], scale));
         return total == 0 ? 0 : fast_reciprocal(total);
+    }
+};
+
+// A tile may be taken in parts, elements FIRST to END - 1 at a time: follow, then exponentiate.
+struct Softmax {
+    RowSums rows;
+    float offset[2];     // what is left to subtract from the current part's exponents
+    float correction[2]; // what earlier tiles' weights must be multiplied by, if `moved`
+    bool moved;          // the same in all lanes
+
+    // Moves the references up to new scores, where they must. BY_BOUND is cheaper, unless a row's
+    // scores all lie well below zero.
+    template <int FIRST, int END, bool BY_BOUND, int N> DEVICE void follow(float (&s)[N], float scale_log2) {
+        float top[2];
+        if (BY_BOUND) {
+            lane_bound<FIRST, END>(s, top);
+        } else {
+            lane_max<FIRST, END>(s, top);
+        }
+        bool settled = true;
+        UNROLL for (int r = 0; r < 2; r++) {
+            offset[r] = rows.reference[r] * scale_log2;
+            settled &= fmaf(top[r], scale_log2, -offset[r]) < SLACK - 1;
+            settled &= fabsf(offset[r]) <= FUSED_LIMIT;
+        }
+        if (FIRST == 0) moved = false;
+        if (__builtin_expect(!vote_any(!settled), 1)) return;
+
+        if (BY_BOUND) lane_max<FIRST, END>(s, top);
+        float factor[2], taken[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            top[r] = row_max(top[r]);
+            const float rise = (top[r] - rows.reference[r]) * scale_log2;
+            factor[r] = rise > SLACK ? fast_exp2(-rise) : 1;
+            correction[r] = moved ? correction[r] * factor[r] : factor[r];
+            rows.sum[r] *= factor[r];
+            if (rise > SLACK) rows.reference[r] = top[r];
+
+            const float base = rows.reference[r] == -INF ? 0 : rows.reference[r];
+            const bool fused = fabsf(base * scale_log2) <= FUSED_LIMIT;
+            offset[r] = fused ? base * scale_log2 : 0;
+            taken[r] = fused ? 0 : base;
+        }
+        moved = true;
+        UNROLL for (int i = 0; i < FIRST; i++) s[i] *= factor[row_of(i)];
+        if (vote_any(taken[0] != 0 || taken[1] != 0)) {
+            UNROLL for (int i = FIRST; i < END; i++) s[i] -= taken[row_of(i)];
+        }
+    }
+
+    // Turns scores into weights.
+    template <int FIRST, int END, int N> DEVICE void exponentiate(float (&s)[N], float scale_log2) {
+        UNROLL for (int i = FIRST; i < END; i++) {
+            s[i] = fast_exp2(fmaf(s[i], scale_log2, -offset[row_of(i)]));
+            rows.sum[row_of(i)] += s[i];
+        }
     }
 };

@@ -8,7 +8,15 @@ DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, int x, int y
                  : "memory");
 }
 
-// Brings that box into L2.
+// Stores a box, without what lies beyond the tensor's end.
+DEVICE void tma_store(const fg_tensor_map &map, u32 from, int x, int y, int z, int w) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
+                 "cp.async.bulk.commit_group;" ::"l"(&map),
+                 "r"(from), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+}
+
+// Brings a box into L2.
 DEVICE void tma_prefetch(const fg_tensor_map &map, int x, int y, int z, int w) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                  "r"(x), "r"(y), "r"(z), "r"(w));
@@ -29,5 +37,5 @@ DEVICE void bulk_add(u64 to, u32 from, u32 bytes) {
                  : "memory");
 }
 
-// Waits until this thread's bulk_add calls have read their shared memory.
+// Waits until this thread's stores and additions have read their shared memory.
 DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

@@ -14,8 +14,8 @@ M.knobs = {
   space.range("kv_stages", 1, 2, 1),
   space.switch("fused"), -- the key sweep adds up dQ too
   space.switch("paired"), -- two warpgroups share 64 keys
-  space.switch("early_dv"),
-  space.switch("dk_last"),
+  space.switch("late_fence"),
+  space.switch("staged"), -- results leave through shared memory, if there is room
   space.switch("pingpong"),
   space.switch("dynamic"), -- deal tiles from a counter
   space.choice("dq_m", { 64, 128, 192 }), -- the query sweep, which runs unless fused
@@ -30,13 +30,13 @@ M.knobs = {
 ---@param shape Shape
 ---@return table[]
 function M.preferences(spec, shape)
-  local base = { m = 64, n = 128, stages = 2, kv_stages = 1, fused = false, paired = false,
-    early_dv = true, dk_last = true, pingpong = false, dynamic = true, dq_m = 128, dq_n = 64,
+  local base = { late_fence = false, m = 64, n = 128, stages = 2, kv_stages = 1, fused = false, paired = false,
+    staged = true, pingpong = false, dynamic = true, dq_m = 128, dq_n = 64,
     dq_q_stages = 1, dq_v_stages = 2 }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted = {}
   if width <= 64 then
-    base.m, base.kv_stages, base.early_dv, base.dq_n, base.dq_q_stages = 128, 2, false, 128, 2
+    base.m, base.dq_n, base.dq_q_stages = 128, 128, 2
   elseif width <= 128 then
     base.dq_n = 128
   else
@@ -61,7 +61,7 @@ local function conflict(spec, t)
     return "paired=1 needs n=64 and fused=0"
   elseif t.fused and spec.deterministic then
     return "fused=1 adds up dQ in no fixed order"
-  elseif t.fused and (t.n ~= 128 or not (t.m == 128 or t.m == 64 and (spec.d_qk + 63) // 64 == 2)) then
+  elseif t.fused and (t.n ~= 128 or not (t.m == 128 or t.m == 64 and block.boxes(spec.d_qk) == 2)) then
     return "fused=1 needs the tile 128x128, or 64x128 with a head dim from 72 to 128"
   end
 end
@@ -87,12 +87,13 @@ local function key_sweep(spec, t, stats_bytes, products)
     products[#products + 1] = { form = "accumulate", n = width, k = t.m }
   end
 
-  local groups, live = t.n // 64, (spec.d_qk + spec.d_v) // 2 + t.m + (t.early_dv and t.m // 4 or 0)
+  local groups, live = t.n // 64, (spec.d_qk + spec.d_v) // 2 + t.m
+  local output = { 0, t.staged and block.boxes(spec.d_qk) + block.boxes(spec.d_v) or 0 }
   if t.fused then
     local dq_width = t.m == 128 and spec.d_qk or 64
     products[#products + 1] = { form = "shared", n = dq_width, k = t.n }
     add("DS_TILES", 2 * block.tile(t.n, t.m))
-    add("DQ_STAGING", 2 * 64 * dq_width * 4)
+    output[1] = block.boxes(2 * dq_width) -- dQ goes out the same way, in fp32
     add("DS_BARRIERS", block.ring(2))
   elseif t.paired then
     groups, live = 2, math.max(spec.d_qk, spec.d_v) // 2 + t.m * 3 // 4
@@ -102,7 +103,7 @@ local function key_sweep(spec, t, stats_bytes, products)
   add("STATS", t.stages * stats_bytes)
   add("KEY_BARRIERS", block.ring(t.kv_stages))
   add("QUERY_BARRIERS", block.ring(t.stages))
-  return block.new(groups, live, regions)
+  return block.new({ groups = groups, live = live, regions = regions, output = output })
 end
 
 ---@param spec Spec
@@ -115,7 +116,8 @@ local function query_sweep(spec, t, products)
     products[#products + 1] = { form = "shared", n = t.dq_n, k = block.round_up(width, 16) }
   end
   products[#products + 1] = { form = "accumulate", n = spec.d_qk, k = t.dq_n }
-  return block.new(t.dq_m // 64, spec.d_qk // 2 + t.dq_n, {
+  return block.new({ groups = t.dq_m // 64, live = spec.d_qk // 2 + t.dq_n,
+    output = { 0, t.staged and block.boxes(spec.d_qk) or 0 }, regions = {
     { "Q_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_qk) },
     { "DO_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_v) },
     { "K_TILES", 2 * block.tile(t.dq_n, spec.d_qk) },
@@ -123,7 +125,7 @@ local function query_sweep(spec, t, products)
     { "Q_BARRIERS", block.ring(t.dq_q_stages) },
     { "K_BARRIERS", block.ring(2) },
     { "V_BARRIERS", block.ring(t.dq_v_stages) },
-  })
+  } })
 end
 
 --- The template's names and the launches for one tiling, or nil and why it is impossible.

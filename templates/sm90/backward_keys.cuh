@@ -1,52 +1,68 @@
-// dK and dV, with 64 keys to each warpgroup. If FUSED, dS also goes to shared memory, where the
-// warpgroups multiply it by K for their halves of the tile's dQ.
-struct KeyGradients : KeySweep {
-    static constexpr bool EARLY_DV = $(tiling.early_dv); // issue dV before dS is computed
-    static constexpr bool DK_LAST = $(tiling.dk_last);   // issue dK after dQ, to hide dQ's way out
-    //% if tiling.fused then
-
-    // A warpgroup's half of dQ is 64 of 128 queries, or 64 columns of 64 queries.
+//% if tiling.fused then
+// dQ inside the key sweep. The warpgroups pool their dS in shared memory, and each multiplies it by
+// K for half of the tile's dQ. They do so one step late, so that they need not keep in step.
+struct FusedDq : KeySweep {
+    // A half is 64 of 128 queries, or 64 columns of 64 queries.
     static constexpr bool BY_ROWS = BM == 128;
-    static constexpr int DQ_WIDTH = BY_ROWS ? D_QK : 64;
-
-    // Nobody frees a dS buffer. Whoever writes it again has seen the next one full, and every warp
-    // fills that only after its product with this one is complete.
+    static constexpr int WIDTH = BY_ROWS ? D_QK : 64;
+    static constexpr bool LATE = $(tiling.late_fence); // send while the next step's S runs
     using DsRing = Ring<DS_BARRIERS, 2>;
     using DsTile = Tile<ROWS, BM>;
+
+    Consumer self;
+    DsRing filling, reading;
+    u64 staged_for = 0; // where the staged strip is to be added, if there is one
+
     DEVICE static DsTile ds_tile(DsRing ring) { return DsTile{shared_base() + DS_TILES}[ring.stage()]; }
 
-    DEVICE static void share_ds(DsRing ring, const u32 (&ds)[BM / 4], Consumer self) {
+    DEVICE int column() const { return BY_ROWS ? 0 : 64 * self.group; }
+
+    DEVICE void write_ds(const u32 (&ds)[BM / 4]) const {
+        filling.wait_free();
         UNROLL for (int k = 0; k < BM / 16; k++) {
-            store_matrices(ds_tile(ring).matrix_row(64 * self.group + self.warp_row, k),
+            store_matrices(ds_tile(filling).matrix_row(64 * self.group + self.warp_row, k),
                            {{ds[4 * k], ds[4 * k + 1], ds[4 * k + 2], ds[4 * k + 3]}});
         }
-        fence_async();
-        sync_warp();
-        if (lane_id() == 0) mbarrier_arrive(ring.full());
     }
 
-    // Each warp stages its strip of dQ and has TMA add it to the sum.
-    DEVICE static void add_dq(const fg_params &params, i64 slot, const float (&dq)[DQ_WIDTH / 2],
-                              Consumer self) {
-        const int warp = self.warp_row / 16;
-        const u32 staging = shared_base() + DQ_STAGING + (4 * self.group + warp) * DQ_WIDTH / 8 * CHUNK_BYTES;
-        if (lane_id() == 0) bulk_wait_read();
-        sync_warp();
-        UNROLL for (int c = 0; c < DQ_WIDTH / 8; c++) store_shared4(staging + chunk_offset(c), chunk_of(dq, c));
-        fence_async();
-        sync_warp();
-        const int strip = BY_ROWS ? 4 * self.group + warp : warp, column = BY_ROWS ? 0 : 64 * self.group;
-        const u64 sums = params.dq_sums + (slot * STRIPS + strip) * STRIP_SUM_BYTES;
-        if (lane_id() == 0) {
-            bulk_add(sums + column / 8 * CHUNK_BYTES, staging, min(DQ_WIDTH, D_QK - column) / 8 * CHUNK_BYTES);
+    DEVICE void issue(float (&dq)[WIDTH / 2], KTile k) const {
+        wgmma_fence();
+        wgmma(Depth<ROWS>(), dq, ds_tile(reading).down(BY_ROWS ? self.group : 0), k.down(BY_ROWS ? 0 : self.group));
+        wgmma_commit();
+    }
+
+    // Once the product is complete, puts the warp's strip of it where TMA can read it.
+    DEVICE void stage(const fg_params &params, float (&dq)[WIDTH / 2], i64 slot) {
+        const int strip = self.warp_row / 16 + (BY_ROWS ? 4 * self.group : 0);
+        staged_for = params.dq_sums + (slot * STRIPS + strip) * STRIP_SUM_BYTES + column() / 8 * CHUNK_BYTES;
+        pin(dq);
+        reading.release(self.leader);
+        Out::drain();
+        UNROLL for (int c = 0; c < WIDTH / 8; c++) {
+            store_shared4(Out::own_boxes(self).address + chunk_offset(c), chunk_of(dq, c));
         }
     }
-    //% end
 
+    // One fence serves both what write_ds and what stage wrote.
+    DEVICE void send(bool ds) {
+        fence_async();
+        sync_warp();
+        if (lane_id() == 0 && ds) mbarrier_arrive(filling.full());
+        if (lane_id() == 0 && staged_for) {
+            bulk_add(staged_for, Out::own_boxes(self).address, min(WIDTH, D_QK - column()) / 8 * CHUNK_BYTES);
+        }
+        if (ds) filling.next();
+        staged_for = 0;
+    }
+};
+
+//% end
+// dK and dV, with 64 keys to each warpgroup.
+struct KeyGradients : KeySweep {
     DEVICE static void init() {
         init_rings();
         //% if tiling.fused then
-        DsRing::init(4 * GROUPS, 1);
+        FusedDq::DsRing::init(4 * GROUPS, GROUPS);
         //% end
     }
 
@@ -56,22 +72,26 @@ struct KeyGradients : KeySweep {
         KeyRing resident;
         QueryRing ring;
         //% if tiling.fused then
-        DsRing ds_ring;
+        FusedDq fused{{}, self};
         //% end
 
         for (Work work; (work = queue.wait_by_warp()).steps;) {
             const Reach reach(params, work, work.row + 64 * self.group, self);
             float dk[D_QK / 2], dv[D_V / 2];
             bool started = false;
+            //% if tiling.fused then
+            i64 slot = 0; // of the step before
+            //% end
             resident.wait_full();
 
             for (Cursor at(params, work); at.more(); at.next(), started = true) {
                 float s[BM / 2], dp[BM / 2];
                 u32 p[BM / 4], ds[BM / 4];
-                auto issue_dv = [&] { wgmma_add(dv, p, do_tile(ring).down(), started); };
-                auto issue_dk = [&] { wgmma_add(dk, ds, q_tile(ring).down(), started); };
-
                 ring.wait_full();
+                const u32 large = large_flag(stats(ring));
+                Columns<2 * STRIPS> columns{stats(ring)};
+                columns.start(0);
+
                 turns.take();
                 wgmma_fence();
                 wgmma(Depth<DEPTH_QK>(), s, k_tile(resident).along(64 * self.group), q_tile(ring).along());
@@ -79,63 +99,67 @@ struct KeyGradients : KeySweep {
                 wgmma(Depth<DEPTH_V>(), dp, v_tile(resident).along(64 * self.group), do_tile(ring).along());
                 wgmma_commit();
                 turns.pass();
-                const bool large = has_large(stats(ring));
+                //% if tiling.fused then
+                if (FusedDq::LATE && started) fused.send(true);
+                //% end
 
                 wgmma_wait<1>();
                 pin(s);
-                exponentiate(params, s, stats(ring), large, reach, at.tile);
-                if (EARLY_DV) {
-                    pack_fragment(p, s);
-                    wgmma_fence();
-                    issue_dv();
-                    wgmma_commit();
-                }
-
-                wgmma_wait<EARLY_DV>();
-                pin(dp);
-                for_each_column(stats(ring) + Stats::DELTA,
-                                [&](int i, float delta) { dp[i] = s[i] * (dp[i] - delta); });
-                if (!EARLY_DV) pack_fragment(p, s);
-                pack_fragment(ds, dp);
-                wgmma_fence();
-                if (!EARLY_DV) issue_dv();
-                //% if tiling.fused then
-                if (!DK_LAST) issue_dk();
-                wgmma_commit();
-                share_ds(ds_ring, ds, self);
-
-                float dq[DQ_WIDTH / 2];
-                ds_ring.wait_full();
-                wgmma_fence();
-                wgmma(Depth<ROWS>(), dq, ds_tile(ds_ring).down(BY_ROWS ? self.group : 0),
-                      k_tile(resident).down(BY_ROWS ? 0 : self.group));
-                wgmma_commit();
-                ds_ring.next();
-                if (DK_LAST) issue_dk(), wgmma_commit();
-
-                wgmma_wait<1>();
-                if (!DK_LAST) ring.release(self.leader), wgmma_wait<0>();
-                pin(dq);
-                if (at.at_end()) resident.release(self.leader);
-                add_dq(params, slot_of(params, {work.batch, at.head, work.queries}, at.tile), dq, self);
-                if (DK_LAST) wgmma_wait<0>(), ring.release(self.leader);
-                //% else
-                issue_dk();
-                wgmma_commit();
-                if (at.at_end()) resident.release(self.leader);
+                exponentiate(params, s, columns, large, reach, at.tile);
                 wgmma_wait<0>();
-                ring.release(self.leader);
+                pin(dp);
+                columns.take(STRIPS, [&](int i, float delta) { dp[i] = s[i] * (dp[i] - delta); });
+                pack_fragment(p, s);
+                pack_fragment(ds, dp);
+                auto issue_gradients = [&] {
+                    wgmma_fence();
+                    wgmma_add(dv, p, do_tile(ring).down(), started);
+                    wgmma_add(dk, ds, q_tile(ring).down(), started);
+                    wgmma_commit();
+                };
+
+                //% if tiling.fused then
+                if (started) {
+                    float dq[FusedDq::WIDTH / 2];
+                    fused.reading.wait_full();
+                    fused.issue(dq, k_tile(resident));
+                    fused.write_ds(ds);
+                    issue_gradients();
+                    wgmma_wait<1>();
+                    fused.stage(params, dq, slot);
+                } else {
+                    issue_gradients();
+                    fused.write_ds(ds);
+                }
+                if (!FusedDq::LATE) fused.send(true);
+                slot = slot_of(params, {work.batch, at.head, work.queries}, at.tile);
+                //% else
+                issue_gradients();
+                if (at.at_end()) resident.release(self.leader);
                 //% end
+                wgmma_wait<0>();
                 pin(dk), pin(dv), pin(p), pin(ds);
+                ring.release(self.leader);
             }
 
+            //% if tiling.fused then
+            float dq[FusedDq::WIDTH / 2];
+            if (FusedDq::LATE) fused.send(true);
+            fused.reading.wait_full();
+            fused.issue(dq, k_tile(resident));
+            wgmma_wait<0>();
+            resident.release(self.leader);
+            fused.stage(params, dq, slot);
+            fused.send(false);
+
+            //% end
             work = queue.read();
             const Slice keys = {work.batch, work.head, work.keys};
             const int row = work.row + 64 * self.group + self.warp_row;
-            store_rows(params.dv, keys, row, dv, 1);
-            store_rows(params.dk, keys, row, dk, params.scale);
+            Out out;
+            out.store(params.dk, params.map_out[0], keys, row, dk, {params.scale, params.scale}, self);
+            out.store(params.dv, params.map_out[1], keys, row, dv, {1, 1}, self);
             queue.release_by_warp();
         }
-        if (FUSED && lane_id() == 0) bulk_wait_read();
     }
 };

@@ -27,6 +27,9 @@ struct KeyGradients : KeySweep {
                 float x[BM / 2];
                 u32 weights[BM / 4];
                 ring.wait_full();
+                const u32 large = VALUES ? large_flag(stats(ring)) : 0;
+                Columns<STRIPS> columns{stats(ring) + (VALUES ? Stats::OFFSET : Stats::DELTA)};
+                columns.start(0);
                 wgmma_fence();
                 if constexpr (VALUES) {
                     wgmma(Depth<DEPTH_QK>(), x, k_tile(resident).along(), q_tile(ring).along());
@@ -34,20 +37,19 @@ struct KeyGradients : KeySweep {
                     wgmma(Depth<DEPTH_V>(), x, v_tile(resident).along(), do_tile(ring).along());
                 }
                 wgmma_commit();
-                const bool large = VALUES && has_large(stats(ring));
                 wgmma_wait<0>();
                 pin(x);
                 if (at.at_end()) resident.release(self.leader);
 
                 if constexpr (VALUES) {
-                    exponentiate(params, x, stats(ring), large, reach, at.tile);
+                    exponentiate(params, x, columns, large, reach, at.tile);
                     p_ring.wait_free();
                     UNROLL for (int c = 0; c < BM / 8; c++) store_shared4(handover + chunk_offset(c), chunk_of(x, c));
                     sync_warp();
                     if (lane_id() == 0) mbarrier_arrive(p_ring.full());
                     p_ring.next();
                 } else {
-                    for_each_column(stats(ring) + Stats::DELTA, [&](int i, float delta) { x[i] -= delta; });
+                    columns.take(0, [&](int i, float delta) { x[i] -= delta; });
                     p_ring.wait_full();
                     UNROLL for (int c = 0; c < BM / 8; c++) {
                         const Words4 p = load_shared4(handover + chunk_offset(c));
@@ -67,8 +69,9 @@ struct KeyGradients : KeySweep {
             }
 
             work = queue.read();
-            store_rows(VALUES ? params.dv : params.dk, {work.batch, work.head, work.keys},
-                       work.row + self.warp_row, gradient, VALUES ? 1 : params.scale);
+            const float factor = VALUES ? 1 : params.scale;
+            Out().store(VALUES ? params.dv : params.dk, params.map_out[VALUES], {work.batch, work.head, work.keys},
+                        work.row + self.warp_row, gradient, {factor, factor}, self);
             queue.release_by_warp();
         }
     }

@@ -104,7 +104,7 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
             const Rows rows(params, work, work.row + 64 * self.group + self.warp_row);
             float dq[D_QK / 2];
             int j = work.steps - 1;
-            for (; j >= reach.tiles; j--) { // key tiles that only other warpgroups see
+            ROLLED for (; j >= reach.tiles; j--) { // key tiles that only other warpgroups see
                 k.skip(self);
                 v.skip(self);
                 turns.take();
@@ -146,8 +146,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
             }
 
             work = queue.read();
-            store_rows(params.dq, {work.batch, work.head, work.queries},
-                       work.row + 64 * self.group + self.warp_row, dq, params.scale);
+            Out().store(params.dq, params.map_out[0], {work.batch, work.head, work.queries},
+                        work.row + 64 * self.group + self.warp_row, dq, {params.scale, params.scale}, self);
             queue.release_by_warp();
         }
     }

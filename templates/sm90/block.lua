@@ -16,12 +16,19 @@ function M.round_up(x, step)
   return (x + step - 1) // step * step
 end
 
+--- Boxes of 64 columns in a row of this width.
+---@param width integer
+---@return integer
+function M.boxes(width)
+  return (width + 63) // 64
+end
+
 --- Bytes of a tile with 16-bit elements, padded to whole boxes of 64 columns.
 ---@param rows integer
 ---@param width integer
 ---@return integer
 function M.tile(rows, width)
-  return rows * M.round_up(width, 64) * 2
+  return rows * M.boxes(width) * 128
 end
 
 --- Bytes of the barriers of a ring.
@@ -31,26 +38,35 @@ function M.ring(stages)
   return 16 * stages
 end
 
---- Lays a block out. `regions` lists { NAME, bytes }, tiles first since they need 1024-byte
---- alignment. `live` counts the registers that a consumer needs for fragments alone.
---- Returns nil and the reason if that cannot fit.
----@param groups integer
----@param live integer
----@param regions table[]
+--- Lays a block out, or returns nil and why it cannot fit. `needs` has
+---   groups   consumer warpgroups
+---   live     the registers that a consumer needs for fragments alone
+---   regions  { NAME, bytes } in shared memory, tiles first since they need 1024-byte alignment
+---   output   the least and the most boxes that each warp should have to stage its results in
+---@param needs {groups: integer, live: integer, regions: table[], output: integer[]}
 ---@return {threads: integer, shared_bytes: integer, constants: string}?
 ---@return string?
-function M.new(groups, live, regions)
-  local producer, consumer = table.unpack(REGISTERS[groups])
-  if live + 16 > consumer then
-    return nil, ("its fragments need %d of a thread's %d registers"):format(live, consumer)
+function M.new(needs)
+  local producer, consumer = table.unpack(REGISTERS[needs.groups])
+  if needs.live + 16 > consumer then
+    return nil, ("its fragments need %d of a thread's %d registers"):format(needs.live, consumer)
   end
+  local regions, total = { table.unpack(needs.regions) }, 0
+  regions[#regions + 1] = { "WORK_QUEUE", WORK_QUEUE_BYTES }
+  for _, region in ipairs(regions) do
+    total = total + M.round_up(region[2], 16)
+  end
+  local least, most = table.unpack(needs.output)
+  local box_bytes = needs.groups * M.tile(64, 64)
+  local boxes = math.max(least, math.min(most, (SHARED_LIMIT - total) // box_bytes))
+  table.insert(regions, 1, { "OUTPUT", boxes * box_bytes })
+
   local lines = {
     ("static constexpr int PRODUCER_REGISTERS = %d, CONSUMER_REGISTERS = %d;"):format(producer,
       consumer),
     "// Offsets in shared memory.",
   }
   local offset = 0
-  regions[#regions + 1] = { "WORK_QUEUE", WORK_QUEUE_BYTES }
   for _, region in ipairs(regions) do
     lines[#lines + 1] = ("static constexpr u32 %s = %d;"):format(region[1], offset)
     offset = offset + M.round_up(region[2], 16)
@@ -59,8 +75,9 @@ function M.new(groups, live, regions)
     return nil, ("it needs %d bytes of shared memory, and a block has %d"):format(offset,
       SHARED_LIMIT)
   end
+  lines[#lines + 1] = ("using Out = Output<OUTPUT, %d>;"):format(boxes)
   return {
-    threads = 128 * (groups + 1),
+    threads = 128 * (needs.groups + 1),
     shared_bytes = offset,
     constants = table.concat(lines, "\n    "),
   }

@@ -6,11 +6,13 @@
 // first. While a warpgroup exponentiates tile j, its product with the values of tile j + 1 runs.
 constexpr int BM = $(tiling.m), BN = $(tiling.n);
 constexpr int STAGES = $(tiling.stages), Q_STAGES = $(tiling.q_stages);
-constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer at once, and saves its reads
+constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer early, and saves its reads
 constexpr bool PINGPONG = $(tiling.pingpong);
 constexpr bool CHAIN = $(tiling.chain);    // issue the next tile's first QK with this tile's last PV
-constexpr bool EXP_FIRST = $(tiling.exp_first); // exponentiate before waiting for PV, not after
 constexpr bool INTEGER_MAX = $(tiling.imax);
+
+// A thread's scores of one tile, and how many of them it exponentiates before it waits for PV.
+constexpr int SCORES = BN / 2, EARLY = $(math.max(tiling.n * tiling.split // 32, 1) * 4);
 
 struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     $(forward.constants)
@@ -31,7 +33,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     DEVICE static VTile v_tile(VRing ring) { return VTile{shared_base() + V_TILES}[ring.stage()]; }
 
     DEVICE static void init() {
-        QRing::init(1, Q_IN_REGISTERS ? 4 * GROUPS : GROUPS);
+        QRing::init(1, GROUPS);
         KRing::init(1, GROUPS);
         VRing::init(1, GROUPS);
     }
@@ -81,7 +83,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
 
             if (Q_FREE_EARLY) load_q();
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
-                if (j == min(work.steps - 1, 1)) Queue::ask_for_more();
+                if (j == min(work.steps - 1, 2)) Queue::ask_for_more();
                 k.reserve(KTile::BYTES);
                 k_tile(k).load(params.map_k, k.full(), keys, j * BN);
                 k.next();
@@ -106,7 +108,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     }
 
     // Waits for a work item's queries, and moves them to registers if that is where they live.
-    DEVICE static void take_q(const fg_params &params, QRing &q, u32 (&fragment)[DEPTH / 4], Consumer self) {
+    DEVICE static void take_q(const fg_params &params, QRing q, u32 (&fragment)[DEPTH / 4], Consumer self) {
         const QTile tile = q_tile(q, self.group);
         q.wait_full();
         if (params.q_factor != 1) rescale_q(tile, params.q_factor, self);
@@ -115,15 +117,20 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
                 const Words4 x = load_matrices(tile.matrix_row(self.warp_row, i));
                 UNROLL for (int c = 0; c < 4; c++) fragment[4 * i + c] = x.word[c];
             }
-            fence_async();
-            sync_warp();
-            q.release(lane_id() == 0);
         }
     }
 
-    // This thread's row r of a work item's output.
-    DEVICE static int row_in(const Work &work, Consumer self, int r) {
-        return work.row + 64 * self.group + self.warp_row + own_row(r);
+    DEVICE static void store(const fg_params &params, const Work &work, float (&o)[D_V / 2],
+                             const RowSums &rows, Consumer self) {
+        const Slice slice = {work.batch, work.head, work.queries};
+        const int first = work.row + 64 * self.group + self.warp_row;
+        float lse[2];
+        const float normaliser[2] = {rows.finish(0, params.scale, lse[0]), rows.finish(1, params.scale, lse[1])};
+        Out().store(params.o, params.map_out[0], slice, first, o, normaliser, self);
+        const int r = lane_id() % 4, row = first + own_row(r);
+        if (params.lse.address && r < 2 && slice.has(row)) {
+            store_global(slice.address(params.lse, row), r ? lse[1] : lse[0]);
+        }
     }
 
     // One loop serves all work items. A round issues QK for the next key tile and PV for the one
@@ -135,8 +142,9 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         KRing k;
         VRing v;
         Reach reach;
-        Softmax<INTEGER_MAX> softmax;
-        float s[BN / 2], o[D_V / 2], normaliser[2];
+        Softmax softmax;
+        RowSums closed; // of the closing item, once the next has begun
+        float s[SCORES], o[D_V / 2];
         u32 p[BN / 4], q_fragment[DEPTH / 4];
         int j = 0;            // key tiles that await their QK
         bool pv = false;      // p holds weights
@@ -157,35 +165,30 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             wgmma_add(o, p, v_tile(v).down(), started);
             wgmma_commit();
         };
+        auto issue_both = [&] {
+            turns.take();
+            issue_qk();
+            issue_pv();
+            turns.pass();
+            wgmma_wait<1>();
+        };
 
         for (;;) {
             const bool last_pv = pv && j == 0;
-            if (last_pv) {
-                const Work work = closing.read();
-                const Slice slice = {work.batch, work.head, work.queries};
-                UNROLL for (int r = 0; r < 2; r++) {
-                    const int row = row_in(work, self, r);
-                    float lse;
-                    normaliser[r] = softmax.finish(r, params.scale, lse);
-                    if (params.lse.address && slice.has(row) && first_column() == 0) {
-                        store_global(slice.address(params.lse, row), lse);
-                    }
-                }
-            }
-
             if (j == 0 && (CHAIN || !pv)) {
                 const Work work = opening.wait_by_warp();
                 j = work.steps;
+                closed = softmax.rows;
                 if (j == 0 && !pv) return;
                 if (j > 0) {
                     opening.ring.next();
                     reach = Reach(params, work, self);
-                    softmax.reset();
+                    softmax.rows.reset();
                     take_q(params, q, q_fragment, self);
                 }
                 // Key tiles that only other warpgroups see. With a PV pending, skipping them could
                 // deadlock, so chained items mask them instead.
-                for (; !CHAIN && j > reach.tiles; j--) {
+                ROLLED for (; !CHAIN && j > reach.tiles; j--) {
                     k.skip(self);
                     turns.take();
                     turns.pass();
@@ -197,11 +200,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             if (qk) k.wait_full();
             pin(o), pin(p);
             if (qk && pv) {
-                turns.take();
-                issue_qk();
-                issue_pv();
-                turns.pass();
-                wgmma_wait<1>();
+                issue_both();
             } else if (qk) {
                 issue_qk();
                 wgmma_wait<0>();
@@ -214,31 +213,48 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             if (qk) {
                 j--;
                 k.release(self.leader);
-                if (!Q_IN_REGISTERS && j == 0) q.release(self.leader);
+                if (Q_IN_REGISTERS ? last_pv || !pv : j == 0) q.release(self.leader);
                 reach.hide(s, j, -INF);
-                softmax.follow(s, params.scale_log2);
-                if (EXP_FIRST) softmax.exponentiate(s, params.scale_log2), pin(s);
+                softmax.follow<0, SCORES, false>(s, params.scale_log2);
+                softmax.exponentiate<0, SCORES>(s, params.scale_log2);
+                pin(s);
             }
 
             wgmma_wait<0>();
             pin(o), pin(p);
             if (pv) v.release(self.leader);
-            if (!EXP_FIRST) softmax.exponentiate(s, params.scale_log2);
             pack_fragment(p, s);
 
             started = pv && !last_pv;
             if (last_pv) {
-                const Work work = closing.read();
-                const Slice slice = {work.batch, work.head, work.queries};
-                UNROLL for (int r = 0; r < 2; r++) {
-                    const int row = row_in(work, self, r);
-                    store_row(slice.address(params.o, row), o, r, normaliser[r], slice.has(row) ? D_V : 0);
-                }
+                store(params, closing.read(), o, CHAIN ? closed : softmax.rows, self);
                 closing.release_by_warp();
             } else if (started && softmax.moved) {
                 scale_rows(o, softmax.correction);
             }
             pv = qk;
+
+            // The same round for the tiles that need no mask. ptxas moves a wait to the top of its
+            // basic block, so the branch in `follow` is what keeps the early part above it.
+            for (; j > 0 && j <= reach.open_tiles; j--, started = true) {
+                k.wait_full();
+                pin(o), pin(p);
+                issue_both();
+                pin(s);
+                k.release(self.leader);
+                if (!Q_IN_REGISTERS && j == 1) q.release(self.leader);
+                softmax.follow<0, EARLY, INTEGER_MAX>(s, params.scale_log2);
+                softmax.exponentiate<0, EARLY>(s, params.scale_log2);
+                pin(s);
+                softmax.follow<EARLY, SCORES, INTEGER_MAX>(s, params.scale_log2);
+
+                wgmma_wait<0>();
+                pin(o), pin(p);
+                v.release(self.leader);
+                softmax.exponentiate<EARLY, SCORES>(s, params.scale_log2);
+                pack_fragment(p, s);
+                if (__builtin_expect(softmax.moved, 0)) scale_rows(o, softmax.correction);
+            }
         }
     }
 };

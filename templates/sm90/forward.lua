@@ -13,7 +13,8 @@ M.knobs = {
   space.switch("q_regs"),
   space.switch("pingpong"),
   space.switch("chain"),
-  space.switch("exp_first"),
+  space.range("split", 1, 3, 1), -- quarters of a tile that are exponentiated while PV runs
+  space.switch("staged"), -- results leave through shared memory, if there is room
   space.switch("imax"),
   space.switch("dynamic"), -- deal tiles from a counter, if the caller gives a workspace
 }
@@ -25,17 +26,23 @@ M.knobs = {
 ---@return table[]
 function M.preferences(spec, shape)
   local base = { m = 128, n = 128, stages = 2, q_stages = 1, q_regs = false, pingpong = true,
-    chain = false, exp_first = true, imax = false, dynamic = spec.packed }
+    chain = false, split = 2, staged = true, imax = true, dynamic = spec.packed or spec.causal }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted
   if shape.len_q <= 64 then
     wanted = { { m = 64, q_stages = 2 }, { m = 64, n = 64 } }
   elseif width <= 64 then
-    wanted = { { m = 192, q_stages = 2 } }
+    -- Exponentials take as long as the products here, so a third warpgroup pays. Tiles of 192 rows
+    -- rarely divide a sequence, so they differ in cost.
+    wanted = { { m = 192, q_stages = 2, dynamic = true } }
+  elseif spec.d_v <= 96 and spec.d_qk <= 128 then
+    wanted = { { m = 192, n = 96, dynamic = true } }
   elseif width <= 128 then
     wanted = { { q_regs = true, chain = true } }
+  elseif spec.d_v <= 128 then
+    wanted = { { chain = true }, { n = 64, chain = true } }
   else
-    wanted = { {}, { n = 96 }, { n = 64 } }
+    wanted = { { n = 96 }, { n = 64 } }
   end
   wanted[#wanted + 1] = {}
   return space.over(base, wanted)
@@ -49,14 +56,15 @@ end
 function M.layout(spec, t)
   local depth = block.round_up(spec.d_qk, 16)
   local live = spec.d_v // 2 + t.n * 3 // 4 + (t.q_regs and depth // 4 or 0)
-  local forward, why = block.new(t.m // 64, live, {
+  local forward, why = block.new({ groups = t.m // 64, live = live,
+    output = { 0, t.staged and block.boxes(spec.d_v) or 0 }, regions = {
     { "Q_TILES", t.q_stages * block.tile(t.m, spec.d_qk) },
     { "K_TILES", t.stages * block.tile(t.n, spec.d_qk) },
     { "V_TILES", t.stages * block.tile(t.n, spec.d_v) },
     { "Q_BARRIERS", block.ring(t.q_stages) },
     { "K_BARRIERS", block.ring(t.stages) },
     { "V_BARRIERS", block.ring(t.stages) },
-  })
+  } })
   if not forward then
     return nil, why
   end

@@ -3,7 +3,7 @@
 // registers. Products are transposed: a fragment's rows are keys and its columns queries.
 struct KeySweep {
     $(keys.constants)
-    static constexpr bool OVER_KEYS = true, FUSED = $(tiling.fused);
+    static constexpr bool OVER_KEYS = true;
     static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, GROUPS = $(keys.threads // 128 - 1);
 
     using Queue = WorkQueue<WORK_QUEUE>;
@@ -107,29 +107,51 @@ struct KeySweep {
         }
     };
 
-    // Calls visit(i, value) for each element of a fragment, with its column's value in `array`.
-    template <class Visit> DEVICE static void for_each_column(u32 array, Visit visit) {
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-            const Words4 values = load_shared4(array + 64 * strip + lane_id() % 4 * 16);
-            UNROLL for (int i = 0; i < 8; i++) visit(8 * strip + i, as_float(values.word[i / 4 * 2 + i % 2]));
+    // Feeds a fragment's columns their statistics, a strip at a time: the offsets from strip 0 on,
+    // and the deltas from STRIPS on. Shared memory answers slowly while wgmma reads it, so the
+    // loads run ahead of their use.
+    template <int END> struct Columns {
+        static constexpr int AHEAD = 4;
+        u32 stats;
+        Words4 ahead[AHEAD];
+
+        DEVICE Words4 read(int strip) const { return load_shared4(stats + 64 * strip + lane_id() % 4 * 16); }
+
+        DEVICE void start(int first) {
+            UNROLL for (int strip = first; strip < min(first + AHEAD, END); strip++) {
+                ahead[strip % AHEAD] = read(strip);
+            }
         }
+
+        // Calls visit(i, value) for each element of the fragment.
+        template <class Visit> DEVICE void take(int first, Visit visit) {
+            UNROLL for (int strip = first; strip < first + STRIPS; strip++) {
+                const Words4 values = ahead[strip % AHEAD];
+                if (strip + AHEAD < END) ahead[strip % AHEAD] = read(strip + AHEAD);
+                UNROLL for (int i = 0; i < 8; i++) visit(8 * (strip - first) + i, as_float(values.word[i / 4 * 2 + i % 2]));
+            }
+        }
+    };
+
+    // Between them, the lanes read the flags of all strips.
+    DEVICE static u32 large_flag(u32 stats) {
+        return load_shared1(stats + Stats::LARGE + lane_id() % STRIPS * 4);
     }
 
-    DEVICE static bool has_large(u32 stats) {
-        return vote_any(load_shared1(stats + Stats::LARGE + lane_id() % STRIPS * 4));
-    }
-
-    // Scores to probabilities.
-    DEVICE static void exponentiate(const fg_params &params, float (&s)[BM / 2], u32 stats,
-                                    bool large, const Reach &reach, int tile) {
-        if (large) {
-            for_each_column(stats + Stats::LSE,
-                            [&](int i, float lse) { s[i] = large_probability(params, s[i], lse); });
+    // Scores to probabilities. `columns` has started at 0, and is left at STRIPS.
+    template <int END>
+    DEVICE static void exponentiate(const fg_params &params, float (&s)[BM / 2], Columns<END> &columns,
+                                    u32 large, const Reach &reach, int tile) {
+        // Mentioning a score keeps the vote, which waits for the flags, out from among the products.
+        if (__builtin_expect(vote_any(large && s[0] != INF), 0)) {
+            Columns<STRIPS> lse{columns.stats + Stats::LSE};
+            lse.start(0);
+            lse.take(0, [&](int i, float x) { s[i] = large_probability(params, s[i], x); });
+            columns.start(STRIPS);
         } else {
-            for_each_column(stats + Stats::OFFSET,
-                            [&](int i, float offset) { s[i] = probability(params, s[i], offset); });
+            columns.take(0, [&](int i, float offset) { s[i] = probability(params, s[i], offset); });
         }
-        if (tile < reach.open_from) {
+        if (__builtin_expect(tile < reach.open_from, 0)) {
             hide_before(s, reach.begin[0] - tile * BM, reach.begin[1] - tile * BM, 0);
         }
     }

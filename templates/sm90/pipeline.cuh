@@ -21,6 +21,8 @@ struct Consumer {
     DEVICE void sync_group() const { named_sync(4 + group, 128); }
 };
 
+//% include "sm90/output.cuh"
+
 // One party's place in a ring of buffers, each with a "full" and a "free" mbarrier.
 template <u32 BARRIERS, u32 STAGES> struct Ring {
     static constexpr bool WRAPS = (STAGES & (STAGES - 1)) != 0;
@@ -188,6 +190,7 @@ template <class Sweep> DEVICE void run_sweep(const fg_params &params) {
     } else {
         if (Sweep::GROUPS > 1) grow_registers<Sweep::CONSUMER_REGISTERS>();
         Sweep::consume(params, Consumer{warp / 4 - 1, warp % 4 * 16, threadIdx.x % 128 == 0});
+        Sweep::Out::drain();
     }
 }
 
@@ -208,24 +211,25 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
         work.steps = key_tiles(mask.key_end(min(work.row + ROWS, length) - 1));
     }
 
-    // How a warpgroup's rows of one work item meet the key tiles.
+    // How a warpgroup's rows of one work item meet the key tiles. All of it is uniform.
     struct Reach {
-        int end[2];     // this thread's rows see the keys before these
+        Mask mask;      // as seen from the warp's first row
         int open_tiles; // so many key tiles need no mask
         int tiles;      // and so many are seen at all, but at least one
 
         DEVICE Reach() {}
         DEVICE Reach(const fg_params &params, const Work &work, Consumer self) {
-            const Mask mask(params, work.queries.length, work.keys.length);
+            const Mask whole(params, work.queries.length, work.keys.length);
             const int row = work.row + 64 * self.group;
-            UNROLL for (int r = 0; r < 2; r++) end[r] = mask.key_end(row + self.warp_row + own_row(r));
-            open_tiles = (u32)mask.key_end(row) / KEYS;
             const bool idle = (u32)row >= (u32)work.queries.length;
-            tiles = idle ? 1 : max(min(key_tiles(mask.key_end(row + 63)), work.steps), 1);
+            mask = whole.from_query(row + self.warp_row);
+            open_tiles = (u32)whole.key_end(row) / KEYS;
+            tiles = idle ? 1 : max(min(key_tiles(whole.key_end(row + 63)), work.steps), 1);
         }
 
         template <int N> DEVICE void hide(float (&x)[N], int tile, float value) const {
-            if (tile >= open_tiles) hide_from(x, end[0] - tile * KEYS, end[1] - tile * KEYS, value);
+            if (tile < open_tiles) return;
+            hide_from(x, mask.key_end(own_row(0)) - tile * KEYS, mask.key_end(own_row(1)) - tile * KEYS, value);
         }
     };
 };

@@ -64,7 +64,7 @@ void Wave::add_block(Kernel kernel, const fg_params &params, Indices indices, in
                             thread.scheduler = std::move(scheduler);
                             try {
                                 kernel(params);
-                                if (!thread.additions.empty() || !thread.committed.empty() ||
+                                if (!thread.bulk_stores.empty() || !thread.committed.empty() ||
                                     !thread.uncommitted.empty()) {
                                     fault("exits before it has waited for a wgmma or a bulk store");
                                 }

@@ -100,11 +100,7 @@ struct Thread {
     const std::function<std::string()> *waiting_for = nullptr;
 
     std::vector<u32> unfenced_chunks;
-    struct Addition {
-        u64 to;
-        u32 from, bytes;
-    };
-    std::vector<Addition> additions;
+    std::vector<std::function<void()>> bulk_stores; // they happen when they are waited for
 
     struct Share {
         std::shared_ptr<PendingProduct> product;

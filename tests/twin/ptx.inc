@@ -82,6 +82,10 @@ DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, int x, int y
     const int coordinates[] = {x, y, z, w};
     twin::tma_load(to, &map, barrier, coordinates);
 }
+DEVICE void tma_store(const fg_tensor_map &map, u32 from, int x, int y, int z, int w) {
+    const int coordinates[] = {x, y, z, w};
+    twin::tma_store(&map, from, coordinates);
+}
 DEVICE void tma_prefetch(const fg_tensor_map &map, int, int, int, int) { twin::tma_prefetch(&map); }
 
 // wgmma.cuh
