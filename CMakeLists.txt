@@ -30,8 +30,8 @@ if(NOT FG_LIBS_FOUND OR NOT FG_POPT_FOUND OR NOT FG_LUA_FOUND)
   message(FATAL_ERROR "flashgen needs pkg-config and the development files of Lua 5.4, jansson, "
                       "zstd, xxHash and popt; ${advice}.")
 endif()
-set(cuda_roots "$ENV{CUDA_HOME}" /usr/local/cuda "${PROJECT_SOURCE_DIR}/.deps/cuda/nvidia/cuda_runtime"
-               "${PROJECT_SOURCE_DIR}/.deps/cuda/nvidia/cuda_nvrtc")
+set(wheels "${PROJECT_SOURCE_DIR}/.deps/cuda/nvidia") # where ./dev puts them if it finds no toolkit
+set(cuda_roots "${wheels}/cuda_runtime" "${wheels}/cuda_nvrtc" "$ENV{CUDA_HOME}" /usr/local/cuda)
 find_path(FLASHGEN_CUDA_INCLUDE cuda.h HINTS ${cuda_roots} PATH_SUFFIXES include)
 find_path(FLASHGEN_NVRTC_INCLUDE nvrtc.h HINTS ${cuda_roots} PATH_SUFFIXES include)
 find_path(FLASHGEN_NVRTC_FOLDER NAMES libnvrtc.so.13 libnvrtc.so.12 HINTS ${cuda_roots}
@@ -89,6 +89,13 @@ target_include_directories(flashgen_cli PRIVATE .)
 target_compile_definitions(flashgen_cli PRIVATE _GNU_SOURCE)
 target_link_libraries(flashgen_cli PRIVATE flashgen PkgConfig::FG_POPT PkgConfig::FG_LIBS)
 set_target_properties(flashgen_cli PROPERTIES OUTPUT_NAME flashgen)
+
+find_library(FLASHGEN_CUDA_DRIVER cuda HINTS ${cuda_roots} PATH_SUFFIXES lib64/stubs lib/stubs)
+if(top_level AND FLASHGEN_CUDA_DRIVER)
+  add_executable(example_attention examples/attention.c)
+  target_include_directories(example_attention SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
+  target_link_libraries(example_attention PRIVATE flashgen "${FLASHGEN_CUDA_DRIVER}")
+endif()
 
 if(FLASHGEN_TESTS)
   enable_language(CXX)

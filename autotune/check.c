@@ -51,7 +51,8 @@ fg_status fg_trial_judge(const fg_trial *trial, fg_check_report *report) {
     if (status == FG_OK) status = fg_reference(trial, true, &unfused);
     for (int id = 0; status == FG_OK && id < FG_TENSORS; id++) {
         if (!exact.tensors[id]) continue;
-        const verdict v = judge_tensor(trial, (fg_tensor_id)id, exact.tensors[id], unfused.tensors[id]);
+        const verdict v =
+            judge_tensor(trial, (fg_tensor_id)id, exact.tensors[id], unfused.tensors[id]);
         report->relative_l2 = fmax(report->relative_l2, v.relative_l2);
         report->error_ratio = fmax(report->error_ratio, v.ratio);
         const size_t used = strlen(report->detail);

@@ -30,10 +30,11 @@ void fg_trial_span(const fg_trial *trial, bool keys, int64_t i, int64_t *start, 
 static void arrange(fg_trial_tensor *t, fg_arrangement arrangement, bool statistic) {
     if (arrangement == FG_STANDARD && statistic) arrangement = FG_HEAD_MAJOR;
     const int64_t w = t->width, token = t->heads * w;
-    const int64_t strides[FG_ARRANGEMENTS][3] = {[FG_STANDARD] = {t->rows * token, token, w},
-                                                 [FG_HEAD_MAJOR] = {t->rows * token, w, t->rows * w},
-                                                 [FG_ROW_MAJOR] = {token, t->batch * token, w},
-                                                 [FG_SPACED] = {3 * t->rows * token, 3 * token, w}};
+    const int64_t strides[FG_ARRANGEMENTS][3] = {
+        [FG_STANDARD] = {t->rows * token, token, w},
+        [FG_HEAD_MAJOR] = {t->rows * token, w, t->rows * w},
+        [FG_ROW_MAJOR] = {token, t->batch * token, w},
+        [FG_SPACED] = {3 * t->rows * token, 3 * token, w}};
     memcpy(t->strides, strides[arrangement], sizeof t->strides);
     t->elements = fg_trial_count(t) * (arrangement == FG_SPACED ? 3 : 1);
     t->lead = arrangement == FG_SPACED && t->elements ? (size_t)token : 0;
@@ -110,7 +111,8 @@ static fg_status make_plans(fg_engine *engine, int32_t device, fg_trial *trial) 
     return FG_OK;
 }
 
-fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setup, fg_trial *trial) {
+fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setup,
+                          fg_trial *trial) {
     *trial = (fg_trial){.setup = *setup};
     fg_problem *p = &trial->setup.problem;
     if (!p->heads_kv) p->heads_kv = p->heads;
@@ -211,7 +213,8 @@ fg_status fg_trial_launch(const fg_trial *trial, int32_t pass) {
 fg_status fg_trial_download(fg_trial *trial) {
     FG_TRY(FG_CU(trial->driver, cuStreamSynchronize, trial->stream));
     for (int id = 0; id < FG_TENSORS; id++) {
-        if (fg_trial_writes(trial, (fg_tensor_id)id)) FG_TRY(transfer(trial, (fg_tensor_id)id, false));
+        if (fg_trial_writes(trial, (fg_tensor_id)id))
+            FG_TRY(transfer(trial, (fg_tensor_id)id, false));
     }
     return FG_OK;
 }
@@ -260,7 +263,9 @@ fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *option
     if (!p->len_k) p->len_k = p->len_q;
     if (!p->batch || !p->heads || !p->len_q) {
         return FG_FAIL(FG_ERROR_INVALID, "%s is 0, but a trial needs a shape",
-                       !p->batch ? "batch" : !p->heads ? "heads" : "len_q");
+                       !p->batch   ? "batch"
+                       : !p->heads ? "heads"
+                                   : "len_q");
     }
     return request.packed ? pack_case(setup, ragged, offsets) : FG_OK;
 }

@@ -22,8 +22,8 @@ static void print_json(json_t *object) {
 static json_t *json_figure(double x) { return isfinite(x) ? json_real(x) : json_null(); }
 
 static json_t *kernel_json(const fg_kernel_report *k) {
-    return json_pack("{s:s s:s s:s s:i s:i s:b s:i s:I}", "spec", k->spec, "arch", k->arch, "tiling",
-                     k->tiling, "registers", k->registers, "spill_bytes", k->spill_bytes,
+    return json_pack("{s:s s:s s:s s:i s:i s:b s:i s:I}", "spec", k->spec, "arch", k->arch,
+                     "tiling", k->tiling, "registers", k->registers, "spill_bytes", k->spill_bytes,
                      "serialized", k->serialized, "shared_bytes", k->shared_bytes, "cubin_bytes",
                      (json_int_t)k->cubin_bytes);
 }
@@ -77,8 +77,8 @@ static json_t *introduce_trial(const options *o) {
                          "kv_heads", (json_int_t)p->heads_kv, "n", (json_int_t)p->len_q, "nk",
                          (json_int_t)p->len_k);
     }
-    printf("%s on %s\n  batch %" PRId64 ", heads %" PRId64 "/%" PRId64 ", %" PRId64 " queries, %" PRId64
-           " keys\n  tiling %s\n",
+    printf("%s on %s\n  batch %" PRId64 ", heads %" PRId64 "/%" PRId64 ", %" PRId64
+           " queries, %" PRId64 " keys\n  tiling %s\n",
            k.spec, gpu, p->batch, p->heads, p->heads_kv, p->len_q, p->len_k, k.tiling);
     return NULL;
 }
@@ -173,8 +173,10 @@ int run_cache(options *o) {
 
 // Succeeds if kernels can be compiled. A machine without a GPU is still good for that.
 int run_doctor(options *o) {
-    static const char *const names[] = {
-        [FG_PART_LUA] = "lua", [FG_PART_NVRTC] = "nvrtc", [FG_PART_DRIVER] = "driver", [FG_PART_GPU] = "gpu"};
+    static const char *const names[] = {[FG_PART_LUA] = "lua",
+                                        [FG_PART_NVRTC] = "nvrtc",
+                                        [FG_PART_DRIVER] = "driver",
+                                        [FG_PART_GPU] = "gpu"};
     const char *dir = fg_cache_dir(NULL);
     json_t *object = json_pack("{s:s s:o?}", "version", fg_version(), "cache", json_string(dir));
     if (!o->json) printf("flashgen %s\ncache    %s\n", fg_version(), dir ? dir : "in memory only");
@@ -183,9 +185,11 @@ int run_doctor(options *o) {
         char text[1024];
         found[part] = fg_describe(part, o->device, text, sizeof text) == FG_OK;
         const char *detail = found[part] ? text : fg_last_error();
-        if (part == FG_PART_GPU && !found[FG_PART_DRIVER]) detail = "none is visible without a driver";
-        json_object_set_new(object, names[part],
-                            json_pack("{s:b s:o?}", "found", found[part], "detail", json_string(detail)));
+        if (part == FG_PART_GPU && !found[FG_PART_DRIVER])
+            detail = "none is visible without a driver";
+        json_object_set_new(
+            object, names[part],
+            json_pack("{s:b s:o?}", "found", found[part], "detail", json_string(detail)));
         if (!o->json) printf("%-8s %s%s\n", names[part], found[part] ? "" : "MISSING: ", detail);
     }
     const bool compiles = found[FG_PART_LUA] && found[FG_PART_NVRTC];

@@ -12,7 +12,8 @@ static const command COMMANDS[] = {
     {"check", "run a kernel on the GPU against float64", RUNS_ON_GPU, run_check},
     {"bench", "time a kernel on the GPU", RUNS_ON_GPU, run_bench},
     {"cache", "list or clear the cache", TAKES_ACTION | TAKES_JSON, run_cache},
-    {"doctor", "say what was found here, and how to get the rest", TAKES_DEVICE | TAKES_JSON, run_doctor},
+    {"doctor", "say what was found here, and how to get the rest", TAKES_DEVICE | TAKES_JSON,
+     run_doctor},
 };
 enum { COMMAND_COUNT = sizeof COMMANDS / sizeof COMMANDS[0] };
 

@@ -8,12 +8,32 @@
 #include <strings.h>
 
 enum flag {
-    ARCH = 1, PASS, DTYPE, D, DV, CAUSAL, TOP_LEFT, PACKED, DETERMINISTIC, TILE,
-    BATCH, HEADS, KV_HEADS, N, NK, SCALE, SEED, DEVICE, PTX, JSON
+    ARCH = 1,
+    PASS,
+    DTYPE,
+    D,
+    DV,
+    CAUSAL,
+    TOP_LEFT,
+    PACKED,
+    DETERMINISTIC,
+    TILE,
+    BATCH,
+    HEADS,
+    KV_HEADS,
+    N,
+    NK,
+    SCALE,
+    SEED,
+    DEVICE,
+    PTX,
+    JSON
 };
 
-#define VALUE(name, flag, help, shown) {name, 0, POPT_ARG_STRING, NULL, flag, help, shown}
-#define SWITCH(name, flag, help) {name, 0, POPT_ARG_NONE, NULL, flag, help, NULL}
+#define VALUE(name, flag, help, shown)                                                             \
+    { name, 0, POPT_ARG_STRING, NULL, flag, help, shown }
+#define SWITCH(name, flag, help)                                                                   \
+    { name, 0, POPT_ARG_NONE, NULL, flag, help, NULL }
 
 static const struct {
     unsigned group;
@@ -47,17 +67,21 @@ typedef struct word {
     int32_t value;
 } word;
 
-static const word PASSES[] = {{"forward", FG_PASS_FORWARD}, {"backward", FG_PASS_BACKWARD},
-                              {"fwd", FG_PASS_FORWARD},     {"bwd", FG_PASS_BACKWARD}, {NULL, 0}};
-static const word DTYPES[] = {{"bf16", FG_DTYPE_BF16}, {"bfloat16", FG_DTYPE_BF16},
-                              {"fp16", FG_DTYPE_F16},  {"f16", FG_DTYPE_F16},
+static const word PASSES[] = {{"forward", FG_PASS_FORWARD},
+                              {"backward", FG_PASS_BACKWARD},
+                              {"fwd", FG_PASS_FORWARD},
+                              {"bwd", FG_PASS_BACKWARD},
+                              {NULL, 0}};
+static const word DTYPES[] = {{"bf16", FG_DTYPE_BF16},   {"bfloat16", FG_DTYPE_BF16},
+                              {"fp16", FG_DTYPE_F16},    {"f16", FG_DTYPE_F16},
                               {"float16", FG_DTYPE_F16}, {"half", FG_DTYPE_F16},
-                              {"fp32", FG_DTYPE_F32},  {"fp8", FG_DTYPE_E4M3},
-                              {"e4m3", FG_DTYPE_E4M3}, {NULL, 0}};
+                              {"fp32", FG_DTYPE_F32},    {"fp8", FG_DTYPE_E4M3},
+                              {"e4m3", FG_DTYPE_E4M3},   {NULL, 0}};
 
 // Each of these returns what would have been allowed, or NULL if the text is.
 
-static const char *read_word(const char *text, const word *words, const char *allowed, int32_t *value) {
+static const char *read_word(const char *text, const word *words, const char *allowed,
+                             int32_t *value) {
     for (; words->text; words++) {
         *value = words->value;
         if (strcasecmp(text, words->text) == 0) return NULL;
@@ -135,7 +159,8 @@ static bool read_all(const command *c, poptContext context, options *o) {
     while ((flag = poptGetNextOpt(context)) > 0) {
         char *text = poptGetOptArg(context);
         const char *allowed = apply((enum flag)flag, text ? text : "", o);
-        if (allowed) fprintf(stderr, "flashgen: --%s is '%s'; allowed: %s\n", name_of(flag), text, allowed);
+        if (allowed)
+            fprintf(stderr, "flashgen: --%s is '%s'; allowed: %s\n", name_of(flag), text, allowed);
         free(text);
         if (allowed) return false;
     }
@@ -144,7 +169,8 @@ static bool read_all(const command *c, poptContext context, options *o) {
                 poptStrerror(flag), c->name);
         return false;
     }
-    if ((c->takes & TAKES_ACTION) && poptPeekArg(context)) keep_text(poptGetArg(context), &o->action);
+    if ((c->takes & TAKES_ACTION) && poptPeekArg(context))
+        keep_text(poptGetArg(context), &o->action);
     if (poptPeekArg(context)) {
         fprintf(stderr, "flashgen: unexpected argument '%s'; see `flashgen %s --help`\n",
                 poptPeekArg(context), c->name);

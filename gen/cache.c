@@ -44,7 +44,8 @@ void fg_cache_store(const char *dir, const fg_kernel *kernel) {
     char path[PATH_MAX];
     void *bytes;
     size_t size;
-    if (!path_of(dir, kernel->key, SUFFIX, path) || fg_pack_write(kernel, 1, &bytes, &size) != FG_OK) {
+    if (!path_of(dir, kernel->key, SUFFIX, path) ||
+        fg_pack_write(kernel, 1, &bytes, &size) != FG_OK) {
         return;
     }
     fg_file_publish(path, bytes, size);

@@ -70,7 +70,8 @@ static char *fetch(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, s
     return NULL;
 }
 
-static fg_status compile(const fg_compiler *c, nvrtcProgram program, fg_kernel *kernel, char **ptx) {
+static fg_status compile(const fg_compiler *c, nvrtcProgram program, fg_kernel *kernel,
+                         char **ptx) {
     options o;
     choose_options(c, kernel->arch, &o);
     const nvrtcResult result = c->nvrtcCompileProgram(program, o.count, o.list);

@@ -39,9 +39,7 @@ fg_status fg_describe(int32_t part, int32_t device, char *text, uint64_t capacit
         FG_TRY(fg_driver_find(&driver));
         return describe_library("CUDA", driver->version, fg_file_of((void (*)(void))driver->cuInit),
                                 text, capacity);
-    case FG_PART_GPU:
-        return describe_gpu(device, text, capacity);
-    default:
-        return FG_FAIL(FG_ERROR_INVALID, "part is %d; allowed: the FG_PART_ constants", part);
+    case FG_PART_GPU: return describe_gpu(device, text, capacity);
+    default: return FG_FAIL(FG_ERROR_INVALID, "part is %d; allowed: the FG_PART_ constants", part);
     }
 }

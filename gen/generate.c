@@ -60,7 +60,8 @@ static int read_source(lua_State *state) {
     return 1;
 }
 
-#define SET(kind, name, value) (lua->lua_push##kind(state, value), lua->lua_setfield(state, -2, name))
+#define SET(kind, name, value)                                                                     \
+    (lua->lua_push##kind(state, value), lua->lua_setfield(state, -2, name))
 
 // The Spec and Shape of lua/generate.lua, and the tiling.
 static int push_request(const fg_lua *lua, lua_State *state, const fg_request *request) {
@@ -128,7 +129,8 @@ fg_status fg_generate(const fg_request *request, fg_generated *generated) {
     if (!state) return FG_OUT_OF_MEMORY();
     *(job **)lua_getextraspace(state) = &j;
     j.lua->lua_pushcclosure(state, run_generator, 0);
-    const fg_status status = collect(&j, state, j.lua->lua_pcallk(state, 0, 2, 0, 0, NULL), generated);
+    const fg_status status =
+        collect(&j, state, j.lua->lua_pcallk(state, 0, 2, 0, 0, NULL), generated);
     j.lua->lua_close(state);
     free(j.override);
     return status;

@@ -15,7 +15,8 @@ static fg_status describe(const fg_generated *generated, const fg_compiler **com
     json_t *json = json_loads(generated->descriptor, 0, NULL);
     const fg_status status = fg_kernel_from_json(json, kernel);
     json_decref(json);
-    if (status == FG_OK) fg_compiler_key(*compiler, generated->source, generated->descriptor, kernel);
+    if (status == FG_OK)
+        fg_compiler_key(*compiler, generated->source, generated->descriptor, kernel);
     return status;
 }
 
@@ -89,7 +90,8 @@ fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, 
     FG_REQUIRE(text);
     *text = NULL;
     if (format != FG_EMIT_CUDA && format != FG_EMIT_PTX) {
-        return FG_FAIL(FG_ERROR_INVALID, "format is %d; allowed: FG_EMIT_CUDA, FG_EMIT_PTX", format);
+        return FG_FAIL(FG_ERROR_INVALID, "format is %d; allowed: FG_EMIT_CUDA, FG_EMIT_PTX",
+                       format);
     }
     fg_request request;
     fg_generated generated;

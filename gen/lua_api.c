@@ -33,6 +33,8 @@ fg_status fg_lua_get(const fg_lua **lua) {
     pthread_mutex_unlock(&lock);
     *lua = &table;
     if (found) return FG_OK;
-    return FG_FAIL(FG_ERROR_NO_KERNEL, "Lua 5.4 (%s) was not found; on Debian and Ubuntu, install "
-                   "the package liblua5.4-0", names[0]);
+    return FG_FAIL(FG_ERROR_NO_KERNEL,
+                   "Lua 5.4 (%s) was not found; on Debian and Ubuntu, install "
+                   "the package liblua5.4-0",
+                   names[0]);
 }

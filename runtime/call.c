@@ -17,7 +17,8 @@ const fg_tensor_kind FG_TENSOR_KINDS[FG_TENSORS] = {
     [FG_K] = {FIELDS(k), .of_keys = true},
     [FG_V] = {FIELDS(v), .of_keys = true, .of_values = true},
     [FG_O] = {FIELDS(o), .of_values = true, .written = {true, false}},
-    [FG_LSE] = {FIELDS(lse), .statistic = true, .written = {true, false}, .optional = {true, false}},
+    [FG_LSE] = {FIELDS(lse), .statistic = true, .written = {true, false},
+                .optional = {true, false}},
     [FG_D_O] = {FIELDS(d_o), .of_values = true, .gradient = true},
     [FG_D_LSE] = {FIELDS(d_lse), .statistic = true, .gradient = true, .optional = {false, true}},
     [FG_DQ] = {FIELDS(dq), .gradient = true, .written = {false, true}},
@@ -53,8 +54,10 @@ fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_
                        a->heads_kv, a->heads);
     }
     const double rows = (double)(a->len_q > a->len_k ? a->len_q : a->len_k) + 256;
-    const double all_rows = (double)a->batch * 256 + rows * (request->packed ? 1 : (double)a->batch);
-    // No memory holds that much. Below it, one sequence has under 2^32 tiles, and sizes fit 64 bits.
+    const double all_rows =
+        (double)a->batch * 256 + rows * (request->packed ? 1 : (double)a->batch);
+    // No memory holds that much. Below it, one sequence has under 2^32 tiles, and sizes fit 64
+    // bits.
     if (rows * (double)a->heads > 0x1p37 || all_rows * (double)a->heads > 0x1p48) {
         return FG_FAIL(FG_ERROR_UNSUPPORTED, "heads times len_q or len_k is above 2^37, or batch "
                                              "times that is above 2^48");
@@ -74,7 +77,8 @@ static fg_status check_offsets(const fg_request *request, const fg_call *call, c
         return FG_FAIL(FG_ERROR_INVALID, "%s is NULL, but the plan's layout is packed", field);
     }
     if (address % sizeof(int32_t)) {
-        return FG_FAIL(FG_ERROR_INVALID, "%s is %#llx; it must be aligned to 4 bytes", field, address);
+        return FG_FAIL(FG_ERROR_INVALID, "%s is %#llx; it must be aligned to 4 bytes", field,
+                       address);
     }
     return FG_OK;
 }
@@ -126,7 +130,8 @@ static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor
     }
 
     const int width = fg_tensor_width(request, id);
-    int64_t strides[AXES] = {extents[1] * extents[2] * width, kind->statistic ? 1 : extents[2] * width,
+    int64_t strides[AXES] = {extents[1] * extents[2] * width,
+                             kind->statistic ? 1 : extents[2] * width,
                              kind->statistic ? extents[1] : width};
     for (int axis = 0; axis < AXES; axis++) {
         if (given) strides[axis] = given[axis];

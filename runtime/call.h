@@ -6,7 +6,17 @@
 #include "runtime/request.h"
 
 typedef enum fg_tensor_id {
-    FG_Q, FG_K, FG_V, FG_O, FG_LSE, FG_D_O, FG_D_LSE, FG_DQ, FG_DK, FG_DV, FG_TENSORS
+    FG_Q,
+    FG_K,
+    FG_V,
+    FG_O,
+    FG_LSE,
+    FG_D_O,
+    FG_D_LSE,
+    FG_DQ,
+    FG_DK,
+    FG_DV,
+    FG_TENSORS
 } fg_tensor_id;
 
 // What each tensor is, and where fg_args keeps it.

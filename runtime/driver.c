@@ -62,7 +62,11 @@ fg_status fg_device_query(const fg_driver *driver, int32_t ordinal, fg_device *d
         return FG_FAIL(FG_ERROR_INVALID, "device is %d; allowed: 0 to %d, or FG_CURRENT_DEVICE",
                        ordinal, count - 1);
     }
-    if (ordinal >= 0 || driver->cuCtxGetDevice(&device->handle) != CUDA_SUCCESS) {
+    CUcontext current = NULL;
+    if (ordinal == FG_CURRENT_DEVICE) FG_TRY(FG_CU(driver, cuCtxGetCurrent, &current));
+    if (current) {
+        FG_TRY(FG_CU(driver, cuCtxGetDevice, &device->handle));
+    } else {
         FG_TRY(FG_CU(driver, cuDeviceGet, &device->handle, ordinal < 0 ? 0 : ordinal));
     }
 
@@ -104,7 +108,8 @@ fg_status fg_context_enter(const fg_driver *driver, const fg_device *device, CUs
     }
     CUdevice found = device->handle;
     if (any && wanted) FG_TRY(FG_CU(driver, cuCtxGetDevice, &found));
-    if (!wanted || found != device->handle) FG_TRY(primary_context(driver, device->handle, &wanted));
+    if (!wanted || found != device->handle)
+        FG_TRY(primary_context(driver, device->handle, &wanted));
     if (wanted != current) FG_TRY(FG_CU(driver, cuCtxPushCurrent, wanted));
 
     fg_status status = FG_CU(driver, cuCtxGetDevice, &found);

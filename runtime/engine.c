@@ -41,7 +41,8 @@ fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine)
         free(cache_dir);
         return FG_OUT_OF_MEMORY();
     }
-    **engine = (fg_engine){.references = 1, .cache_dir = cache_dir, .lock = PTHREAD_MUTEX_INITIALIZER};
+    **engine =
+        (fg_engine){.references = 1, .cache_dir = cache_dir, .lock = PTHREAD_MUTEX_INITIALIZER};
     return FG_OK;
 }
 
@@ -162,7 +163,8 @@ static fg_status load_locked(fg_module *module, const fg_driver *driver, const f
     for (int i = 0; i < module->kernel.launch_count; i++) {
         CUfunction function;
         FG_TRY(FG_CU(driver, cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                     module->kernel.launches[i].shared_bytes, module->functions[i], device->handle));
+                     module->kernel.launches[i].shared_bytes, module->functions[i],
+                     device->handle));
         FG_TRY(FG_CU(driver, cuKernelGetFunction, &function, module->functions[i]));
     }
     return FG_OK;

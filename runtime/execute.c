@@ -15,7 +15,8 @@ static uint64_t divide_up(uint64_t x, uint64_t y) { return (x + y - 1) / y; }
 static uint64_t align(uint64_t x) { return divide_up(x, REGION_ALIGNMENT) * REGION_ALIGNMENT; }
 
 // Tiles of `rows` rows in one head of all sequences; for packed ones, an upper bound.
-static uint64_t count_tiles(const fg_plan *plan, const fg_call *call, const fg_side *side, int rows) {
+static uint64_t count_tiles(const fg_plan *plan, const fg_call *call, const fg_side *side,
+                            int rows) {
     const uint64_t batch = (uint64_t)call->args.batch, length = (uint64_t)side->rows;
     return plan->request.packed ? length / (uint64_t)rows + batch
                                 : batch * divide_up(length, (uint64_t)rows);
@@ -97,27 +98,28 @@ static int rows_in_l2(const fg_plan *plan, const fg_launch *launch) {
 }
 
 // Packed maps are described at Coordinates, in templates/sm90/tile.cuh.
-static fg_status encode_map(const fg_plan *plan, const fg_call *call, fg_tensor_id id,
-                            int rows, fg_tensor_map *map) {
+static fg_status encode_map(const fg_plan *plan, const fg_call *call, fg_tensor_id id, int rows,
+                            fg_tensor_map *map) {
     const fg_view *view = &call->tensors[id];
     if (!view->address) return FG_OK; // empty, so no tile of it is ever copied
     const fg_side *side = FG_TENSOR_KINDS[id].of_keys ? &call->keys : &call->queries;
-    const cuuint32_t box_rows = (cuuint32_t)rows;
 
-    uintptr_t address = view->address;
-    cuuint64_t extents[4] = {(cuuint64_t)fg_tensor_width(&plan->request, id), (cuuint64_t)side->rows,
-                             (cuuint64_t)side->heads, (cuuint64_t)call->args.batch};
-    cuuint64_t strides[3] = {(cuuint64_t)view->row, (cuuint64_t)view->head, (cuuint64_t)view->batch};
+    cuuint64_t extents[5] = {(cuuint64_t)fg_tensor_width(&plan->request, id),
+                             (cuuint64_t)side->rows, (cuuint64_t)side->heads,
+                             (cuuint64_t)call->args.batch, 1};
+    cuuint64_t strides[4] = {(cuuint64_t)view->row, (cuuint64_t)view->head, (cuuint64_t)view->batch,
+                             0};
     if (plan->request.packed) {
-        address -= box_rows * strides[0];
-        extents[1] = box_rows;
+        extents[1] = FG_PACKED_ROWS;
         extents[3] = (cuuint64_t)side->rows + 1;
+        extents[4] = FG_PACKED_ROWS + 1;
         strides[2] = strides[0];
+        strides[3] = -strides[0] * FG_PACKED_ROWS / FG_PACKED_ROWS; // modulo 2^64
     }
-    const cuuint32_t box[4] = {BOX_COLUMNS, box_rows, 1, 1}, steps[4] = {1, 1, 1, 1};
+    const cuuint32_t box[5] = {BOX_COLUMNS, (cuuint32_t)rows, 1, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
     return FG_CU(plan->driver, cuTensorMapEncodeTiled, (CUtensorMap *)map,
-                 CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, (void *)address, extents, strides, box, steps,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, (void *)(uintptr_t)view->address, extents,
+                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
@@ -147,7 +149,8 @@ static fg_status bind_launch(const fg_plan *plan, const fg_call *call, int i, fg
     FG_TRY(encode_map(plan, call, FG_V, launch->k_box, &params->map_v));
     FG_TRY(encode_map(plan, call, FG_D_O, launch->q_box, &params->map_d_o));
     if (launch->grid == FG_GRID_QUERIES) {
-        return encode_map(plan, call, plan->request.backward ? FG_DQ : FG_O, STRIP_ROWS, params->map_out);
+        return encode_map(plan, call, plan->request.backward ? FG_DQ : FG_O, STRIP_ROWS,
+                          params->map_out);
     }
     FG_TRY(encode_map(plan, call, FG_DK, STRIP_ROWS, &params->map_out[0]));
     return encode_map(plan, call, FG_DV, STRIP_ROWS, &params->map_out[1]);
@@ -169,8 +172,8 @@ static fg_status launch_all(const fg_plan *plan, const fg_call *call, const fg_p
         const fg_launch *launch = &kernel->launches[i];
         void *arguments[] = {&params[i]};
         FG_TRY(FG_CU(plan->driver, cuLaunchKernel, (CUfunction)plan->module->functions[i],
-                     count_blocks(plan, call, launch, common), 1, 1, (unsigned)launch->threads, 1, 1,
-                     (unsigned)launch->shared_bytes, stream, arguments, NULL));
+                     count_blocks(plan, call, launch, common), 1, 1, (unsigned)launch->threads, 1,
+                     1, (unsigned)launch->shared_bytes, stream, arguments, NULL));
     }
     return FG_OK;
 }

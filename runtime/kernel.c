@@ -40,21 +40,22 @@ fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel) {
     json_error_t error;
     if (json_unpack_ex(json, &error, 0, "{s:s s:s s:s s:o s?{s:i s:i s:i} s?s s?i s?i s?i s?b}",
                        "spec", &spec, "arch", &arch, "tiling", &tiling, "launches", &launches,
-                       "slots", "rows", &kernel->slot_rows, "stats_bytes", &kernel->slot_stats_bytes,
-                       "sum_bytes", &kernel->slot_sum_bytes, "key", &key, "compiler_version",
-                       &kernel->compiler_version, "registers", &kernel->registers, "spill_bytes",
-                       &kernel->spill_bytes, "serialized", &serialized) != 0) {
+                       "slots", "rows", &kernel->slot_rows, "stats_bytes",
+                       &kernel->slot_stats_bytes, "sum_bytes", &kernel->slot_sum_bytes, "key", &key,
+                       "compiler_version", &kernel->compiler_version, "registers",
+                       &kernel->registers, "spill_bytes", &kernel->spill_bytes, "serialized",
+                       &serialized) != 0) {
         return FG_FAIL(FG_ERROR_CORRUPT, "a kernel's descriptor is malformed: %s", error.text);
     }
     kernel->serialized = serialized;
     const size_t count = json_array_size(launches);
-    bool valid = count >= 1 && count <= FG_MOST_LAUNCHES &&
-                 copy_text(kernel->spec, sizeof kernel->spec, spec) &&
-                 copy_text(kernel->arch, sizeof kernel->arch, arch) &&
-                 copy_text(kernel->tiling, sizeof kernel->tiling, tiling) &&
-                 copy_text(kernel->key, sizeof kernel->key, key) &&
-                 within(kernel->slot_rows, 0, 256) && within(kernel->slot_stats_bytes, 0, 1 << 20) &&
-                 within(kernel->slot_sum_bytes, 0, 1 << 20);
+    bool valid =
+        count >= 1 && count <= FG_MOST_LAUNCHES &&
+        copy_text(kernel->spec, sizeof kernel->spec, spec) &&
+        copy_text(kernel->arch, sizeof kernel->arch, arch) &&
+        copy_text(kernel->tiling, sizeof kernel->tiling, tiling) &&
+        copy_text(kernel->key, sizeof kernel->key, key) && within(kernel->slot_rows, 0, 256) &&
+        within(kernel->slot_stats_bytes, 0, 1 << 20) && within(kernel->slot_sum_bytes, 0, 1 << 20);
     for (size_t i = 0; valid && i < count; i++) {
         valid = read_launch(json_array_get(launches, i), &kernel->launches[i]);
     }
@@ -78,8 +79,8 @@ json_t *fg_kernel_to_json(const fg_kernel *kernel) {
     }
     return json_pack("{s:o s:s s:s s:s s:{s:i s:i s:i} s:s s:i s:i s:i s:b}", "launches", launches,
                      "spec", kernel->spec, "arch", kernel->arch, "tiling", kernel->tiling, "slots",
-                     "rows", kernel->slot_rows, "stats_bytes", kernel->slot_stats_bytes, "sum_bytes",
-                     kernel->slot_sum_bytes, "key", kernel->key, "compiler_version",
+                     "rows", kernel->slot_rows, "stats_bytes", kernel->slot_stats_bytes,
+                     "sum_bytes", kernel->slot_sum_bytes, "key", kernel->key, "compiler_version",
                      kernel->compiler_version, "registers", kernel->registers, "spill_bytes",
                      kernel->spill_bytes, "serialized", kernel->serialized);
 }

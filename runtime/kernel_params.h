@@ -43,5 +43,6 @@ typedef struct fg_params {
 } fg_params;
 
 #define FG_COUNTERS 4
+#define FG_PACKED_ROWS (1 << 30) // see Coordinates, in sm90/tile.cuh
 
 #endif

@@ -42,8 +42,8 @@ fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
                        le32toh(h.version), VERSION);
     }
     if (le64toh(h.file_bytes) != size) {
-        return FG_FAIL(FG_ERROR_CORRUPT, "the pack has %zu bytes, and its header says %" PRIu64, size,
-                       (uint64_t)le64toh(h.file_bytes));
+        return FG_FAIL(FG_ERROR_CORRUPT, "the pack has %zu bytes, and its header says %" PRIu64,
+                       size, (uint64_t)le64toh(h.file_bytes));
     }
     const char *index = (const char *)bytes + sizeof h;
     const size_t index_bytes = le32toh(h.index_bytes);
@@ -92,10 +92,11 @@ fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel) {
     json_int_t offset, stored, bytes;
     const char *checksum;
     char found[CHECKSUM_BYTES] = "";
-    bool whole = json_unpack(entry, "{s:{s:I s:I s:I s:s}}", "cubin", "offset", &offset,
-                             "stored_bytes", &stored, "bytes", &bytes, "checksum", &checksum) == 0 &&
-                 fits((uint64_t)offset, (uint64_t)stored, pack->cubins_bytes) && bytes > 0 &&
-                 bytes <= LARGEST_CUBIN;
+    bool whole =
+        json_unpack(entry, "{s:{s:I s:I s:I s:s}}", "cubin", "offset", &offset, "stored_bytes",
+                    &stored, "bytes", &bytes, "checksum", &checksum) == 0 &&
+        fits((uint64_t)offset, (uint64_t)stored, pack->cubins_bytes) && bytes > 0 &&
+        bytes <= LARGEST_CUBIN;
     if (whole) spell_checksum(pack->cubins + offset, (size_t)stored, found);
     if (whole && strcmp(found, checksum) == 0) {
         kernel->cubin_bytes = (size_t)bytes;

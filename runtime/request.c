@@ -25,7 +25,8 @@ static fg_status read_dtype(int32_t dtype, const char **name) {
                        dtype == FG_DTYPE_F32 ? "fp32" : "fp8 (e4m3)");
     }
     if (dtype != FG_DTYPE_F16 && dtype != FG_DTYPE_BF16) {
-        return FG_FAIL(FG_ERROR_INVALID, "dtype is %d; allowed: FG_DTYPE_F16, FG_DTYPE_BF16", dtype);
+        return FG_FAIL(FG_ERROR_INVALID, "dtype is %d; allowed: FG_DTYPE_F16, FG_DTYPE_BF16",
+                       dtype);
     }
     *name = dtype == FG_DTYPE_F16 ? "fp16" : "bf16";
     return FG_OK;
@@ -51,8 +52,11 @@ static fg_status read_bucket(const fg_problem *p, fg_bucket *bucket) {
     const struct {
         const char *field;
         int64_t value;
-    } sizes[] = {{"batch", p->batch}, {"heads", p->heads}, {"heads_kv", p->heads_kv},
-                 {"len_q", p->len_q}, {"len_k", p->len_k}};
+    } sizes[] = {{"batch", p->batch},
+                 {"heads", p->heads},
+                 {"heads_kv", p->heads_kv},
+                 {"len_q", p->len_q},
+                 {"len_k", p->len_k}};
     for (size_t i = 0; i < FG_COUNT(sizes); i++) {
         if (sizes[i].value >= 0) continue;
         return FG_FAIL(FG_ERROR_INVALID, "%s is %" PRId64 "; it must not be negative",
@@ -124,5 +128,6 @@ fg_status fg_request_target(fg_request *request, const fg_device *device) {
 
 bool fg_request_same(const fg_request *a, const fg_request *b) {
     return strcmp(a->spec, b->spec) == 0 && strcmp(a->arch, b->arch) == 0 &&
-           strcmp(a->tiling, b->tiling) == 0 && memcmp(&a->bucket, &b->bucket, sizeof a->bucket) == 0;
+           strcmp(a->tiling, b->tiling) == 0 &&
+           memcmp(&a->bucket, &b->bucket, sizeof a->bucket) == 0;
 }

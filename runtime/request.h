@@ -20,7 +20,7 @@ typedef struct fg_request {
     int d_qk, d_v;
     bool causal, packed, deterministic;
 
-    bool top_left; // an argument of the kernel
+    bool top_left;            // an argument of the kernel
     char arch[FG_ARCH_BYTES]; // empty until it is known
     char tiling[FG_TILING_BYTES];
     fg_bucket bucket;

@@ -1,1 +1,42 @@
+# Labels: host needs only NVRTC, emulated runs kernels on the twins, gpu is skipped without one.
+pkg_check_modules(FG_CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 add_subdirectory(twin)
+
+add_library(harness STATIC support/harness.c)
+target_link_libraries(harness PUBLIC flashgen_objects PkgConfig::FG_CMOCKA)
+target_compile_options(harness PUBLIC -Wno-unused-parameter)
+
+set(cache "FLASHGEN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache")
+set(twins "FLASHGEN_DRIVER=$<TARGET_FILE:twin>" "FLASHGEN_NVRTC=$<TARGET_FILE:twin>")
+
+function(flashgen_test name)
+  cmake_parse_arguments(test "" "" "LABELS;ARGUMENTS" ${ARGN})
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE harness)
+  foreach(label IN LISTS test_LABELS)
+    set(environment ${cache})
+    if(label STREQUAL "emulated")
+      list(APPEND environment ${twins})
+    endif()
+    add_test(NAME ${label}.${name} COMMAND test_${name} ${test_ARGUMENTS})
+    set_tests_properties(${label}.${name} PROPERTIES LABELS ${label} ENVIRONMENT "${environment}"
+                                                     SKIP_RETURN_CODE 77 TIMEOUT 3600)
+  endforeach()
+endfunction()
+
+foreach(name defaults generator cache numbers)
+  flashgen_test(${name} LABELS host)
+endforeach()
+foreach(name sweep forward backward layouts)
+  flashgen_test(${name} LABELS emulated gpu)
+endforeach()
+flashgen_test(primitives LABELS emulated gpu ARGUMENTS "${CMAKE_CURRENT_SOURCE_DIR}/primitives")
+flashgen_test(planted LABELS emulated)
+flashgen_test(api LABELS emulated)
+target_link_libraries(test_api PRIVATE twin)
+
+add_executable(example_on_twins ../examples/attention.c)
+target_include_directories(example_on_twins SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
+target_link_libraries(example_on_twins PRIVATE flashgen twin)
+add_test(NAME emulated.example COMMAND example_on_twins)
+set_tests_properties(emulated.example PROPERTIES LABELS emulated ENVIRONMENT "${cache};${twins}")

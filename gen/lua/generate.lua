@@ -103,7 +103,6 @@ function M.kernel(spec, shape, tiling_text)
     spec = strict("spec", spec),
     tiling = strict("tiling", tiling),
     ipairs = ipairs,
-    math = math,
     require = require,
   } })[1]
   return template.render(family.template, read_source, names), json({

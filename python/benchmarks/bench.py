@@ -53,7 +53,10 @@ class Cell:
     def tensors(self) -> list[Tensor]:
         """Q, K, V and dO."""
         shape, dv = (self.batch, self.n, self.heads), self.dv or self.d
-        return [torch.randn(*shape, d, device="cuda", dtype=self.dtype) for d in (self.d, self.d, dv, dv)]
+        return [
+            torch.randn(*shape, d, device="cuda", dtype=self.dtype)
+            for d in (self.d, self.d, dv, dv)
+        ]
 
     def flops(self, backward: bool) -> float:
         dv = self.dv or self.d
@@ -62,7 +65,9 @@ class Cell:
 
 
 def grid(dims: tuple[int, ...] = (64, 128, 256)) -> list[Cell]:
-    return [Cell(n, d, causal) for d in dims for causal in (False, True) for n in (1024, 4096, 16384)]
+    return [
+        Cell(n, d, causal) for d in dims for causal in (False, True) for n in (1024, 4096, 16384)
+    ]
 
 
 def peer(name: str, causal: bool) -> Attention:
@@ -96,7 +101,10 @@ def forward_suite(peers: list[str], baselines: dict[str, Baseline]) -> Suite:
         x = cell.tensors()
         runs = {"flashgen": forward_of(ours(cell), x)}
         runs |= {name: forward_of(peer(name, cell.causal), x) for name in peers}
-        yield cell, runs | {name: make(x[0], x[1], x[2], cell.causal) for name, make in baselines.items()}
+        yield (
+            cell,
+            runs | {name: make(x[0], x[1], x[2], cell.causal) for name, make in baselines.items()},
+        )
 
 
 def backward_suite(peers: list[str]) -> Suite:
@@ -115,21 +123,30 @@ def layouts_suite() -> Suite:
         grouped = [x[0], *(kv[:, :, ::4].contiguous() for kv in x[1:3])]
         offsets = torch.arange(cell.batch + 1, device="cuda", dtype=torch.int32) * cell.n
         packed = ours(cell, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-        yield cell, {
-            "flashgen": forward_of(ours(cell), x),
-            "grouped": forward_of(ours(cell), grouped),
-            "packed": forward_of(packed, [t.flatten(0, 1) for t in x]),
-            "cudnn": forward_of(peer("cudnn", cell.causal), x),
-            "fp16": forward_of(ours(cell), half),
-            "cudnn-fp16": forward_of(peer("cudnn", cell.causal), half),
-        }
+        yield (
+            cell,
+            {
+                "flashgen": forward_of(ours(cell), x),
+                "grouped": forward_of(ours(cell), grouped),
+                "packed": forward_of(packed, [t.flatten(0, 1) for t in x]),
+                "cudnn": forward_of(peer("cudnn", cell.causal), x),
+                "fp16": forward_of(ours(cell), half),
+                "cudnn-fp16": forward_of(peer("cudnn", cell.causal), half),
+            },
+        )
 
 
 def dims_suite() -> Suite:
     for d, dv in ((72, 0), (96, 0), (192, 128)):
         for cell in (Cell(4096, d, causal, dv) for causal in (False, True)):
             x = cell.tensors()
-            yield cell, {"flashgen": forward_of(ours(cell), x), "cudnn": forward_of(peer("cudnn", cell.causal), x)}
+            yield (
+                cell,
+                {
+                    "flashgen": forward_of(ours(cell), x),
+                    "cudnn": forward_of(peer("cudnn", cell.causal), x),
+                },
+            )
 
 
 def comparisons(suite: str, t: dict[str, float]) -> dict[str, float]:
@@ -138,7 +155,9 @@ def comparisons(suite: str, t: dict[str, float]) -> dict[str, float]:
         return {
             "grouped / dense": t["flashgen"] / t["grouped"],
             "packed / dense": t["flashgen"] / t["packed"],
-            "fp16 / bf16, each over cudnn": t["cudnn-fp16"] / t["fp16"] / (t["cudnn"] / t["flashgen"]),
+            "fp16 / bf16, each over cudnn": t["cudnn-fp16"]
+            / t["fp16"]
+            / (t["cudnn"] / t["flashgen"]),
         }
     others = {name: time for name, time in t.items() if name not in ("flashgen", "deterministic")}
     if len(others) > 1:
@@ -183,12 +202,7 @@ def main() -> None:
     parser.add_argument("--baseline", action="append", type=load_baseline, default=[])
     parser.add_argument("--csv", type=Path, help="write every timing to this file too")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "this benchmark needs a GPU, and PyTorch sees none\n")
-
-    torch.manual_seed(0)
-    timing.use_side_stream()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    timing.begin()
     suites = {
         "forward": forward_suite(options.peers, dict(options.baseline)),
         "backward": backward_suite(options.peers),

@@ -19,9 +19,14 @@ CALLS_PER_GRAPH = 4
 _order = random.Random(0)
 
 
-def use_side_stream() -> None:
-    """Call this first. Graphs cannot capture the default stream, nor autograd on another one."""
+def begin() -> None:
+    """Names the GPU and leaves the default stream, which graphs cannot capture."""
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU, and PyTorch sees none")
+    torch.manual_seed(0)
     torch.cuda.set_stream(torch.cuda.Stream())
+    cudnn = torch.backends.cudnn.version()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {cudnn}")
 
 
 def _capture(run: Run) -> torch.cuda.CUDAGraph:

@@ -1,6 +1,20 @@
 """Exact attention on PyTorch tensors, with kernels generated and compiled on first use."""
 
-from flashgen._attention import attention
+from typing import TYPE_CHECKING
+
 from flashgen._native import Error
 
+if TYPE_CHECKING:
+    from flashgen._attention import attention
+
 __all__ = ["Error", "attention"]
+
+
+def __getattr__(name: str) -> object:
+    """Imports PyTorch only for what needs it."""
+    if name != "attention":
+        raise AttributeError(f"module 'flashgen' has no attribute '{name}'")
+    from flashgen._attention import attention
+
+    globals()[name] = attention
+    return attention

@@ -56,7 +56,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
         )
     if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
         raise ValueError(
-            f"q has shape {list(q.shape)} and k {list(k.shape)}; their batch and head dim must agree"
+            f"q has shape {list(q.shape)} and k {list(k.shape)}; batch and head dim must agree"
         )
     if not q.is_cuda:
         raise ValueError(f"q is on {q.device}; it must be on a CUDA device")

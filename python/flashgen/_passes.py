@@ -83,7 +83,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns dQ, dK and dV. `saved` is Q, K, V, O and LSE."""
     q, k, v, o, lse = saved
-    tensors = {name: _readable(x) for name, x in {"q": q, "k": k, "v": v, "o": o, "d_o": d_o}.items()}
+    tensors = {
+        name: _readable(x) for name, x in {"q": q, "k": k, "v": v, "o": o, "d_o": d_o}.items()
+    }
     if d_lse is not None:
         tensors["d_lse"] = d_lse
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))

@@ -1,11 +1,11 @@
 // The kernels before and after the backward sweeps. Each warp takes strips of the workspace.
 //% include "ptx/mma.cuh"
 
-constexpr int ROW_WARPS = $(row_threads // 32);
+constexpr int ROW_WARPS = $(row_threads) / 32;
 
 struct Strip {
     Slice slice;
-    int row;  // its first
+    int row; // its first
     i64 slot;
     int index; // within the slot
 };
@@ -15,7 +15,8 @@ struct Strip {
 template <class Visit> DEVICE void for_each_strip(const fg_params &params, Visit visit) {
     const i64 strips = params.batch ? params.slots * params.queries.heads * STRIPS : 0;
     const i64 stride = (i64)gridDim.x * ROW_WARPS;
-    for (i64 i = strips - 1 - ((i64)blockIdx.x * ROW_WARPS + threadIdx.x / 32); i >= 0; i -= stride) {
+    for (i64 i = strips - 1 - ((i64)blockIdx.x * ROW_WARPS + threadIdx.x / 32); i >= 0;
+         i -= stride) {
         const i64 slot = (u64)i / STRIPS, tile = (u64)slot / params.queries.heads;
         int batch = 0;
         if (PACKED) {
@@ -73,7 +74,8 @@ DEVICE void row_dots(const fg_params &params, const Strip &strip, float (&dot)[2
             }
         }
     }
-    UNROLL for (int r = 0; r < 2; r++) dot[r] = own_row(0) % 2 ? sums[r][2 * r + 1] : sums[r][2 * r];
+    UNROLL for (int r = 0; r < 2; r++) dot[r] =
+        own_row(0) % 2 ? sums[r][2 * r + 1] : sums[r][2 * r];
 }
 
 // Writes the row statistics, and zeroes the tile counters and the sums of dQ.

@@ -29,7 +29,8 @@ template <int N> DEVICE void pack_fragment(u32 (&to)[N], const float (&from)[2 *
 
 // Elements 4c to 4c + 3, as one 16-byte access moves them.
 template <int N> DEVICE Words4 chunk_of(const float (&x)[N], int c) {
-    return {{as_bits(x[4 * c]), as_bits(x[4 * c + 1]), as_bits(x[4 * c + 2]), as_bits(x[4 * c + 3])}};
+    return {
+        {as_bits(x[4 * c]), as_bits(x[4 * c + 1]), as_bits(x[4 * c + 2]), as_bits(x[4 * c + 3])}};
 }
 
 // A warp's chunks lie in memory one after another, lane by lane.

@@ -8,7 +8,7 @@ constexpr int SLOT_ROWS = $(slots.rows), STRIPS = SLOT_ROWS / 16;
 
 // A slot's row statistics. Rows that attend nothing, or do not exist, have an infinite offset.
 struct Stats {
-    static constexpr u32 OFFSET = 0;              // LSE * log2(e)
+    static constexpr u32 OFFSET = 0; // LSE * log2(e)
     static constexpr u32 DELTA = 4 * SLOT_ROWS;
     static constexpr u32 LSE = 8 * SLOT_ROWS;
     static constexpr u32 LARGE = 12 * SLOT_ROWS; // per strip: is an offset beyond FUSED_LIMIT?

@@ -16,7 +16,9 @@ struct Mask {
 
     // A query sees the keys before this one. Queries lie within a tile of their sequence, and
     // lengths stop short of 2^31 by more than that, so nothing overflows.
-    DEVICE int key_end(int query) const { return CAUSAL ? min(max(query + shift + 1, 0), keys) : keys; }
+    DEVICE int key_end(int query) const {
+        return CAUSAL ? min(max(query + shift + 1, 0), keys) : keys;
+    }
 
     // A key that exists is seen by the queries from this one on.
     DEVICE int query_begin(int key) const { return CAUSAL ? max(key - shift, 0) : 0; }

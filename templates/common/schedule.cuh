@@ -97,7 +97,8 @@ template <class Sweep> struct Schedule {
 
         // Counting from the end makes the last group a whole one, which shortens the tail.
         const u32 from_end = all_heads * tiles - 1 - (u32)(ticket - before);
-        const u32 later_heads = from_end / (size * tiles) * size, within = from_end - later_heads * tiles;
+        const u32 later_heads = from_end / (size * tiles) * size,
+                  within = from_end - later_heads * tiles;
         const u32 members = min(size, all_heads - later_heads), cheapness = within / members;
         const u32 head = all_heads - 1 - later_heads - within % members;
 

@@ -31,7 +31,8 @@ struct Slice {
 
 // Writes a warp's fragment, each row times its factor, to the rows of a slice from `first` on.
 template <int N>
-DEVICE void store_rows(const fg_view &view, Slice slice, int first, const float (&x)[N], const float (&factor)[2]) {
+DEVICE void store_rows(const fg_view &view, Slice slice, int first, const float (&x)[N],
+                       const float (&factor)[2]) {
     UNROLL for (int r = 0; r < 2; r++) {
         const int row = first + own_row(r);
         store_row(slice.address(view, row), x, r, factor[r], slice.has(row) ? 2 * N : 0);
@@ -39,7 +40,8 @@ DEVICE void store_rows(const fg_view &view, Slice slice, int first, const float 
 }
 
 // Zeroes the rows of a slice from `first` on, `count` at most, with one warp.
-template <int WIDTH> DEVICE void clear_rows(const fg_view &view, Slice slice, int first, int count) {
+template <int WIDTH>
+DEVICE void clear_rows(const fg_view &view, Slice slice, int first, int count) {
     ROLLED for (int row = first + lane_id() / 4; row < first + count; row += 8) {
         if (!slice.has(row)) continue;
         ROLLED for (int column = lane_id() % 4 * 8; column < WIDTH; column += 32) {

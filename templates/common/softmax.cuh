@@ -44,7 +44,8 @@ struct Softmax {
 
     // Moves the references up to new scores, where they must. BY_BOUND is cheaper, unless a row's
     // scores all lie well below zero.
-    template <int FIRST, int END, bool BY_BOUND, int N> DEVICE void follow(float (&s)[N], float scale_log2) {
+    template <int FIRST, int END, bool BY_BOUND, int N>
+    DEVICE void follow(float (&s)[N], float scale_log2) {
         float top[2];
         if (BY_BOUND) {
             lane_bound<FIRST, END>(s, top);

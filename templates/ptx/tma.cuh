@@ -1,25 +1,27 @@
 // The tensor memory accelerator. One thread issues each copy.
 
-// Loads the box at (x, y, z, w); what lies outside the tensor arrives as zeros.
-DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, int x, int y, int z, int w) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
-                 "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+// Loads the box at these coordinates; what lies outside the tensor arrives as zeros.
+DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, const int (&at)[5]) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+                 "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
                  : "memory");
 }
 
 // Stores a box, without what lies beyond the tensor's end.
-DEVICE void tma_store(const fg_tensor_map &map, u32 from, int x, int y, int z, int w) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
+DEVICE void tma_store(const fg_tensor_map &map, u32 from, const int (&at)[5]) {
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group "
+                 "[%0, {%2, %3, %4, %5, %6}], [%1];\n"
                  "cp.async.bulk.commit_group;" ::"l"(&map),
-                 "r"(from), "r"(x), "r"(y), "r"(z), "r"(w)
+                 "r"(from), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
                  : "memory");
 }
 
 // Brings a box into L2.
-DEVICE void tma_prefetch(const fg_tensor_map &map, int x, int y, int z, int w) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(x), "r"(y), "r"(z), "r"(w));
+DEVICE void tma_prefetch(const fg_tensor_map &map, const int (&at)[5]) {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+        "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
 DEVICE void bulk_load(u32 to, u64 from, u32 bytes, u32 barrier) {

@@ -14,7 +14,7 @@ M.knobs = {
   space.range("kv_stages", 1, 2, 1),
   space.switch("fused"), -- the key sweep adds up dQ too
   space.switch("paired"), -- two warpgroups share 64 keys
-  space.switch("late_fence"),
+  space.switch("late_fence"), -- fused: hand dS and dQ on while the next S runs
   space.switch("staged"), -- results leave through shared memory, if there is room
   space.switch("pingpong"),
   space.switch("dynamic"), -- deal tiles from a counter
@@ -30,8 +30,8 @@ M.knobs = {
 ---@param shape Shape
 ---@return table[]
 function M.preferences(spec, shape)
-  local base = { late_fence = false, m = 64, n = 128, stages = 2, kv_stages = 1, fused = false, paired = false,
-    staged = true, pingpong = false, dynamic = true, dq_m = 128, dq_n = 64,
+  local base = { m = 64, n = 128, stages = 2, kv_stages = 1, fused = false, paired = false,
+    late_fence = false, staged = true, pingpong = false, dynamic = true, dq_m = 128, dq_n = 64,
     dq_q_stages = 1, dq_v_stages = 2 }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted = {}
@@ -45,7 +45,8 @@ function M.preferences(spec, shape)
   end
   -- Short sequences would mostly add up padding, and need much workspace for it.
   if shape.len_q > 128 then
-    wanted[1] = { fused = true }
+    wanted = { { fused = true, late_fence = width <= 64, stages = 3 },
+      { fused = true, late_fence = width <= 64 } }
   end
   wanted[#wanted + 1] = {}
   wanted[#wanted + 1] = { dq_v_stages = 1 }
@@ -57,11 +58,12 @@ end
 ---@param t table
 ---@return string?
 local function conflict(spec, t)
+  local halves = t.m == 128 or t.m == 64 and block.boxes(spec.d_qk) == 2
   if t.paired and (t.n ~= 64 or t.fused) then
     return "paired=1 needs n=64 and fused=0"
   elseif t.fused and spec.deterministic then
     return "fused=1 adds up dQ in no fixed order"
-  elseif t.fused and (t.n ~= 128 or not (t.m == 128 or t.m == 64 and block.boxes(spec.d_qk) == 2)) then
+  elseif t.fused and not (t.n == 128 and halves) then
     return "fused=1 needs the tile 128x128, or 64x128 with a head dim from 72 to 128"
   end
 end

@@ -13,7 +13,9 @@ struct FusedDq : KeySweep {
     DsRing filling, reading;
     u64 staged_for = 0; // where the staged strip is to be added, if there is one
 
-    DEVICE static DsTile ds_tile(DsRing ring) { return DsTile{shared_base() + DS_TILES}[ring.stage()]; }
+    DEVICE static DsTile ds_tile(DsRing ring) {
+        return DsTile{shared_base() + DS_TILES}[ring.stage()];
+    }
 
     DEVICE int column() const { return BY_ROWS ? 0 : 64 * self.group; }
 
@@ -27,14 +29,16 @@ struct FusedDq : KeySweep {
 
     DEVICE void issue(float (&dq)[WIDTH / 2], KTile k) const {
         wgmma_fence();
-        wgmma(Depth<ROWS>(), dq, ds_tile(reading).down(BY_ROWS ? self.group : 0), k.down(BY_ROWS ? 0 : self.group));
+        wgmma(Depth<ROWS>(), dq, ds_tile(reading).down(BY_ROWS ? self.group : 0),
+              k.down(BY_ROWS ? 0 : self.group));
         wgmma_commit();
     }
 
     // Once the product is complete, puts the warp's strip of it where TMA can read it.
     DEVICE void stage(const fg_params &params, float (&dq)[WIDTH / 2], i64 slot) {
         const int strip = self.warp_row / 16 + (BY_ROWS ? 4 * self.group : 0);
-        staged_for = params.dq_sums + (slot * STRIPS + strip) * STRIP_SUM_BYTES + column() / 8 * CHUNK_BYTES;
+        staged_for =
+            params.dq_sums + (slot * STRIPS + strip) * STRIP_SUM_BYTES + column() / 8 * CHUNK_BYTES;
         pin(dq);
         reading.release(self.leader);
         Out::drain();
@@ -49,7 +53,8 @@ struct FusedDq : KeySweep {
         sync_warp();
         if (lane_id() == 0 && ds) mbarrier_arrive(filling.full());
         if (lane_id() == 0 && staged_for) {
-            bulk_add(staged_for, Out::own_boxes(self).address, min(WIDTH, D_QK - column()) / 8 * CHUNK_BYTES);
+            bulk_add(staged_for, Out::own_boxes(self).address,
+                     min(WIDTH, D_QK - column()) / 8 * CHUNK_BYTES);
         }
         if (ds) filling.next();
         staged_for = 0;
@@ -94,9 +99,11 @@ struct KeyGradients : KeySweep {
 
                 turns.take();
                 wgmma_fence();
-                wgmma(Depth<DEPTH_QK>(), s, k_tile(resident).along(64 * self.group), q_tile(ring).along());
+                wgmma(Depth<DEPTH_QK>(), s, k_tile(resident).along(64 * self.group),
+                      q_tile(ring).along());
                 wgmma_commit();
-                wgmma(Depth<DEPTH_V>(), dp, v_tile(resident).along(64 * self.group), do_tile(ring).along());
+                wgmma(Depth<DEPTH_V>(), dp, v_tile(resident).along(64 * self.group),
+                      do_tile(ring).along());
                 wgmma_commit();
                 turns.pass();
                 //% if tiling.fused then
@@ -157,7 +164,8 @@ struct KeyGradients : KeySweep {
             const Slice keys = {work.batch, work.head, work.keys};
             const int row = work.row + 64 * self.group + self.warp_row;
             Out out;
-            out.store(params.dk, params.map_out[0], keys, row, dk, {params.scale, params.scale}, self);
+            out.store(params.dk, params.map_out[0], keys, row, dk, {params.scale, params.scale},
+                      self);
             out.store(params.dv, params.map_out[1], keys, row, dv, {1, 1}, self);
             queue.release_by_warp();
         }

@@ -44,7 +44,8 @@ struct KeyGradients : KeySweep {
                 if constexpr (VALUES) {
                     exponentiate(params, x, columns, large, reach, at.tile);
                     p_ring.wait_free();
-                    UNROLL for (int c = 0; c < BM / 8; c++) store_shared4(handover + chunk_offset(c), chunk_of(x, c));
+                    UNROLL for (int c = 0; c < BM / 8; c++)
+                        store_shared4(handover + chunk_offset(c), chunk_of(x, c));
                     sync_warp();
                     if (lane_id() == 0) mbarrier_arrive(p_ring.full());
                     p_ring.next();
@@ -61,7 +62,8 @@ struct KeyGradients : KeySweep {
 
                 pack_fragment(weights, x);
                 wgmma_fence();
-                wgmma_add(gradient, weights, VALUES ? do_tile(ring).down() : q_tile(ring).down(), started);
+                wgmma_add(gradient, weights, VALUES ? do_tile(ring).down() : q_tile(ring).down(),
+                          started);
                 wgmma_commit();
                 wgmma_wait<0>();
                 pin(gradient), pin(weights);
@@ -70,8 +72,9 @@ struct KeyGradients : KeySweep {
 
             work = queue.read();
             const float factor = VALUES ? 1 : params.scale;
-            Out().store(VALUES ? params.dv : params.dk, params.map_out[VALUES], {work.batch, work.head, work.keys},
-                        work.row + self.warp_row, gradient, {factor, factor}, self);
+            Out().store(VALUES ? params.dv : params.dk, params.map_out[VALUES],
+                        {work.batch, work.head, work.keys}, work.row + self.warp_row, gradient,
+                        {factor, factor}, self);
             queue.release_by_warp();
         }
     }

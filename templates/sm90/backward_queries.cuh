@@ -1,6 +1,6 @@
 // dQ in a sweep of its own, with Q and dO resident while keys and values stream past. It computes
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
-struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tiling.dq_m == 192)> {
+struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling.dq_m == 192)> {
     $(queries.constants)
     static constexpr int BN = $(tiling.dq_n);
 
@@ -58,7 +58,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
                 q.reserve(GROUPS * (QTile::BYTES + DoTile::BYTES));
                 ROLLED for (int group = 0; group < GROUPS; group++) {
                     q_tile(q, group).load(params.map_q, q.full(), queries, work.row + 64 * group);
-                    do_tile(q, group).load(params.map_d_o, q.full(), queries, work.row + 64 * group);
+                    do_tile(q, group).load(params.map_d_o, q.full(), queries,
+                                           work.row + 64 * group);
                 }
                 q.next();
             }
@@ -73,7 +74,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
             const Slice slice = {work.batch, work.head, work.queries};
             UNROLL for (int r = 0; r < 2; r++) {
                 const u32 row = first + own_row(r);
-                const u64 at = params.row_stats + slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
+                const u64 at = params.row_stats +
+                               slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
                                Stats::place(row % SLOT_ROWS);
                 lse[r] = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
                 delta[r] = slice.has(row) ? load_global<float>(at + Stats::DELTA) : 0;
@@ -83,11 +85,14 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
         template <int N> DEVICE void exponentiate(const fg_params &params, float (&s)[N]) const {
             const float offset[2] = {lse[0] * LOG2_E, lse[1] * LOG2_E};
             bool large = !(fabsf(params.scale_log2) < INF);
-            UNROLL for (int r = 0; r < 2; r++) large |= lse[r] != INF && !(fabsf(offset[r]) <= FUSED_LIMIT);
+            UNROLL for (int r = 0; r < 2; r++) large |=
+                lse[r] != INF && !(fabsf(offset[r]) <= FUSED_LIMIT);
             if (vote_any(large)) {
-                UNROLL for (int i = 0; i < N; i++) s[i] = large_probability(params, s[i], lse[row_of(i)]);
+                UNROLL for (int i = 0; i < N; i++) s[i] =
+                    large_probability(params, s[i], lse[row_of(i)]);
             } else {
-                UNROLL for (int i = 0; i < N; i++) s[i] = probability(params, s[i], offset[row_of(i)]);
+                UNROLL for (int i = 0; i < N; i++) s[i] =
+                    probability(params, s[i], offset[row_of(i)]);
             }
         }
     };
@@ -135,7 +140,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
                 pin(dp);
                 v.release(self.leader);
                 if (j == 0) q.release(self.leader);
-                UNROLL for (int i = 0; i < BN / 2; i++) dp[i] = s[i] * (dp[i] - rows.delta[row_of(i)]);
+                UNROLL for (int i = 0; i < BN / 2; i++) dp[i] =
+                    s[i] * (dp[i] - rows.delta[row_of(i)]);
                 pack_fragment(ds, dp);
                 wgmma_fence();
                 wgmma_add(dq, ds, k_tile(k).down(), started);
@@ -147,7 +153,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m // 64), $(tiling.dq_n), $(tilin
 
             work = queue.read();
             Out().store(params.dq, params.map_out[0], {work.batch, work.head, work.queries},
-                        work.row + 64 * self.group + self.warp_row, dq, {params.scale, params.scale}, self);
+                        work.row + 64 * self.group + self.warp_row, dq,
+                        {params.scale, params.scale}, self);
             queue.release_by_warp();
         }
     }

@@ -8,11 +8,12 @@ constexpr int BM = $(tiling.m), BN = $(tiling.n);
 constexpr int STAGES = $(tiling.stages), Q_STAGES = $(tiling.q_stages);
 constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer early, and saves its reads
 constexpr bool PINGPONG = $(tiling.pingpong);
-constexpr bool CHAIN = $(tiling.chain);    // issue the next tile's first QK with this tile's last PV
+constexpr bool CHAIN = $(tiling.chain); // issue the next tile's first QK with this tile's last PV
 constexpr bool INTEGER_MAX = $(tiling.imax);
 
 // A thread's scores of one tile, and how many of them it exponentiates before it waits for PV.
-constexpr int SCORES = BN / 2, EARLY = $(math.max(tiling.n * tiling.split // 32, 1) * 4);
+constexpr int SCORES = BN / 2,
+              EARLY = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
 
 struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     $(forward.constants)
@@ -41,7 +42,8 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
         clear_rows<D_V>(params.o, slice, first, count);
         ROLLED for (int row = first + lane_id(); row < first + count; row += 32) {
-            if (params.lse.address && slice.has(row)) store_global(slice.address(params.lse, row), -INF);
+            if (params.lse.address && slice.has(row))
+                store_global(slice.address(params.lse, row), -INF);
         }
     }
 
@@ -53,7 +55,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
 
     // The loader. K runs one tile ahead of V, from one work item into the next too.
     DEVICE static void load(const fg_params &params) {
-        constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
+        constexpr bool Q_FREE_EARLY = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
         Queue queue;
         QRing q;
         KRing k;
@@ -108,7 +110,8 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     }
 
     // Waits for a work item's queries, and moves them to registers if that is where they live.
-    DEVICE static void take_q(const fg_params &params, QRing q, u32 (&fragment)[DEPTH / 4], Consumer self) {
+    DEVICE static void take_q(const fg_params &params, QRing q, u32 (&fragment)[DEPTH / 4],
+                              Consumer self) {
         const QTile tile = q_tile(q, self.group);
         q.wait_full();
         if (params.q_factor != 1) rescale_q(tile, params.q_factor, self);
@@ -125,7 +128,8 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         const Slice slice = {work.batch, work.head, work.queries};
         const int first = work.row + 64 * self.group + self.warp_row;
         float lse[2];
-        const float normaliser[2] = {rows.finish(0, params.scale, lse[0]), rows.finish(1, params.scale, lse[1])};
+        const float normaliser[2] = {rows.finish(0, params.scale, lse[0]),
+                                     rows.finish(1, params.scale, lse[1])};
         Out().store(params.o, params.map_out[0], slice, first, o, normaliser, self);
         const int r = lane_id() % 4, row = first + own_row(r);
         if (params.lse.address && r < 2 && slice.has(row)) {

@@ -4,7 +4,7 @@
 struct KeySweep {
     $(keys.constants)
     static constexpr bool OVER_KEYS = true;
-    static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, GROUPS = $(keys.threads // 128 - 1);
+    static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, GROUPS = $(keys.threads) / 128 - 1;
 
     using Queue = WorkQueue<WORK_QUEUE>;
     using KeyRing = Ring<KEY_BARRIERS, $(tiling.kv_stages)>;
@@ -14,9 +14,15 @@ struct KeySweep {
     using QTile = Tile<BM, D_QK>;
     using DoTile = Tile<BM, D_V>;
 
-    DEVICE static KTile k_tile(KeyRing ring) { return KTile{shared_base() + K_TILES}[ring.stage()]; }
-    DEVICE static VTile v_tile(KeyRing ring) { return VTile{shared_base() + V_TILES}[ring.stage()]; }
-    DEVICE static QTile q_tile(QueryRing ring) { return QTile{shared_base() + Q_TILES}[ring.stage()]; }
+    DEVICE static KTile k_tile(KeyRing ring) {
+        return KTile{shared_base() + K_TILES}[ring.stage()];
+    }
+    DEVICE static VTile v_tile(KeyRing ring) {
+        return VTile{shared_base() + V_TILES}[ring.stage()];
+    }
+    DEVICE static QTile q_tile(QueryRing ring) {
+        return QTile{shared_base() + Q_TILES}[ring.stage()];
+    }
     DEVICE static DoTile do_tile(QueryRing ring) {
         return DoTile{shared_base() + DO_TILES}[ring.stage()];
     }
@@ -81,7 +87,8 @@ struct KeySweep {
                 ring.reserve(QTile::BYTES + DoTile::BYTES + Stats::BYTES);
                 q_tile(ring).load(params.map_q, ring.full(), queries, at.tile * BM);
                 do_tile(ring).load(params.map_d_o, ring.full(), queries, at.tile * BM);
-                bulk_load(stats(ring), params.row_stats + slot_of(params, queries, at.tile) * Stats::BYTES,
+                bulk_load(stats(ring),
+                          params.row_stats + slot_of(params, queries, at.tile) * Stats::BYTES,
                           Stats::BYTES, ring.full());
                 ring.next();
                 if (!keys_due) continue;
@@ -101,8 +108,11 @@ struct KeySweep {
 
         DEVICE Reach(const fg_params &params, const Work &work, int first, Consumer self) {
             const Mask mask(params, work.queries.length, work.keys.length);
-            auto begin_of = [&](int key) { return key < mask.keys ? mask.query_begin(key) : 0x7fffffff; };
-            UNROLL for (int r = 0; r < 2; r++) begin[r] = begin_of(first + self.warp_row + own_row(r));
+            auto begin_of = [&](int key) {
+                return key < mask.keys ? mask.query_begin(key) : 0x7fffffff;
+            };
+            UNROLL for (int r = 0; r < 2; r++) begin[r] =
+                begin_of(first + self.warp_row + own_row(r));
             open_from = (begin_of(first + 63) + (BM - 1u)) / BM;
         }
     };
@@ -115,7 +125,9 @@ struct KeySweep {
         u32 stats;
         Words4 ahead[AHEAD];
 
-        DEVICE Words4 read(int strip) const { return load_shared4(stats + 64 * strip + lane_id() % 4 * 16); }
+        DEVICE Words4 read(int strip) const {
+            return load_shared4(stats + 64 * strip + lane_id() % 4 * 16);
+        }
 
         DEVICE void start(int first) {
             UNROLL for (int strip = first; strip < min(first + AHEAD, END); strip++) {
@@ -128,7 +140,8 @@ struct KeySweep {
             UNROLL for (int strip = first; strip < first + STRIPS; strip++) {
                 const Words4 values = ahead[strip % AHEAD];
                 if (strip + AHEAD < END) ahead[strip % AHEAD] = read(strip + AHEAD);
-                UNROLL for (int i = 0; i < 8; i++) visit(8 * (strip - first) + i, as_float(values.word[i / 4 * 2 + i % 2]));
+                UNROLL for (int i = 0; i < 8; i++)
+                    visit(8 * (strip - first) + i, as_float(values.word[i / 4 * 2 + i % 2]));
             }
         }
     };
@@ -140,9 +153,11 @@ struct KeySweep {
 
     // Scores to probabilities. `columns` has started at 0, and is left at STRIPS.
     template <int END>
-    DEVICE static void exponentiate(const fg_params &params, float (&s)[BM / 2], Columns<END> &columns,
-                                    u32 large, const Reach &reach, int tile) {
-        // Mentioning a score keeps the vote, which waits for the flags, out from among the products.
+    DEVICE static void exponentiate(const fg_params &params, float (&s)[BM / 2],
+                                    Columns<END> &columns, u32 large, const Reach &reach,
+                                    int tile) {
+        // Mentioning a score keeps the vote, which waits for the flags, out from among the
+        // products.
         if (__builtin_expect(vote_any(large && s[0] != INF), 0)) {
             Columns<STRIPS> lse{columns.stats + Stats::LSE};
             lse.start(0);

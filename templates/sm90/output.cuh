@@ -23,7 +23,6 @@ template <u32 AT, int BOXES> struct Output {
         if constexpr (BOXES == 0) {
             store_rows(view, slice, row, x, factor);
         } else {
-            const Coordinates<16> at(slice, row);
             int unsent = 0;
             UNROLL for (int box = 0; box < boxes_of(2 * N); box++) {
                 if (next == 0) drain();
@@ -31,9 +30,12 @@ template <u32 AT, int BOXES> struct Output {
                     Words4 pairs = {};
                     UNROLL for (int c = 0; c < 4; c++) {
                         const int i = 8 * k + 2 * c;
-                        if (i < N) pairs.word[c] = pack_pair(x[i] * factor[c % 2], x[i + 1] * factor[c % 2]);
+                        if (i < N)
+                            pairs.word[c] =
+                                pack_pair(x[i] * factor[c % 2], x[i + 1] * factor[c % 2]);
                     }
-                    if (8 * k < N) store_matrices(own_boxes(self)[next].matrix_row(0, k % 4), pairs);
+                    if (8 * k < N)
+                        store_matrices(own_boxes(self)[next].matrix_row(0, k % 4), pairs);
                 }
                 unsent++, next++;
                 if (next < BOXES && box + 1 < boxes_of(2 * N)) continue;
@@ -42,7 +44,8 @@ template <u32 AT, int BOXES> struct Output {
                 sync_warp();
                 if (lane_id() == 0 && slice.has(row)) {
                     UNROLL for (int i = 1; i <= unsent; i++) {
-                        tma_store(map, own_boxes(self)[next - i].address, 64 * (box + 1 - i), at.y, at.z, at.w);
+                        tma_store(map, own_boxes(self)[next - i].address,
+                                  locate<16>(slice, row, box + 1 - i).of);
                     }
                 }
                 unsent = 0, next %= BOXES;

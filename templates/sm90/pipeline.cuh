@@ -128,7 +128,10 @@ template <u32 AT> struct WorkQueue {
     }
 
     DEVICE static void ask_for_more() { mbarrier_arrive(shared_base() + WANTED); }
-    DEVICE void wait_until_asked() const { mbarrier_wait(shared_base() + WANTED, ~ring.count & 1); }
+    DEVICE void wait_until_asked() const {
+        mbarrier_wait(shared_base() + WANTED, ~ring.count & 1);
+        sync_warp(); // or a late lane could miss the phase
+    }
 };
 
 // The scheduler warp. A tile that no streamed tile passes is cleared here and goes no further.
@@ -136,7 +139,11 @@ template <class Sweep> DEVICE void schedule_tiles(const fg_params &params) {
     Schedule<Sweep> schedule{params};
     typename Sweep::Queue queue;
     for (Position at; schedule.next(at);) {
-        Work work = {at.batch, at.head, 0, 0, span_of(params.queries, at.batch),
+        Work work = {at.batch,
+                     at.head,
+                     0,
+                     0,
+                     span_of(params.queries, at.batch),
                      span_of(params.keys, at.batch)};
         Sweep::place(params, at, work);
         if (work.steps == 0) {
@@ -229,7 +236,8 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
 
         template <int N> DEVICE void hide(float (&x)[N], int tile, float value) const {
             if (tile < open_tiles) return;
-            hide_from(x, mask.key_end(own_row(0)) - tile * KEYS, mask.key_end(own_row(1)) - tile * KEYS, value);
+            hide_from(x, mask.key_end(own_row(0)) - tile * KEYS,
+                      mask.key_end(own_row(1)) - tile * KEYS, value);
         }
     };
 };

@@ -23,21 +23,24 @@ template <int ROWS, bool DOWN> struct Operand {
     }
 };
 
-// TMA's last three coordinates for ROWS rows of a slice.
+// TMA's coordinates for a box of ROWS rows of a slice. A dense tensor's map has the axes (column,
+// row, head, batch, 1).
 //
-// A packed tensor's map has the axes (column, row in box, head, end of box), the second and
-// fourth both with the row stride. Sliding a box along the second axis makes the rows after the
-// sequence fall outside the map, so that a neighbour's values are never read.
-template <int ROWS> struct Coordinates {
-    int y, z, w;
-
-    DEVICE Coordinates(Slice slice, int row) : y(row), z(slice.head), w(slice.batch) {
-        if (!PACKED) return;
-        const int present = slice.has(row) ? min(slice.span.length - row, ROWS) : 0;
-        y = ROWS - present;
-        w = present ? slice.span.start + row + present : 0;
-    }
+// A packed one's must hide the rows after a sequence, since a neighbour's NaN would spread even
+// with zero weight. Its second axis has FG_PACKED_ROWS rows, and the box slides along it until the
+// sequence ends where the axis does. The fourth axis adds that end's row, and the fifth, by
+// overflowing 64 bits, takes FG_PACKED_ROWS rows off again. Starting the map that much earlier
+// instead would fault: TMA touches the base address for elements that are out of bounds.
+struct Coordinates {
+    int of[5];
 };
+
+template <int ROWS> DEVICE Coordinates locate(Slice slice, int row, int box) {
+    if (!PACKED) return {{64 * box, row, slice.head, slice.batch, 0}};
+    const int present = slice.has(row) ? min(slice.span.length - row, ROWS) : 0;
+    const int end = present ? slice.span.start + row + present : 0;
+    return {{64 * box, FG_PACKED_ROWS - present, slice.head, end, FG_PACKED_ROWS}};
+}
 
 template <int ROWS, int WIDTH> struct Tile {
     static constexpr u32 BOX_BYTES = ROWS * BOX_ROW_BYTES, BYTES = boxes_of(WIDTH) * BOX_BYTES;
@@ -65,16 +68,14 @@ template <int ROWS, int WIDTH> struct Tile {
 
     // The caller has told `barrier` to expect BYTES.
     DEVICE void load(const fg_tensor_map &map, u32 barrier, Slice slice, int row) const {
-        const Coordinates<ROWS> at(slice, row);
         UNROLL for (int box = 0; box < boxes_of(WIDTH); box++) {
-            tma_load(address + box * BOX_BYTES, map, barrier, 64 * box, at.y, at.z, at.w);
+            tma_load(address + box * BOX_BYTES, map, barrier, locate<ROWS>(slice, row, box).of);
         }
     }
 
     DEVICE static void prefetch(const fg_tensor_map &map, Slice slice, int row) {
-        const Coordinates<ROWS> at(slice, row);
         UNROLL for (int box = 0; box < boxes_of(WIDTH); box++) {
-            tma_prefetch(map, 64 * box, at.y, at.z, at.w);
+            tma_prefetch(map, locate<ROWS>(slice, row, box).of);
         }
     }
 };

@@ -6,13 +6,16 @@
 namespace twin {
 
 void named_barrier(int id, int threads, bool wait) {
-    if (id < 0 || id >= 16 || threads % LANES) fault("uses named barrier %d for %d threads", id, threads);
+    if (id < 0 || id >= 16 || threads % LANES)
+        fault("uses named barrier %d for %d threads", id, threads);
     exchange("named barrier", {});
     NamedBarrier &barrier = self().block->named[id];
     if (barrier.arrived > 0 && barrier.expected != threads) {
-        fault("counts %d threads at named barrier %d, and others %d", threads, id, barrier.expected);
+        fault("counts %d threads at named barrier %d, and others %d", threads, id,
+              barrier.expected);
     }
     barrier.expected = threads;
+    barrier.offered.learn(self().complete);
     // The hardware counts whole warps, so one lane arrives for all.
     if (self().lane() == 0) {
         barrier.arrived += LANES;
@@ -21,11 +24,14 @@ void named_barrier(int id, int threads, bool wait) {
             wake(barrier.waiters);
         } else if (wait) {
             sleep_on(barrier.waiters, [&] {
-                return text("named barrier %d, which %d of %d threads have reached", id, barrier.arrived, threads);
+                return text("named barrier %d, which %d of %d threads have reached", id,
+                            barrier.arrived, threads);
             });
         }
     }
-    if (wait) exchange("named barrier", {});
+    if (!wait) return;
+    exchange("named barrier", {});
+    self().complete.learn(barrier.offered);
 }
 
 void sync_block() { named_barrier(0, self().block->threads, true); }
@@ -55,9 +61,11 @@ void complete_phase(Mbarrier &barrier) {
     for (const Copy &copy : barrier.copies) {
         Block &block = *self().block;
         memcpy(&block.shared[copy.address], copy.bytes.data(), copy.bytes.size());
-        for (u32 i = 0; i < copy.bytes.size() / CHUNK; i++) block.chunks[copy.address / CHUNK + i].arriving = false;
+        for (u32 i = 0; i < copy.bytes.size() / CHUNK; i++)
+            block.chunks[copy.address / CHUNK + i].arriving = false;
     }
     barrier.copies.clear();
+    barrier.published = barrier.offered;
     barrier.missing = barrier.expected;
     barrier.parity ^= 1;
 }
@@ -74,9 +82,11 @@ void wake_if_due(Mbarrier &barrier) {
 void mbarrier_arrive(u32 barrier, u32 bytes) {
     Mbarrier &at = mbarrier_at(barrier);
     if (at.missing == 0) {
-        fault("arrives at the mbarrier at %u, whose last load nobody has waited for", barrier - SHARED_BASE);
+        fault("arrives at the mbarrier at %u, whose last load nobody has waited for",
+              barrier - SHARED_BASE);
     }
     at.missing--;
+    at.offered.learn(self().complete);
     at.bytes_due += bytes;
     wake_if_due(at);
     yield();
@@ -86,12 +96,17 @@ void mbarrier_wait(u32 barrier, u32 parity) {
     yield();
     Mbarrier &at = mbarrier_at(barrier);
     while (at.parity == parity) {
-        if (is_due(at)) return complete_phase(at);
+        if (is_due(at)) {
+            complete_phase(at);
+            break;
+        }
         sleep_on(at.waiters, [&] {
-            return text("phase %u of the mbarrier at %u, which lacks %d of %d arrivals and %ld bytes",
-                        parity, barrier - SHARED_BASE, at.missing, at.expected, at.bytes_due);
+            return text(
+                "phase %u of the mbarrier at %u, which lacks %d of %d arrivals and %ld bytes",
+                parity, barrier - SHARED_BASE, at.missing, at.expected, at.bytes_due);
         });
     }
+    self().complete.learn(at.published);
 }
 
 void set_registers(int count, bool grow) {
@@ -103,7 +118,8 @@ void set_registers(int count, bool grow) {
             fault("changes from %d to %d registers", self().warp().registers, count);
         }
         while (more > block.spare_registers) {
-            sleep_on(block.register_waiters, [count] { return text("%d registers to be free", count); });
+            sleep_on(block.register_waiters,
+                     [count] { return text("%d registers to be free", count); });
         }
         block.spare_registers -= more;
         self().warp().registers = count;

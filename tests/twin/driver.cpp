@@ -131,7 +131,8 @@ CUresult cuDeviceGetName(char *name, int room, CUdevice) {
 }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, device == TWIN_OLD_DEVICE ? 8 : 9);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+        return give(value, device == TWIN_OLD_DEVICE ? 8 : 9);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, twin::PROCESSORS);
     // Small, so that small problems already need several groups of heads.
@@ -139,8 +140,12 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     default: return CUDA_ERROR_INVALID_VALUE;
     }
 }
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return give(context, &primaries[device]); }
-CUresult cuCtxGetCurrent(CUcontext *context) { return give(context, contexts.empty() ? nullptr : contexts.back()); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    return give(context, &primaries[device]);
+}
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    return give(context, contexts.empty() ? nullptr : contexts.back());
+}
 CUresult cuCtxGetDevice(CUdevice *device) {
     return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(device, contexts.back()->device);
 }
@@ -162,7 +167,8 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
                            CUlibraryOption *, void **, unsigned) {
     if (const CUresult refused = check_not_capturing()) return refused;
     const auto *header = static_cast<const Elf64_Ehdr *>(image);
-    const auto size = static_cast<ssize_t>(header->e_shoff + size_t{header->e_shnum} * header->e_shentsize);
+    const auto size =
+        static_cast<ssize_t>(header->e_shoff + size_t{header->e_shnum} * header->e_shentsize);
     const int file = memfd_create("kernel", MFD_CLOEXEC);
     void *code = write(file, image, size) == size
                      ? dlopen(twin::text("/proc/self/fd/%d", file).c_str(), RTLD_NOW | RTLD_LOCAL)
@@ -185,9 +191,11 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
     return CUDA_SUCCESS;
 }
 CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
-    return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(function, reinterpret_cast<CUfunction>(kernel));
+    return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT
+                            : give(function, reinterpret_cast<CUfunction>(kernel));
 }
-CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
+                              CUdevice device) {
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > MOST_SHARED) {
         return CUDA_ERROR_INVALID_VALUE;
     }
@@ -195,8 +203,8 @@ CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkerne
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
-                        unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
-                        CUstream stream, void **arguments, void **) {
+                        unsigned threads, unsigned threads_y, unsigned threads_z,
+                        unsigned shared_bytes, CUstream stream, void **arguments, void **) {
     if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
     const auto *kernel = reinterpret_cast<CUkernel>(function);
     if (blocks < 1 || blocks > INT32_MAX || threads % twin::LANES || threads > 1024 ||
@@ -209,7 +217,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y,
         const std::lock_guard alone(gpu);
         const twin::u64 seed = setting("TWIN_SEED", 1) * 1000003 + launches++;
         return guarded([&] {
-            twin::run_grid(kernel->entry, *params, blocks, static_cast<int>(threads), shared_bytes, seed);
+            twin::run_grid(kernel->entry, *params, blocks, static_cast<int>(threads), shared_bytes,
+                           seed);
         });
     });
 }
@@ -222,7 +231,9 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     *address = twin::allocate_global(bytes);
     return *address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
-CUresult cuMemFree(CUdeviceptr address) { return twin::free_global(address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+CUresult cuMemFree(CUdeviceptr address) {
+    return twin::free_global(address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
     if (const CUresult refused = check_not_capturing()) return refused;
     return guarded([&] { memcpy(twin::global_at(to, bytes, 1), from, bytes); });
@@ -233,27 +244,34 @@ CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
 }
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream stream) {
     return enqueue(stream, [=] {
-        return guarded([&] { std::fill_n(reinterpret_cast<unsigned *>(twin::global_at(to, 4 * count, 4)), count, word); });
+        return guarded([&] {
+            std::fill_n(reinterpret_cast<unsigned *>(twin::global_at(to, 4 * count, 4)), count,
+                        word);
+        });
     });
 }
 
 // Refuses what the real driver does, and whatever the twins do not model.
-CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, cuuint32_t rank, void *address,
-                                const cuuint64_t *extents, const cuuint64_t *strides, const cuuint32_t *box,
-                                const cuuint32_t *steps, CUtensorMapInterleave interleave,
-                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, cuuint32_t rank,
+                                void *address, const cuuint64_t *extents, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
     if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
-    twin::TensorMap map{twin::TensorMap::MAGIC, 16U << swizzle, reinterpret_cast<twin::u64>(address), {}, {2}, {}};
-    bool valid = reinterpret_cast<uintptr_t>(opaque) % 64 == 0 && type == CU_TENSOR_MAP_DATA_TYPE_UINT16 &&
-                 rank == 4 && map.address % 16 == 0 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
+    twin::TensorMap map{
+        twin::TensorMap::MAGIC, 16U << swizzle, reinterpret_cast<twin::u64>(address), {}, {2}, {}};
+    bool valid = reinterpret_cast<uintptr_t>(opaque) % 64 == 0 &&
+                 type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == twin::TensorMap::RANK &&
+                 map.address % 16 == 0 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
                  swizzle >= CU_TENSOR_MAP_SWIZZLE_32B && swizzle <= CU_TENSOR_MAP_SWIZZLE_128B &&
                  fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE && 2 * box[0] <= map.span;
     for (cuuint32_t axis = 0; valid && axis < rank; axis++) {
         map.extents[axis] = extents[axis];
         map.box[axis] = box[axis];
         if (axis > 0) map.strides[axis] = strides[axis - 1];
-        valid = extents[axis] >= 1 && extents[axis] <= 1ULL << 32 && box[axis] >= 1 && box[axis] <= 256 &&
-                steps[axis] == 1 && (axis == 0 || (map.strides[axis] % 16 == 0 && map.strides[axis] < 1ULL << 40));
+        valid = extents[axis] >= 1 && extents[axis] <= 1ULL << 32 && box[axis] >= 1 &&
+                box[axis] <= 256 && steps[axis] == 1 &&
+                (axis == 0 || (map.strides[axis] % 16 == 0 && map.strides[axis] < 1ULL << 40));
     }
     if (!valid) return CUDA_ERROR_INVALID_VALUE;
     static_assert(sizeof map <= sizeof *opaque);
@@ -264,17 +282,21 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
 // ---- Streams, events and graphs ----
 
 CUresult cuStreamCreate(CUstream *stream, unsigned) {
-    return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(stream, new CUstream_st{contexts.back(), {}, false});
+    return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT
+                            : give(stream, new CUstream_st{contexts.back(), {}, false});
 }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
-CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { return give(context, stream->context); }
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    return give(context, stream->context);
+}
 CUresult cuStreamSynchronize(CUstream) { return check_not_capturing(); }
 
 CUresult cuEventCreate(CUevent *event, unsigned) { return give(event, new CUevent_st); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream) { return give(&event->time, Clock::now()); }
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
-    return give(milliseconds, std::chrono::duration<float, std::milli>(end->time - start->time).count());
+    return give(milliseconds,
+                std::chrono::duration<float, std::milli>(end->time - start->time).count());
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {

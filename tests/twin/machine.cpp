@@ -23,7 +23,8 @@ std::string format_text(const char *format, va_list arguments) {
 class Wave {
   public:
     explicit Wave(u64 seed) : random(seed) {}
-    void add_block(Kernel kernel, const fg_params &params, Indices indices, int count, u32 shared_bytes);
+    void add_block(Kernel kernel, const fg_params &params, Indices indices, int count,
+                   u32 shared_bytes);
     void run();
 
     Thread *current = nullptr;
@@ -31,6 +32,7 @@ class Wave {
 
   private:
     Thread *choose();
+    std::string wait_of(size_t i) const;
     std::string describe_deadlock() const;
     void check_nothing_pending() const;
 
@@ -69,7 +71,9 @@ void Wave::add_block(Kernel kernel, const fg_params &params, Indices indices, in
                                     fault("exits before it has waited for a wgmma or a bulk store");
                                 }
                             } catch (const Fault &f) {
-                                failure = text("block %u, thread %d ", thread.indices.block.x, thread.id()) + f.what();
+                                failure = text("block %u, thread %d ", thread.indices.block.x,
+                                               thread.id()) +
+                                          f.what();
                             }
                             return std::move(thread.scheduler);
                         }};
@@ -89,14 +93,25 @@ Thread *Wave::choose() {
     }
 }
 
+// A lane that only waits for the rest of its warp is stuck on whatever they are.
+std::string Wave::wait_of(size_t i) const {
+    auto waits_for_warp = [&](size_t j) {
+        const Waiters &lanes = threads[j].warp().waiters;
+        return std::find(lanes.begin(), lanes.end(), &threads[j]) != lanes.end();
+    };
+    for (size_t j = i / LANES * LANES; waits_for_warp(i) && j / LANES == i / LANES; j++) {
+        if (threads[j].fiber && !waits_for_warp(j)) i = j;
+    }
+    return threads[i].fiber ? (*threads[i].waiting_for)() : "";
+}
+
 std::string Wave::describe_deadlock() const {
     std::string report;
     for (size_t first = 0, end; first < threads.size(); first = end) {
         const Thread &thread = threads[first];
-        auto wait_of = [](const Thread &t) { return t.fiber ? (*t.waiting_for)() : ""; };
-        const std::string what = wait_of(thread);
+        const std::string what = wait_of(first);
         for (end = first + 1; end < threads.size(); end++) {
-            if (threads[end].block != thread.block || wait_of(threads[end]) != what) break;
+            if (threads[end].block != thread.block || wait_of(end) != what) break;
         }
         if (what.empty()) continue;
         report += text("\n  block %u, threads %d-%d: %s", thread.indices.block.x, thread.id(),
@@ -173,7 +188,8 @@ void wake(Waiters &waiters) {
     waiters.clear();
 }
 
-void run_grid(Kernel kernel, const fg_params &params, u32 blocks, int threads, u32 shared_bytes, u64 seed) {
+void run_grid(Kernel kernel, const fg_params &params, u32 blocks, int threads, u32 shared_bytes,
+              u64 seed) {
     std::mt19937_64 random(seed);
     std::vector<u32> order(blocks);
     std::iota(order.begin(), order.end(), 0);

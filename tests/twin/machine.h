@@ -2,6 +2,7 @@
 #ifndef TWIN_MACHINE_H
 #define TWIN_MACHINE_H
 
+#include <algorithm>
 #include <array>
 #include <boost/context/fiber.hpp>
 #include <cstdint>
@@ -32,6 +33,21 @@ std::string text(const char *format, ...) __attribute__((format(printf, 1, 2)));
 struct Thread;
 using Waiters = std::vector<Thread *>;
 
+// For each warpgroup, a count of its products. Barriers carry these from thread to thread, so that
+// a buffer that is released too early fails in every order of threads, not just in an unlucky one.
+struct Progress {
+    std::array<u64, 8> products{};
+
+    void learn(const Progress &other) {
+        for (size_t i = 0; i < products.size(); i++)
+            products[i] = std::max(products[i], other.products[i]);
+    }
+    bool covers(const Progress &other) const {
+        return std::equal(products.begin(), products.end(), other.products.begin(),
+                          std::greater_equal<>());
+    }
+};
+
 // A load that has been issued. It lands when someone waits for it.
 struct Copy {
     u32 address;
@@ -43,11 +59,13 @@ struct Mbarrier {
     long bytes_due = 0;            // announced, less issued
     u32 parity = 0;                // of the phase under way
     std::vector<Copy> copies;
+    Progress offered, published; // by all arrivals, and by those of completed phases
     Waiters waiters;
 };
 
 struct NamedBarrier {
     int expected = 0, arrived = 0;
+    Progress offered;
     Waiters waiters;
 };
 
@@ -65,7 +83,6 @@ struct Warp {
 struct PendingProduct {
     Product shape;
     std::vector<float> a, d; // 64 rows each
-    std::vector<u32> chunks; // of shared memory that it reads
     int issued = 0;
     bool computed = false;
 };
@@ -76,7 +93,8 @@ struct Warpgroup {
 };
 
 struct ChunkState {
-    int readers = 0;       // pending products and stores
+    Progress read_by;      // these products must be complete before it is written
+    int readers = 0;       // pending bulk stores
     bool arriving = false; // a load is on its way
     int unfenced = 0;      // ordinary stores that no fence_async has followed
 };
@@ -104,13 +122,15 @@ struct Thread {
 
     struct Share {
         std::shared_ptr<PendingProduct> product;
+        u64 number;
         float *d;
         const u32 *a;
         std::vector<u32> a_at_issue;
     };
     std::vector<Share> uncommitted;
     std::deque<std::vector<Share>> committed;
-    u64 products = 0;
+    u64 products = 0;  // that it has issued
+    Progress complete; // as far as it can know
     bool fenced = false;
 
     int id() const { return static_cast<int>(indices.thread.x); }
@@ -130,7 +150,8 @@ void wake(Waiters &waiters);
 using Kernel = void (*)(fg_params);
 
 // Runs a grid to its end, or throws a Fault.
-void run_grid(Kernel kernel, const fg_params &params, u32 blocks, int threads, u32 shared_bytes, u64 seed);
+void run_grid(Kernel kernel, const fg_params &params, u32 blocks, int threads, u32 shared_bytes,
+              u64 seed);
 
 // Across the primitives' files:
 
@@ -141,8 +162,8 @@ const std::array<Warp::Words, LANES> &exchange(const char *operation, const Warp
 unsigned char *shared_at(u32 address, u32 bytes, u32 alignment);
 unsigned char *global_at(u64 address, u64 bytes, u32 alignment);
 
-// Marks a chunk as being read by wgmma or TMA, until `readers` is counted down again.
-void begin_async_read(u32 chunk, const char *who);
+// Checks that wgmma or TMA may read a chunk, which the caller then marks as being read.
+ChunkState &begin_async_read(u32 chunk, const char *who);
 
 // Issues a load, which completes `barrier` by its size.
 void begin_copy(Copy copy, u32 barrier);
@@ -151,7 +172,9 @@ Mbarrier &mbarrier_at(u32 address);
 void wake_if_due(Mbarrier &barrier);
 
 // Where the byte at `address` lies under a swizzle of `span` bytes.
-inline u32 swizzled(u32 address, u32 span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
+inline u32 swizzled(u32 address, u32 span) {
+    return address ^ (address >> 7 & (span / 16 - 1)) << 4;
+}
 
 // Device memory. Its addresses are no host pointers, so a kernel's plain access crashes.
 u64 allocate_global(u64 bytes);
@@ -159,10 +182,10 @@ bool free_global(u64 address);
 
 // What cuTensorMapEncodeTiled stores.
 struct TensorMap {
-    static constexpr u32 MAGIC = 0x70614d54;
+    static constexpr u32 MAGIC = 0x70614d54, RANK = 5;
     u32 magic, span;
-    u64 address, extents[4], strides[4];
-    u32 box[4];
+    u64 address, extents[RANK], strides[RANK];
+    u32 box[RANK];
 };
 
 } // namespace twin

@@ -20,8 +20,13 @@ std::mutex lock;
 std::map<u64, Allocation> allocations;
 u64 next_address = FIRST_ADDRESS;
 
+bool is_being_read(const ChunkState &state) {
+    return state.readers || !self().complete.covers(state.read_by);
+}
+
 template <class Visit> void for_each_chunk(u32 address, u32 bytes, Visit visit) {
-    for (u32 i = address / CHUNK; i <= (address + bytes - 1) / CHUNK; i++) visit(i, self().block->chunks[i]);
+    for (u32 i = address / CHUNK; i <= (address + bytes - 1) / CHUNK; i++)
+        visit(i, self().block->chunks[i]);
 }
 
 } // namespace
@@ -71,15 +76,17 @@ unsigned char *shared_at(u32 address, u32 bytes, u32 alignment) {
 void load_shared(u32 address, void *to, u32 bytes) {
     memcpy(to, shared_at(address, bytes, bytes), bytes);
     for_each_chunk(address, bytes, [&](u32, const ChunkState &state) {
-        if (state.arriving) fault("reads shared memory at %u before its load is waited for", address - SHARED_BASE);
+        if (state.arriving)
+            fault("reads shared memory at %u before its load is waited for", address - SHARED_BASE);
     });
 }
 
 void store_shared(u32 address, const void *from, u32 bytes) {
     memcpy(shared_at(address, bytes, bytes), from, bytes);
     for_each_chunk(address, bytes, [&](u32 i, ChunkState &state) {
-        if (state.arriving || state.readers) {
-            fault("writes shared memory at %u while TMA or wgmma is using it", address - SHARED_BASE);
+        if (state.arriving || is_being_read(state)) {
+            fault("writes shared memory at %u while TMA or wgmma is using it",
+                  address - SHARED_BASE);
         }
         state.unfenced++;
         self().unfenced_chunks.push_back(i);
@@ -91,24 +98,24 @@ void fence_async() {
     self().unfenced_chunks.clear();
 }
 
-void begin_async_read(u32 chunk, const char *who) {
+ChunkState &begin_async_read(u32 chunk, const char *who) {
     ChunkState &state = self().block->chunks[chunk];
     if (state.arriving || state.unfenced) {
         fault("has %s read shared memory at %u before %s", who, chunk * CHUNK - SHARED_BASE,
               state.arriving ? "its load is waited for" : "a fence_async follows its store");
     }
-    state.readers++;
+    return state;
 }
 
 void begin_copy(Copy copy, u32 barrier) {
     const u32 bytes = copy.bytes.size();
     memset(shared_at(copy.address, bytes, CHUNK), POISON, bytes);
     for_each_chunk(copy.address, bytes, [](u32 i, ChunkState &state) {
-        if (state.arriving || state.readers || state.unfenced) {
+        if (state.arriving || is_being_read(state) || state.unfenced) {
             fault("loads into shared memory at %u while %s", i * CHUNK - SHARED_BASE,
-                  state.readers    ? "a wgmma or a bulk store still reads it"
-                  : state.arriving ? "another load is on its way there"
-                                   : "a store there awaits its fence_async");
+                  is_being_read(state) ? "a wgmma or a bulk store may still read it"
+                  : state.arriving     ? "another load is on its way there"
+                                       : "a store there awaits its fence_async");
         }
         state.arriving = true;
     });
@@ -119,7 +126,9 @@ void begin_copy(Copy copy, u32 barrier) {
     yield();
 }
 
-void load_global(u64 address, void *to, u32 bytes) { memcpy(to, global_at(address, bytes, bytes), bytes); }
+void load_global(u64 address, void *to, u32 bytes) {
+    memcpy(to, global_at(address, bytes, bytes), bytes);
+}
 
 void store_global(u64 address, const void *from, u32 bytes) {
     memcpy(global_at(address, bytes, bytes), from, bytes);

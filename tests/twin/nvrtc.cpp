@@ -5,12 +5,12 @@
 #include <cstdlib>
 #include <cstring>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <filesystem>
 #include <fstream>
 #include <spawn.h>
 #include <sstream>
 #include <sys/wait.h>
-#include <fcntl.h>
 #include <unistd.h>
 #include <vector>
 
@@ -64,10 +64,12 @@ bool run(const std::vector<std::string> &words, const std::string &log) {
     argv.push_back(nullptr);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRWXU);
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT,
+                                     S_IRWXU);
     pid_t child;
     int status = 1;
-    if (posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ) == 0) waitpid(child, &status, 0);
+    if (posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ) == 0)
+        waitpid(child, &status, 0);
     posix_spawn_file_actions_destroy(&actions);
     return status == 0;
 }
@@ -117,9 +119,10 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char *const *) 
     std::ofstream(folder + "/kernel.cpp") << with_twins(program->source);
     // Signed overflow traps: a GPU would wrap, or not, as its compiler pleases.
     const bool compiled =
-        run({"c++", "-std=c++17", "-Og", "-ffp-contract=off", "-fsanitize=signed-integer-overflow,bounds",
-             "-fsanitize-undefined-trap-on-error", "-fvisibility=hidden", "-fPIC", "-shared", "-s", "-w",
-             "-o", folder + "/kernel.so", folder + "/kernel.cpp", twin.dli_fname},
+        run({"c++", "-std=c++17", "-Og", "-ffp-contract=off",
+             "-fsanitize=signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error",
+             "-fvisibility=hidden", "-fPIC", "-shared", "-s", "-w", "-o", folder + "/kernel.so",
+             folder + "/kernel.cpp", twin.dli_fname},
             folder + "/log");
     program->log = read_file(folder + "/log");
     program->image = read_file(folder + "/kernel.so");
@@ -127,9 +130,15 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char *const *) 
     return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
 }
 
-nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) { return give_size(program->log, size); }
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *to) { return give_bytes(program->log, to); }
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t *size) { return give_size(program->image, size); }
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) {
+    return give_size(program->log, size);
+}
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *to) {
+    return give_bytes(program->log, to);
+}
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t *size) {
+    return give_size(program->image, size);
+}
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char *to) { return give_bytes(program->image, to); }
 nvrtcResult nvrtcGetPTXSize(nvrtcProgram, size_t *) { return NVRTC_ERROR_INVALID_PROGRAM; }
 nvrtcResult nvrtcGetPTX(nvrtcProgram, char *) { return NVRTC_ERROR_INVALID_PROGRAM; }

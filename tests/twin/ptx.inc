@@ -78,15 +78,13 @@ template <int N> DEVICE void grow_registers() { twin::set_registers(N, true); }
 using twin::bulk_add;
 using twin::bulk_load;
 using twin::bulk_wait_read;
-DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, int x, int y, int z, int w) {
-    const int coordinates[] = {x, y, z, w};
-    twin::tma_load(to, &map, barrier, coordinates);
+DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, const int (&at)[5]) {
+    twin::tma_load(to, &map, barrier, at);
 }
-DEVICE void tma_store(const fg_tensor_map &map, u32 from, int x, int y, int z, int w) {
-    const int coordinates[] = {x, y, z, w};
-    twin::tma_store(&map, from, coordinates);
+DEVICE void tma_store(const fg_tensor_map &map, u32 from, const int (&at)[5]) {
+    twin::tma_store(&map, from, at);
 }
-DEVICE void tma_prefetch(const fg_tensor_map &map, int, int, int, int) { twin::tma_prefetch(&map); }
+DEVICE void tma_prefetch(const fg_tensor_map &map, const int (&)[5]) { twin::tma_prefetch(&map); }
 
 // wgmma.cuh
 using twin::wgmma_commit;
@@ -96,7 +94,8 @@ template <class T, int N> DEVICE void pin(T (&)[N]) {}
 
 template <class Operand> DEVICE twin::Descriptors descriptors_of(Operand x, int steps) {
     twin::Descriptors all = {{}, Operand::TRANSPOSED != 0};
-    for (int k = 0; k < steps; k++) all.of_step[k] = (u64)Operand::HIGH << 32 | (x.low + Operand::step(k));
+    for (int k = 0; k < steps; k++)
+        all.of_step[k] = (u64)Operand::HIGH << 32 | (x.low + Operand::step(k));
     return all;
 }
 template <int K, int N, class A, class B> DEVICE void wgmma(Depth<K>, float (&d)[N], A a, B b) {

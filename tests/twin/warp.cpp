@@ -14,7 +14,8 @@ const std::array<Warp::Words, LANES> &exchange(const char *operation, const Warp
     offers[self().lane()] = offer;
     warp.operation = operation;
     if (++warp.arrived < LANES) {
-        sleep_on(warp.waiters, [operation] { return text("a %s that other lanes have not reached", operation); });
+        sleep_on(warp.waiters,
+                 [operation] { return text("a %s that other lanes have not reached", operation); });
     } else {
         warp.arrived = 0;
         warp.exchanges++;
@@ -50,11 +51,13 @@ std::array<u32, 4> matrix_words(const char *operation, u32 row_address) {
 } // namespace
 
 void load_matrices(u32 row_address, u32 *words) {
-    for (const u32 address : matrix_words("ldmatrix", row_address)) load_shared(address, words++, 4);
+    for (const u32 address : matrix_words("ldmatrix", row_address))
+        load_shared(address, words++, 4);
 }
 
 void store_matrices(u32 row_address, const u32 *words) {
-    for (const u32 address : matrix_words("stmatrix", row_address)) store_shared(address, words++, 4);
+    for (const u32 address : matrix_words("stmatrix", row_address))
+        store_shared(address, words++, 4);
 }
 
 void mma_sync(bool bf16, float *d, const u32 *a, const u32 *b) {

@@ -13,11 +13,13 @@ constexpr int M = 64, STEP = 16, PER_CHUNK = 8;
 
 // Calls visit(address, index, stride) for each chunk of an operand that has `width` rows of A or
 // columns of B. Its elements are index, index + stride, ... of a [k][width] array.
-template <class Visit> void for_each_chunk(const Descriptors &operand, int steps, int width, Visit visit) {
+template <class Visit>
+void for_each_chunk(const Descriptors &operand, int steps, int width, Visit visit) {
     for (int step = 0; step < steps; step++) {
         const u64 descriptor = operand.of_step[step];
         auto field = [&](int bit) { return static_cast<u32>(descriptor >> bit & 0x3fff) << 4; };
-        const u32 start = field(0), leading = field(16), stride = field(32), mode = descriptor >> 62;
+        const u32 start = field(0), leading = field(16), stride = field(32),
+                  mode = descriptor >> 62;
         if (mode == 0 || (descriptor & 0x3fffc000c000c000)) {
             fault("passes the descriptor %#llx, which has no swizzle or stray bits", descriptor);
         }
@@ -25,9 +27,9 @@ template <class Visit> void for_each_chunk(const Descriptors &operand, int steps
         const u32 x_step = operand.transposed ? PER_CHUNK : 1, k_step = PER_CHUNK / x_step;
         for (u32 k = 0; k < STEP; k += k_step) {
             for (u32 x = 0; x < static_cast<u32>(width); x += x_step) {
-                const u32 offset = operand.transposed
-                                       ? x / per_span * leading + x % per_span * 2 + k / 8 * stride + k % 8 * span
-                                       : x / 8 * stride + x % 8 * span + 2 * k;
+                const u32 offset = operand.transposed ? x / per_span * leading + x % per_span * 2 +
+                                                            k / 8 * stride + k % 8 * span
+                                                      : x / 8 * stride + x % 8 * span + 2 * k;
                 visit(swizzled(start + offset, span), (step * STEP + k) * width + x,
                       operand.transposed ? 1 : width);
             }
@@ -35,11 +37,13 @@ template <class Visit> void for_each_chunk(const Descriptors &operand, int steps
     }
 }
 
-void read_operand(const Product &shape, const Descriptors &operand, int width, std::vector<float> &to) {
+void read_operand(const Product &shape, const Descriptors &operand, int width,
+                  std::vector<float> &to) {
     for_each_chunk(operand, shape.steps, width, [&](u32 address, u32 index, u32 stride) {
         uint16_t elements[PER_CHUNK];
         memcpy(elements, shared_at(address, CHUNK, CHUNK), CHUNK);
-        for (u32 i = 0; i < PER_CHUNK; i++) to[index + i * stride] = decode(shape.bf16, elements[i]);
+        for (u32 i = 0; i < PER_CHUNK; i++)
+            to[index + i * stride] = decode(shape.bf16, elements[i]);
     });
 }
 
@@ -56,13 +60,14 @@ void compute(PendingProduct &product) {
             std::fill_n(sums, n, 0);
             for (size_t k = first; k < first + STEP; k++) {
                 const double left = product.a[k * M + row];
-                for (size_t column = 0; column < n; column++) sums[column] += left * b[k * n + column];
+                for (size_t column = 0; column < n; column++)
+                    sums[column] += left * b[k * n + column];
             }
             float *d = &product.d[row * n];
-            for (size_t column = 0; column < n; column++) d[column] = static_cast<float>(d[column] + sums[column]);
+            for (size_t column = 0; column < n; column++)
+                d[column] = static_cast<float>(d[column] + sums[column]);
         }
     }
-    for (const u32 chunk : product.chunks) self().block->chunks[chunk].readers--;
     product.computed = true;
 }
 
@@ -74,8 +79,8 @@ std::shared_ptr<PendingProduct> begin_product(const Product &shape) {
     product->d.resize(size_t{M} * shape.n);
     auto hold = [&](u32 address, u32, u32) {
         shared_at(address, CHUNK, CHUNK);
-        begin_async_read(address / CHUNK, "wgmma");
-        product->chunks.push_back(address / CHUNK);
+        begin_async_read(address / CHUNK, "wgmma").read_by.products[self().id() / GROUP_THREADS] =
+            self().products;
     };
     for_each_chunk(shape.b, shape.steps, shape.n, hold);
     if (!shape.a_registers) for_each_chunk(shape.a, shape.steps, M, hold);
@@ -107,6 +112,8 @@ void finish(const Thread::Share &share) {
         });
     }
     if (!product.computed) compute(product);
+    u64 &complete = self().complete.products[self().id() / GROUP_THREADS];
+    complete = std::max(complete, share.number + 1);
     if (!std::equal(share.a_at_issue.begin(), share.a_at_issue.end(), share.a)) {
         fault("changed the A registers of a pending wgmma");
     }
@@ -129,7 +136,7 @@ void wgmma_issue(const Product &product) {
     const u64 number = thread.products++;
     std::shared_ptr<PendingProduct> &slot = own_group().being_issued[number];
     if (!slot) slot = begin_product(product);
-    Thread::Share share{slot, product.d, product.a_registers, {}};
+    Thread::Share share{slot, number, product.d, product.a_registers, {}};
     PendingProduct &whole = *share.product;
     if (!same_product(whole.shape, product)) fault("issues another wgmma than its warpgroup does");
 

@@ -1,0 +1,4 @@
+std = "lua54"
+max_line_length = 100
+read_globals = { "read_source" }
+files["gen/lua/boot.lua"] = { globals = { "require", "dofile", "loadfile", "print" } }
