@@ -6,6 +6,12 @@
 
 #include "autotune/numbers.h"
 
+#ifdef __x86_64__
+#define WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE
+#endif
+
 enum { MOST_THREADS = 32 };
 
 typedef struct job {
@@ -27,61 +33,73 @@ static double store(const job *j, double x) {
     return j->unfused ? fg_round(j->trial->setup.problem.dtype, x) : x;
 }
 
-static size_t index_of(const job *j, fg_tensor_id id, const row *r, int64_t key) {
+// The rows of a tensor that go with the query: one for each key, or its own for all of them.
+typedef struct rows {
+    size_t first, pitch;
+    int64_t width;
+} rows;
+
+static rows rows_of(const job *j, const row *r, fg_tensor_id id) {
     const fg_trial_tensor *t = &j->trial->tensors[id];
-    const bool keys = FG_TENSOR_KINDS[id].of_keys;
-    const int64_t token = keys ? r->first_key + key : r->query;
-    return (size_t)((token * t->heads + (keys ? r->key_head : r->head)) * t->width);
+    const size_t token = (size_t)(t->heads * t->width);
+    if (!FG_TENSOR_KINDS[id].of_keys)
+        return (rows){(size_t)r->query * token + (size_t)(r->head * t->width), 0, t->width};
+    return (rows){(size_t)r->first_key * token + (size_t)(r->key_head * t->width), token, t->width};
 }
 
-// The dot product of the query's row of tensor `a` with a key's row of tensor `b`.
-static double dot(const job *j, const row *r, fg_tensor_id a, fg_tensor_id b, int64_t key) {
-    const float *x = j->trial->tensors[a].values + index_of(j, a, r, key);
-    const float *y = j->trial->tensors[b].values + index_of(j, b, r, key);
-    const int64_t width = j->trial->tensors[a].width;
-    double sum = 0;
+// For each key, the dot product of the rows of tensors `a` and `b`.
+WIDE static void dots(const job *j, const row *r, double *to, fg_tensor_id a, fg_tensor_id b) {
+    const rows in_a = rows_of(j, r, a), in_b = rows_of(j, r, b);
+    const float *x = j->trial->tensors[a].values + in_a.first,
+                *y = j->trial->tensors[b].values + in_b.first;
+    for (int64_t key = 0; key < r->keys; key++, x += in_a.pitch, y += in_b.pitch) {
+        double sum = 0;
 #pragma omp simd reduction(+ : sum)
-    for (int64_t c = 0; c < width; c++) sum += (double)x[c] * y[c];
-    return sum;
+        for (int64_t c = 0; c < in_a.width; c++) sum += (double)x[c] * y[c];
+        to[key] = sum;
+    }
 }
 
-// Adds a multiple of an input's row to a result's.
-static void add(const job *j, const row *r, fg_tensor_id to, double factor, fg_tensor_id from,
-                int64_t key) {
-    double *x = j->out[to] + index_of(j, to, r, key);
-    const float *y = j->trial->tensors[from].values + index_of(j, from, r, key);
-    const int64_t width = j->trial->tensors[to].width;
+// For each key, adds a multiple of an input's row to a result's.
+WIDE static void add(const job *j, const row *r, fg_tensor_id to, const double *factors,
+                     fg_tensor_id from) {
+    const rows in_to = rows_of(j, r, to), in_from = rows_of(j, r, from);
+    double *x = j->out[to] + in_to.first;
+    const float *y = j->trial->tensors[from].values + in_from.first;
+    for (int64_t key = 0; key < r->keys; key++, x += in_to.pitch, y += in_from.pitch) {
+        const double factor = factors[key];
 #pragma omp simd
-    for (int64_t c = 0; c < width; c++) x[c] += factor * y[c];
+        for (int64_t c = 0; c < in_to.width; c++) x[c] += factor * y[c];
+    }
 }
 
 static void forward_row(const job *j, const row *r, double *p) {
     double top = -INFINITY, sum = 0;
+    dots(j, r, p, FG_Q, FG_K);
     for (int64_t key = 0; key < r->keys; key++) {
-        p[key] = store(j, j->scale * dot(j, r, FG_Q, FG_K, key));
-        top = fmax(top, p[key]);
+        p[key] = store(j, j->scale * p[key]);
+        if (p[key] > top) top = p[key];
     }
     for (int64_t key = 0; key < r->keys; key++) sum += p[key] = exp(p[key] - top);
-    j->out[FG_LSE][index_of(j, FG_LSE, r, 0)] = top + log(sum);
-    for (int64_t key = 0; key < r->keys; key++) {
-        p[key] = store(j, p[key] / sum);
-        add(j, r, FG_O, p[key], FG_V, key);
-    }
+    for (int64_t key = 0; key < r->keys; key++) p[key] = store(j, p[key] / sum);
+    add(j, r, FG_O, p, FG_V);
+    j->out[FG_LSE][rows_of(j, r, FG_LSE).first] = top + log(sum);
 }
 
-static void backward_row(const job *j, const row *r, const double *p, double *dp) {
+// `d` holds dP, and then dS.
+static void backward_row(const job *j, const row *r, const double *p, double *d) {
     const float *d_lse = j->trial->tensors[FG_D_LSE].values;
-    double delta = d_lse ? -d_lse[index_of(j, FG_D_LSE, r, 0)] : 0;
+    double delta = d_lse ? -d_lse[rows_of(j, r, FG_D_LSE).first] : 0;
+    dots(j, r, d, FG_D_O, FG_V);
     for (int64_t key = 0; key < r->keys; key++) {
-        dp[key] = store(j, dot(j, r, FG_D_O, FG_V, key));
-        delta += p[key] * dp[key];
+        d[key] = store(j, d[key]);
+        delta += p[key] * d[key];
     }
-    for (int64_t key = 0; key < r->keys; key++) {
-        const double ds = j->scale * store(j, p[key] * (dp[key] - delta));
-        add(j, r, FG_DV, p[key], FG_D_O, key);
-        add(j, r, FG_DK, ds, FG_Q, key);
-        add(j, r, FG_DQ, ds, FG_K, key);
-    }
+    for (int64_t key = 0; key < r->keys; key++)
+        d[key] = j->scale * store(j, p[key] * (d[key] - delta));
+    add(j, r, FG_DV, p, FG_D_O);
+    add(j, r, FG_DK, d, FG_Q);
+    add(j, r, FG_DQ, d, FG_K);
 }
 
 static void compute_unit(const job *j, int64_t unit, double *p, double *dp) {

@@ -6,7 +6,7 @@
 #include "autotune/numbers.h"
 #include "tests/support/harness.h"
 
-enum { MOST_SEQUENCES = 5, SHAPES_PER_KERNEL = 3 };
+enum { MOST_SEQUENCES = 5, SHAPES_PER_KERNEL = 3, MOST_PRODUCTS = 500000000 };
 
 static uint64_t generator;
 
@@ -14,7 +14,7 @@ static int64_t below(int64_t bound) { return fg_random_below(&generator, bound);
 
 // Often next to a multiple of a tile, and sometimes tiny or empty.
 static int32_t draw_length(void) {
-    const int64_t longest = on_twins() ? 400 : 1100, kind = below(10);
+    const int64_t longest = on_twins() ? 400 : 800, kind = below(10);
     if (kind == 0) return (int32_t)below(3);
     if (kind <= 3) return (int32_t)(64 * (1 + below(longest / 64)) + below(3) - 1);
     return (int32_t)(1 + below(longest));
@@ -106,6 +106,17 @@ static void draw_shape(fg_case *c, int32_t offsets[2][MOST_SEQUENCES + 1]) {
         p->len_q = offsets[0][p->batch] + below(2) * below(50);
         p->len_k = offsets[1][p->batch] + below(2) * below(50);
         pack_case(c, p->batch, offsets[0], offsets[1]);
+    }
+    // The float64 reference is slow, so large problems get fewer heads.
+    const int64_t work =
+        (packed ? p->len_q * p->len_k / p->batch : p->len_q * p->len_k * p->batch) *
+        (2 + 3 * p->pass) * p->head_dim;
+    while (p->heads > 1 && work * p->heads > MOST_PRODUCTS) {
+        if (p->heads_kv > 1) {
+            p->heads -= p->heads / p->heads_kv, p->heads_kv--;
+        } else {
+            p->heads--;
+        }
     }
     for (int id = 0; id < FG_TENSORS; id++)
         c->arrangements[id] = (fg_arrangement)below(FG_ARRANGEMENTS);

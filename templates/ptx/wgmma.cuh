@@ -11,11 +11,11 @@ template <int PENDING> DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving uses of these registers across this point.
 template <int N> DEVICE void pin(float (&x)[N]) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i])::"memory");
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i]));
 }
 
 template <int N> DEVICE void pin(u32 (&x)[N]) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i])::"memory");
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i]));
 }
 
 // One function per shape. Each holds all K / 16 steps in one asm statement, because the
