@@ -61,27 +61,43 @@ function(flashgen_embed output folder)
 endfunction()
 
 file(GLOB_RECURSE embedded CONFIGURE_DEPENDS templates/*.cu templates/*.cuh templates/*.lua gen/*.lua)
-flashgen_embed(sources.c "${PROJECT_SOURCE_DIR}/templates" ${embedded} runtime/kernel_params.h)
+flashgen_embed(sources.c "${PROJECT_SOURCE_DIR}/templates" ${embedded} runtime/kernel_params.h
+               autotune/suite.lua autotune/shipped.jsonl)
 
-# The tests link these objects too, to reach what the library does not export.
-file(GLOB library_sources CONFIGURE_DEPENDS runtime/*.c gen/*.c autotune/*.c)
-add_library(flashgen_objects OBJECT ${library_sources} sources.c)
-target_include_directories(flashgen_objects PUBLIC . runtime/include)
-target_include_directories(flashgen_objects SYSTEM PUBLIC "${FLASHGEN_CUDA_INCLUDE}"
-                           "${FLASHGEN_NVRTC_INCLUDE}" ${FG_LUA_INCLUDE_DIRS})
+add_library(flashgen_internal INTERFACE)
+target_include_directories(flashgen_internal INTERFACE . runtime/include)
+target_include_directories(flashgen_internal SYSTEM INTERFACE "${FLASHGEN_CUDA_INCLUDE}")
+target_compile_definitions(flashgen_internal INTERFACE _GNU_SOURCE FG_VERSION="${PROJECT_VERSION}")
+target_link_libraries(flashgen_internal INTERFACE PkgConfig::FG_LIBS Threads::Threads
+                                                  ${CMAKE_DL_LIBS} m)
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.c)
+add_library(flashgen_runtime OBJECT ${runtime_sources})
+target_link_libraries(flashgen_runtime PUBLIC flashgen_internal)
+
+file(GLOB jit_sources CONFIGURE_DEPENDS gen/*.c autotune/*.c)
+add_library(flashgen_jit OBJECT ${jit_sources} sources.c)
+target_link_libraries(flashgen_jit PUBLIC flashgen_internal)
+target_include_directories(flashgen_jit SYSTEM PUBLIC "${FLASHGEN_NVRTC_INCLUDE}"
+                                                      ${FG_LUA_INCLUDE_DIRS})
 target_compile_definitions(
-  flashgen_objects
-  PUBLIC _GNU_SOURCE
-  PRIVATE FG_VERSION="${PROJECT_VERSION}"
-          FG_NVRTC_FOLDER="$<$<BOOL:${FLASHGEN_NVRTC_FOLDER}>:${FLASHGEN_NVRTC_FOLDER}>")
-target_compile_options(flashgen_objects PRIVATE -fopenmp-simd)
-target_link_libraries(flashgen_objects PUBLIC PkgConfig::FG_LIBS Threads::Threads ${CMAKE_DL_LIBS} m)
+  flashgen_jit
+  PRIVATE FG_NVRTC_FOLDER="$<$<BOOL:${FLASHGEN_NVRTC_FOLDER}>:${FLASHGEN_NVRTC_FOLDER}>")
+target_compile_options(flashgen_jit PRIVATE -fopenmp-simd)
 
 add_library(flashgen SHARED)
-add_library(flashgen::flashgen ALIAS flashgen)
-target_link_libraries(flashgen PRIVATE flashgen_objects)
-target_include_directories(flashgen PUBLIC runtime/include)
-set_target_properties(flashgen PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+target_link_libraries(flashgen PRIVATE flashgen_runtime flashgen_jit)
+add_library(flashgen-rt SHARED runtime/rt/without_compiler.c)
+target_link_libraries(flashgen-rt PRIVATE flashgen_runtime)
+target_compile_options(flashgen-rt PRIVATE -Wno-unused-parameter)
+foreach(library flashgen flashgen-rt)
+  add_library(flashgen::${library} ALIAS ${library})
+  target_include_directories(${library} PUBLIC runtime/include)
+  set_target_properties(${library} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+endforeach()
+
+add_executable(flashgen-worker autotune/worker/main.c)
+target_link_libraries(flashgen-worker PRIVATE flashgen_runtime flashgen_jit)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(flashgen_cli ${cli_sources})

@@ -1,11 +1,11 @@
-// Timing by graph replay. A GPU under load is power-limited, so each round runs untimed first.
+#include "autotune/bench.h"
+
 #include <math.h>
 #include <stdlib.h>
 
-#include "autotune/trial.h"
+#include "flashgen/tools.h"
 
-enum { ROUNDS = 3, CALLS_PER_GRAPH = 4 };
-static const double PHASE_MILLISECONDS = 120;
+enum { ROUNDS = 3, CALLS_PER_GRAPH = 2 };
 
 typedef struct timer {
     const fg_trial *trial;
@@ -46,38 +46,53 @@ static fg_status time_replays(const timer *t, int untimed, int timed, double *mi
     return FG_OK;
 }
 
-// Counts the area under a causal mask, so a square one is half of the whole.
-static double count_flops(const fg_trial *trial) {
-    const fg_request *r = &trial->plans[trial->setup.problem.pass]->request;
-    int64_t start, len_q, len_k;
-    fg_trial_span(trial, false, 0, &start, &len_q);
-    fg_trial_span(trial, true, 0, &start, &len_k);
-    const double q = (double)len_q, k = (double)len_k, triangle = fmin(q, k) * fmin(q, k) / 2;
+fg_status fg_trial_time(const fg_trial *trial, fg_pace pace, double *microseconds) {
+    timer t = {.trial = trial};
+    double replay = 0;
+    fg_status status = record(&t);
+    if (status == FG_OK) status = time_replays(&t, 1, 1, &replay);
+    if (status == FG_OK && replay * 1e3 / CALLS_PER_GRAPH <= pace.give_up_microseconds) {
+        const double each = fmax(replay, 0.01);
+        status = time_replays(&t, (int)(pace.untimed_ms / each), (int)ceil(pace.timed_ms / each),
+                              &replay);
+    }
+    *microseconds = replay * 1e3 / CALLS_PER_GRAPH;
+    if (t.replay) trial->driver->cuGraphExecDestroy(t.replay);
+    if (t.graph) trial->driver->cuGraphDestroy(t.graph);
+    if (t.start) trial->driver->cuEventDestroy(t.start);
+    if (t.end) trial->driver->cuEventDestroy(t.end);
+    return status;
+}
+
+double fg_count_flops(const fg_request *r) {
+    const double q = (double)r->shape.len_q, k = (double)r->shape.len_k,
+                 triangle = fmin(q, k) * fmin(q, k) / 2;
     double scores = q * k;
     if (r->causal) scores = (r->top_left ? q > k : k > q) ? q * k - triangle : triangle;
     const double per_score = r->backward ? 6.0 * r->d_qk + 4.0 * r->d_v : 2.0 * (r->d_qk + r->d_v);
-    return (double)trial->args.batch * (double)trial->args.heads * scores * per_score;
+    return (double)r->shape.batch * (double)r->shape.heads * scores * per_score;
 }
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static fg_status measure(fg_trial *trial, timer *t, fg_bench_report *report) {
+double fg_median(double *times, int count, double *spread) {
+    qsort(times, (size_t)count, sizeof times[0], ascending);
+    *spread = (times[count - 1] - times[0]) / times[count / 2];
+    return times[count / 2];
+}
+
+static fg_status measure(fg_trial *trial, fg_bench_report *report) {
     FG_TRY(fg_trial_upload(trial));
     FG_TRY(fg_trial_launch(trial, FG_PASS_FORWARD)); // backward reads its results
-    FG_TRY(record(t));
-    double estimate, rounds[ROUNDS];
-    FG_TRY(time_replays(t, 1, 1, &estimate));
-    const int replays = (int)ceil(PHASE_MILLISECONDS / fmax(estimate, 0.01));
-    for (int i = 0; i < ROUNDS; i++) FG_TRY(time_replays(t, replays, replays, &rounds[i]));
-    qsort(rounds, ROUNDS, sizeof rounds[0], ascending);
-
-    const double median = rounds[ROUNDS / 2], microseconds = median * 1e3 / CALLS_PER_GRAPH;
-    const fg_bench_report ours = {.rounds = ROUNDS,
-                                  .microseconds = microseconds,
-                                  .spread = (rounds[ROUNDS - 1] - rounds[0]) / median,
-                                  .tflops = count_flops(trial) / microseconds / 1e6};
+    double rounds[ROUNDS];
+    for (int i = 0; i < ROUNDS; i++)
+        FG_TRY(fg_trial_time(trial, (fg_pace){120, 120, INFINITY}, &rounds[i]));
+    fg_bench_report ours = {.rounds = ROUNDS};
+    ours.microseconds = fg_median(rounds, ROUNDS, &ours.spread);
+    ours.tflops =
+        fg_count_flops(&trial->plans[trial->setup.problem.pass]->request) / ours.microseconds / 1e6;
     fg_write_struct(report, &ours, sizeof ours);
     return FG_OK;
 }
@@ -88,14 +103,10 @@ fg_status fg_bench(fg_engine *engine, const fg_problem *problem, int32_t device,
     fg_case setup;
     int32_t *offsets;
     FG_TRY(fg_case_from(problem, options, false, &setup, &offsets));
+    setup.timing_only = true;
     fg_trial trial;
-    timer t = {.trial = &trial};
     fg_status status = fg_trial_create(engine, device, &setup, &trial);
-    if (status == FG_OK) status = measure(&trial, &t, report);
-    if (t.replay) trial.driver->cuGraphExecDestroy(t.replay);
-    if (t.graph) trial.driver->cuGraphDestroy(t.graph);
-    if (t.start) trial.driver->cuEventDestroy(t.start);
-    if (t.end) trial.driver->cuEventDestroy(t.end);
+    if (status == FG_OK) status = measure(&trial, report);
     fg_trial_destroy(&trial);
     free(offsets);
     return status;

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "autotune/numbers.h"
-#include "autotune/reference.h"
 
 typedef struct verdict {
     double relative_l2, ratio;
@@ -27,11 +26,9 @@ static double allowance(int32_t dtype, const double *exact, const double *unfuse
 }
 
 static verdict judge_tensor(const fg_trial *trial, fg_tensor_id id, const double *exact,
-                            const double *unfused) {
+                            double allowed) {
     const float *got = trial->tensors[id].values;
     const size_t count = fg_trial_count(&trial->tensors[id]);
-    const double allowed =
-        id == FG_LSE ? 0 : allowance(trial->setup.problem.dtype, exact, unfused, count);
     double errors = 0, sizes = 0, ratio = 0;
     for (size_t i = 0; i < count; i++) {
         // An LSE can be too large for a float, and is then rightly infinite.
@@ -39,29 +36,46 @@ static verdict judge_tensor(const fg_trial *trial, fg_tensor_id id, const double
         const double error = error_of(got[i], want), size = isfinite(want) ? fabs(want) : 0;
         errors += error * error;
         sizes += size * size;
-        ratio = fmax(ratio, error / (id == FG_LSE ? 1e-3 * fmax(1, size) : allowed));
+        const double limit = id == FG_LSE ? 1e-3 * fmax(1, size) : allowed;
+        if (error > ratio * limit) ratio = error / limit;
     }
     return (verdict){errors > 0 ? sqrt(errors / sizes) : 0, ratio};
 }
 
-fg_status fg_trial_judge(const fg_trial *trial, fg_check_report *report) {
-    *report = (fg_check_report){.size = sizeof *report};
-    fg_results exact, unfused = {0};
-    fg_status status = fg_reference(trial, false, &exact);
-    if (status == FG_OK) status = fg_reference(trial, true, &unfused);
+fg_status fg_standard_compute(const fg_trial *trial, fg_standard *standard) {
+    FG_TRY(fg_reference(trial, false, &standard->exact));
+    fg_results unfused;
+    const fg_status status = fg_reference(trial, true, &unfused);
     for (int id = 0; status == FG_OK && id < FG_TENSORS; id++) {
-        if (!exact.tensors[id]) continue;
+        if (!unfused.tensors[id]) continue;
+        standard->allowed[id] = allowance(trial->setup.problem.dtype, standard->exact.tensors[id],
+                                          unfused.tensors[id], fg_trial_count(&trial->tensors[id]));
+    }
+    fg_results_release(&unfused);
+    return status;
+}
+
+fg_check_report fg_standard_apply(const fg_standard *standard, const fg_trial *trial) {
+    fg_check_report report = {.size = sizeof report};
+    for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
+        if (!standard->exact.tensors[id]) continue;
         const verdict v =
-            judge_tensor(trial, (fg_tensor_id)id, exact.tensors[id], unfused.tensors[id]);
-        report->relative_l2 = fmax(report->relative_l2, v.relative_l2);
-        report->error_ratio = fmax(report->error_ratio, v.ratio);
-        const size_t used = strlen(report->detail);
-        snprintf(report->detail + used, sizeof report->detail - used, "%s%s %.2e (%.2g)",
+            judge_tensor(trial, id, standard->exact.tensors[id], standard->allowed[id]);
+        report.relative_l2 = fmax(report.relative_l2, v.relative_l2);
+        report.error_ratio = fmax(report.error_ratio, v.ratio);
+        const size_t used = strlen(report.detail);
+        snprintf(report.detail + used, sizeof report.detail - used, "%s%s %.2e (%.2g)",
                  used ? ", " : "", FG_TENSOR_KINDS[id].name, v.relative_l2, v.ratio);
     }
-    report->passed = status == FG_OK && report->error_ratio <= 1;
-    fg_results_release(&exact);
-    fg_results_release(&unfused);
+    report.passed = report.error_ratio <= 1;
+    return report;
+}
+
+fg_status fg_trial_judge(const fg_trial *trial, fg_check_report *report) {
+    fg_standard standard;
+    const fg_status status = fg_standard_compute(trial, &standard);
+    if (status == FG_OK) *report = fg_standard_apply(&standard, trial);
+    fg_results_release(&standard.exact);
     return status;
 }
 

@@ -5,9 +5,18 @@
 #ifndef FG_CHECK_H
 #define FG_CHECK_H
 
-#include "autotune/trial.h"
+#include "autotune/reference.h"
 
-// The trial has been run.
+typedef struct fg_standard {
+    fg_results exact;
+    double allowed[FG_TENSORS];
+} fg_standard;
+
+// The trial's inputs have been uploaded. Release `exact` even if this fails.
+fg_status fg_standard_compute(const fg_trial *trial, fg_standard *standard);
+fg_check_report fg_standard_apply(const fg_standard *standard, const fg_trial *trial);
+
+// Both at once, for a trial that has been run.
 fg_status fg_trial_judge(const fg_trial *trial, fg_check_report *report);
 
 #endif

@@ -1,6 +1,7 @@
 #include "autotune/numbers.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "flashgen/flashgen.h"
@@ -59,6 +60,21 @@ float fg_decode(int32_t dtype, uint16_t bits) {
                two_to((field ? field : 1) - f.bias - f.fraction_bits);
     }
     return (float)(bits & 0x8000 ? -size : size);
+}
+
+static float decoded[2][UINT16_MAX + 1];
+
+static void decode_all(void) {
+    for (int i = 0; i <= UINT16_MAX; i++) {
+        decoded[0][i] = fg_decode(FG_DTYPE_F16, (uint16_t)i);
+        decoded[1][i] = fg_decode(FG_DTYPE_BF16, (uint16_t)i);
+    }
+}
+
+const float *fg_decoding_table(int32_t dtype) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, decode_all);
+    return decoded[dtype == FG_DTYPE_BF16];
 }
 
 // SplitMix64.

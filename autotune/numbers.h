@@ -10,6 +10,9 @@ double fg_ulp(int32_t dtype, double x);
 uint16_t fg_encode(int32_t dtype, float x);
 float fg_decode(int32_t dtype, uint16_t bits);
 
+// fg_decode of every bit pattern.
+const float *fg_decoding_table(int32_t dtype);
+
 uint64_t fg_random(uint64_t *state);
 
 // From 0 to below `bound`.

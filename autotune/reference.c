@@ -2,9 +2,9 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "autotune/numbers.h"
+#include "gen/parallel.h"
 
 #ifdef __x86_64__
 #define WIDE __attribute__((target_clones("avx2", "default")))
@@ -12,15 +12,12 @@
 #define WIDE
 #endif
 
-enum { MOST_THREADS = 32 };
-
 typedef struct job {
     const fg_trial *trial;
     bool unfused;
     double scale;
     double *const *out;
-    int64_t units; // key heads of all sequences; each is one thread's, so that dK needs no lock
-    _Atomic int64_t next, done;
+    atomic_bool out_of_memory;
 } job;
 
 // One query and the keys that it sees.
@@ -124,27 +121,15 @@ static void compute_unit(const job *j, int64_t unit, double *p, double *dp) {
     }
 }
 
-static void *work(void *argument) {
-    job *j = argument;
+static void work(void *user, size_t unit) {
+    job *j = user;
     const size_t keys = (size_t)j->trial->setup.problem.len_k;
-    double *scratch = calloc(2 * keys + 1, sizeof(double));
-    for (int64_t unit; scratch && (unit = j->next++) < j->units; j->done++) {
-        compute_unit(j, unit, scratch, scratch + keys);
-    }
+    double *scratch = malloc((2 * keys + 1) * sizeof(double));
+    if (scratch)
+        compute_unit(j, (int64_t)unit, scratch, scratch + keys);
+    else
+        j->out_of_memory = true;
     free(scratch);
-    return NULL;
-}
-
-static void work_on_all_cores(job *j) {
-    pthread_t threads[MOST_THREADS];
-    const long cores = sysconf(_SC_NPROCESSORS_ONLN);
-    int started = 0;
-    while (started < MOST_THREADS && started + 1 < cores && started + 1 < j->units &&
-           pthread_create(&threads[started], NULL, work, j) == 0) {
-        started++;
-    }
-    work(j);
-    while (started > 0) pthread_join(threads[--started], NULL);
 }
 
 fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results) {
@@ -162,10 +147,10 @@ fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results)
     job j = {.trial = trial,
              .unfused = unfused,
              .scale = c->has_scale || c->scale != 0 ? c->scale : 1 / sqrt(c->problem.head_dim),
-             .out = results->tensors,
-             .units = c->problem.batch * c->problem.heads_kv};
-    work_on_all_cores(&j);
-    if (j.done < j.units) return FG_OUT_OF_MEMORY();
+             .out = results->tensors};
+    // A thread takes one key head of one sequence at a time, so that dK and dV need no lock.
+    fg_parallel((size_t)(c->problem.batch * c->problem.heads_kv), work, &j);
+    if (j.out_of_memory) return FG_OUT_OF_MEMORY();
 
     for (int id = 0; id < FG_TENSORS; id++) {
         double *x = results->tensors[id];

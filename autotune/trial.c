@@ -15,9 +15,12 @@ size_t fg_trial_count(const fg_trial_tensor *t) {
     return (size_t)(t->batch * t->rows * t->heads * t->width);
 }
 
+static bool is_output(fg_tensor_id id) {
+    return FG_TENSOR_KINDS[id].written[0] || FG_TENSOR_KINDS[id].written[1];
+}
+
 bool fg_trial_writes(const fg_trial *trial, fg_tensor_id id) {
-    const fg_tensor_kind *kind = &FG_TENSOR_KINDS[id];
-    return trial->tensors[id].values && (kind->written[0] || kind->written[1]);
+    return trial->tensors[id].values && is_output(id);
 }
 
 void fg_trial_span(const fg_trial *trial, bool keys, int64_t i, int64_t *start, int64_t *length) {
@@ -72,9 +75,11 @@ static fg_status make_tensor(fg_trial *trial, fg_tensor_id id) {
                            .width = fg_tensor_width(&trial->plans[0]->request, id)};
     arrange(t, c->arrangements[id], kind->statistic);
     FG_TRY(allocate(trial, &t->buffer, t->elements * item_bytes(id)));
-    t->values = calloc(fg_trial_count(t) + 1, sizeof(float));
-    if (!t->values) return FG_OUT_OF_MEMORY();
-    if (!fg_trial_writes(trial, id)) draw_values(trial, id);
+    if (!c->timing_only) {
+        t->values = calloc(fg_trial_count(t) + 1, sizeof(float));
+        if (!t->values) return FG_OUT_OF_MEMORY();
+        if (!is_output(id)) draw_values(trial, id);
+    }
 
     const uintptr_t address = t->buffer + t->lead * item_bytes(id);
     const int64_t *strides = c->arrangements[id] == FG_STANDARD ? NULL : t->strides;
@@ -97,18 +102,36 @@ static fg_status make_offsets(fg_trial *trial) {
 }
 
 // The tiling is for the case's own pass, and plans want the lengths of one sequence.
-static fg_status make_plans(fg_engine *engine, int32_t device, fg_trial *trial) {
+static fg_status make_plan(fg_engine *engine, int32_t device, int32_t pass, fg_trial *trial) {
     fg_problem p = trial->setup.problem;
     if (p.layout == FG_LAYOUT_PACKED && p.batch > 0) p.len_q /= p.batch, p.len_k /= p.batch;
-    for (; p.pass >= FG_PASS_FORWARD; p.pass--, p.tiling = NULL) {
-        fg_plan *plan;
-        FG_TRY(fg_plan_create(engine, &p, device, &plan));
-        trial->plans[p.pass] = plan;
-        uint64_t bytes;
-        FG_TRY(fg_workspace_size(plan, &trial->args, &bytes));
-        if (bytes > trial->args.workspace_bytes) trial->args.workspace_bytes = bytes;
-    }
+    if (pass != p.pass) p.pass = pass, p.tiling = NULL;
+    fg_plan *plan;
+    FG_TRY(fg_plan_create(engine, &p, device, &plan));
+    fg_plan_destroy(trial->plans[pass]);
+    trial->plans[pass] = plan;
     return FG_OK;
+}
+
+// Exactly as large as the plans ask, so that the twins notice a write beyond it.
+static fg_status make_workspace(fg_trial *trial) {
+    uint64_t bytes[2] = {0, 0};
+    for (int32_t pass = 0; pass <= trial->setup.problem.pass; pass++)
+        FG_TRY(fg_workspace_size(trial->plans[pass], &trial->args, &bytes[pass]));
+    const uint64_t needed = bytes[0] > bytes[1] ? bytes[0] : bytes[1];
+    if (needed == trial->args.workspace_bytes) return FG_OK;
+    if (trial->workspace) FG_TRY(FG_CU(trial->driver, cuMemFree, trial->workspace));
+    trial->workspace = 0, trial->args.workspace_bytes = 0, trial->args.workspace = NULL;
+    FG_TRY(allocate(trial, &trial->workspace, needed));
+    trial->args.workspace = (void *)(uintptr_t)trial->workspace;
+    trial->args.workspace_bytes = needed;
+    return FG_OK;
+}
+
+fg_status fg_trial_retile(fg_engine *engine, int32_t device, const char *tiling, fg_trial *trial) {
+    trial->setup.problem.tiling = tiling;
+    FG_TRY(make_plan(engine, device, trial->setup.problem.pass, trial));
+    return make_workspace(trial);
 }
 
 fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setup,
@@ -124,13 +147,13 @@ fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setu
                             .heads_kv = p->heads_kv,
                             .len_q = p->len_q,
                             .len_k = p->len_k};
-    FG_TRY(make_plans(engine, device, trial));
+    FG_TRY(make_plan(engine, device, p->pass, trial));
+    if (p->pass == FG_PASS_BACKWARD) FG_TRY(make_plan(engine, device, FG_PASS_FORWARD, trial));
     trial->driver = trial->plans[0]->driver;
     FG_TRY(fg_context_enter(trial->driver, &trial->plans[0]->device, NULL, true, &trial->pushed));
     FG_TRY(FG_CU(trial->driver, cuStreamCreate, &trial->stream, CU_STREAM_DEFAULT));
     for (int id = 0; id < FG_TENSORS; id++) FG_TRY(make_tensor(trial, (fg_tensor_id)id));
-    FG_TRY(allocate(trial, &trial->workspace, trial->args.workspace_bytes));
-    trial->args.workspace = (void *)(uintptr_t)trial->workspace;
+    FG_TRY(make_workspace(trial));
     return make_offsets(trial);
 }
 
@@ -158,6 +181,7 @@ void fg_trial_destroy(fg_trial *trial) {
 static void exchange(fg_trial *trial, fg_tensor_id id, unsigned char *image, bool in) {
     const fg_trial_tensor *t = &trial->tensors[id];
     const int32_t dtype = trial->setup.problem.dtype;
+    const float *decoded = fg_decoding_table(dtype);
     for (int64_t i = 0; i < t->batch * t->rows * t->heads; i++) {
         const int64_t at = i / t->heads / t->rows * t->strides[0] +
                            i / t->heads % t->rows * t->strides[1] + i % t->heads * t->strides[2];
@@ -168,7 +192,7 @@ static void exchange(fg_trial *trial, fg_tensor_id id, unsigned char *image, boo
         } else {
             for (int64_t c = 0; c < t->width; c++) {
                 if (in) ((uint16_t *)row)[c] = fg_encode(dtype, values[c]);
-                values[c] = fg_decode(dtype, ((uint16_t *)row)[c]);
+                values[c] = decoded[((uint16_t *)row)[c]];
             }
         }
         if (!in) memset(row, POISON, (size_t)t->width * item_bytes(id));
@@ -184,7 +208,7 @@ static fg_status transfer(fg_trial *trial, fg_tensor_id id, bool up) {
     fg_status status;
     if (up) {
         memset(image, POISON, bytes);
-        if (!fg_trial_writes(trial, id)) exchange(trial, id, image, true);
+        exchange(trial, id, image, true);
         status = FG_CU(trial->driver, cuMemcpyHtoD, t->buffer, image, bytes);
     } else if ((status = FG_CU(trial->driver, cuMemcpyDtoH, image, t->buffer, bytes)) == FG_OK) {
         exchange(trial, id, image, false);
@@ -197,11 +221,49 @@ static fg_status transfer(fg_trial *trial, fg_tensor_id id, bool up) {
     return status;
 }
 
+// The block's length is prime, so no two rows are alike for a long way.
+static fg_status upload_noise(const fg_trial *trial) {
+    enum { BLOCK = 1048573 };
+    uint16_t *block = malloc(BLOCK * sizeof *block);
+    if (!block) return FG_OUT_OF_MEMORY();
+    fg_status status = FG_OK;
+    uint64_t state = trial->setup.seed;
+    for (int id = 0; id < FG_TENSORS; id++) {
+        const fg_trial_tensor *t = &trial->tensors[id];
+        if (is_output((fg_tensor_id)id)) continue;
+        for (size_t i = 0; i < BLOCK && i < t->elements; i++)
+            block[i] = fg_encode(trial->setup.problem.dtype, fg_random_normal(&state));
+        for (size_t at = 0; status == FG_OK && at < t->elements; at += BLOCK) {
+            const size_t count = t->elements - at < BLOCK ? t->elements - at : BLOCK;
+            status = FG_CU(trial->driver, cuMemcpyHtoD, t->buffer + at * sizeof *block, block,
+                           count * sizeof *block);
+        }
+    }
+    free(block);
+    return status;
+}
+
+static fg_status poison(const fg_trial *trial, CUdeviceptr buffer, size_t bytes) {
+    return bytes ? FG_CU(trial->driver, cuMemsetD32Async, buffer, POISON * 0x01010101U, bytes / 4,
+                         trial->stream)
+                 : FG_OK;
+}
+
+static fg_status poison_outputs(const fg_trial *trial) {
+    for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
+        if (is_output(id))
+            FG_TRY(poison(trial, trial->tensors[id].buffer,
+                          trial->tensors[id].elements * item_bytes(id)));
+    }
+    return poison(trial, trial->workspace, trial->args.workspace_bytes);
+}
+
 fg_status fg_trial_upload(fg_trial *trial) {
-    for (int id = 0; id < FG_TENSORS; id++) FG_TRY(transfer(trial, (fg_tensor_id)id, true));
-    if (!trial->workspace) return FG_OK;
-    return FG_CU(trial->driver, cuMemsetD32Async, trial->workspace, POISON * 0x01010101U,
-                 trial->args.workspace_bytes / 4, trial->stream);
+    if (trial->setup.timing_only) FG_TRY(upload_noise(trial));
+    for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
+        if (trial->tensors[id].values && !is_output(id)) FG_TRY(transfer(trial, id, true));
+    }
+    return poison_outputs(trial);
 }
 
 fg_status fg_trial_launch(const fg_trial *trial, int32_t pass) {
@@ -219,12 +281,16 @@ fg_status fg_trial_download(fg_trial *trial) {
     return FG_OK;
 }
 
+fg_status fg_trial_rerun(fg_trial *trial) {
+    FG_TRY(poison_outputs(trial));
+    for (int32_t pass = 0; pass <= trial->setup.problem.pass; pass++)
+        FG_TRY(fg_trial_launch(trial, pass));
+    return fg_trial_download(trial);
+}
+
 fg_status fg_trial_run(fg_trial *trial) {
     FG_TRY(fg_trial_upload(trial));
-    for (int32_t pass = 0; pass <= trial->setup.problem.pass; pass++) {
-        FG_TRY(fg_trial_launch(trial, pass));
-    }
-    return fg_trial_download(trial);
+    return fg_trial_rerun(trial);
 }
 
 // Sequences of the full length, or for `ragged` the first of it and the others of any less.

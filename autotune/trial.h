@@ -23,6 +23,7 @@ typedef struct fg_case {
     fg_arrangement arrangements[FG_TENSORS];
     bool with_d_lse;
     bool without_workspace; // in forward
+    bool timing_only;       // the host keeps no values, and inputs repeat a block of random ones
 } fg_case;
 
 typedef struct fg_trial_tensor {
@@ -60,16 +61,20 @@ size_t fg_trial_count(const fg_trial_tensor *tensor);
 // Sends the inputs' values, rounding them in place. Outputs, gaps and workspace are poisoned.
 fg_status fg_trial_upload(fg_trial *trial);
 
+// Changes the tiling of the case's pass. The text must outlive the trial's next use.
+fg_status fg_trial_retile(fg_engine *engine, int32_t device, const char *tiling, fg_trial *trial);
+
 // Enqueues one pass on the trial's stream.
 fg_status fg_trial_launch(const fg_trial *trial, int32_t pass);
 
 // Waits, and fetches the outputs' values. Fails if anything between their rows was written.
 fg_status fg_trial_download(fg_trial *trial);
 
-// Upload, each pass, download.
+// Upload, each pass, download; and the same again with the inputs where they are.
 fg_status fg_trial_run(fg_trial *trial);
+fg_status fg_trial_rerun(fg_trial *trial);
 
-// The case that fg_check and fg_bench run. `offsets` gets memory to free after the trial.
+// The case for a problem's typical shape. `offsets` gets memory to free after the trial.
 fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *options, bool ragged,
                        fg_case *setup, int32_t **offsets);
 

@@ -1,37 +1,19 @@
 #include "cli/commands.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 
-static int complain(fg_status status) {
-    fprintf(stderr, "flashgen: %s\n", fg_last_error());
-    return status == FG_ERROR_INVALID ? EXIT_USAGE : EXIT_FAILED;
-}
-
-// Prints one object on one line, and releases it.
-static void print_json(json_t *object) {
-    json_dumpf(object, stdout, JSON_REAL_PRECISION(6));
-    putchar('\n');
-    json_decref(object);
-}
+#include "cli/output.h"
 
 // JSON has no infinity.
 static json_t *json_figure(double x) { return isfinite(x) ? json_real(x) : json_null(); }
 
-static json_t *kernel_json(const fg_kernel_report *k) {
-    return json_pack("{s:s s:s s:s s:i s:i s:b s:i s:I}", "spec", k->spec, "arch", k->arch,
-                     "tiling", k->tiling, "registers", k->registers, "spill_bytes", k->spill_bytes,
-                     "serialized", k->serialized, "shared_bytes", k->shared_bytes, "cubin_bytes",
-                     (json_int_t)k->cubin_bytes);
-}
-
 int run_emit(options *o) {
     char *text;
     const fg_status status = fg_emit(NULL, &o->problem, o->ptx ? FG_EMIT_PTX : FG_EMIT_CUDA, &text);
-    if (status != FG_OK) return complain(status);
+    if (status != FG_OK) return outcome_of(status);
     fputs(text, stdout);
     fg_free(text);
     return EXIT_OK;
@@ -40,7 +22,7 @@ int run_emit(options *o) {
 int run_compile(options *o) {
     fg_kernel_report k = {.size = sizeof k};
     const fg_status status = fg_compile(NULL, &o->problem, &k);
-    if (status != FG_OK) return complain(status);
+    if (status != FG_OK) return outcome_of(status);
     if (o->json) {
         json_t *object = kernel_json(&k);
         json_object_set_new(object, "cached", json_boolean(k.cached));
@@ -87,7 +69,7 @@ int run_check(options *o) {
     default_shape(&o->problem, 2, 4, 1000);
     fg_check_report r = {.size = sizeof r};
     const fg_status status = fg_check(NULL, &o->problem, o->device, &o->trial, &r);
-    if (status != FG_OK) return complain(status);
+    if (status != FG_OK) return outcome_of(status);
     json_t *object = introduce_trial(o);
     if (object) {
         json_object_set_new(object, "passed", json_boolean(r.passed));
@@ -105,7 +87,7 @@ int run_bench(options *o) {
     default_shape(&o->problem, 4, 16, 4096);
     fg_bench_report r = {.size = sizeof r};
     const fg_status status = fg_bench(NULL, &o->problem, o->device, &o->trial, &r);
-    if (status != FG_OK) return complain(status);
+    if (status != FG_OK) return outcome_of(status);
     json_t *object = introduce_trial(o);
     if (object) {
         json_object_set_new(object, "microseconds", json_figure(r.microseconds));
@@ -143,10 +125,11 @@ static void list_entry(void *user, const char *path, uint64_t bytes, const fg_ke
 }
 
 int run_cache(options *o) {
-    const char *action = o->action ? o->action : "list", *dir = fg_cache_dir(NULL);
+    const char *action = o->word_count ? o->words[0] : "list", *dir = fg_cache_dir(NULL);
     const bool clear = strcmp(action, "clear") == 0, list = strcmp(action, "list") == 0;
-    if (!clear && !list && strcmp(action, "dir") != 0) {
-        fprintf(stderr, "flashgen: the cache action is '%s'; allowed: list, clear, dir\n", action);
+    if (o->word_count > 1 || (!clear && !list && strcmp(action, "dir") != 0)) {
+        fprintf(stderr, "flashgen: cache takes one action, not '%s'; allowed: list, clear, dir\n",
+                o->words[o->word_count - 1]);
         return EXIT_USAGE;
     }
     if (!dir) {
@@ -157,7 +140,7 @@ int run_cache(options *o) {
     const fg_status status = clear  ? fg_cache_clear(NULL, &t.entries)
                              : list ? fg_cache_list(NULL, list_entry, &t)
                                     : FG_OK;
-    if (status != FG_OK) return complain(status);
+    if (status != FG_OK) return outcome_of(status);
     if (o->json) {
         if (clear) print_json(json_pack("{s:I}", "removed", (json_int_t)t.entries));
         if (!clear && !list) print_json(json_pack("{s:o?}", "dir", json_string(dir)));

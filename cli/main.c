@@ -4,15 +4,26 @@
 
 #include "cli/commands.h"
 
-enum { RUNS_ON_GPU = TAKES_PROBLEM | TAKES_TRIAL | TAKES_DEVICE | TAKES_JSON };
+enum {
+    TAKES_MANY = TAKES_PROBLEM | TAKES_LISTS,
+    RUNS_ON_GPU = TAKES_PROBLEM | TAKES_TRIAL | TAKES_DEVICE | TAKES_JSON
+};
 
 static const command COMMANDS[] = {
-    {"emit", "print a kernel's CUDA source or PTX", TAKES_PROBLEM | TAKES_PTX, run_emit},
-    {"compile", "compile a kernel into the cache", TAKES_PROBLEM | TAKES_JSON, run_compile},
-    {"check", "run a kernel on the GPU against float64", RUNS_ON_GPU, run_check},
-    {"bench", "time a kernel on the GPU", RUNS_ON_GPU, run_bench},
-    {"cache", "list or clear the cache", TAKES_ACTION | TAKES_JSON, run_cache},
-    {"doctor", "say what was found here, and how to get the rest", TAKES_DEVICE | TAKES_JSON,
+    {"emit", "print a kernel's CUDA source or PTX", TAKES_PROBLEM | TAKES_PTX, NULL, run_emit},
+    {"compile", "compile a kernel into the cache", TAKES_PROBLEM | TAKES_JSON, NULL, run_compile},
+    {"check", "run a kernel on the GPU against float64", RUNS_ON_GPU, NULL, run_check},
+    {"bench", "time a kernel on the GPU", RUNS_ON_GPU, NULL, run_bench},
+    {"tune", "find this GPU's fastest tilings",
+     TAKES_MANY | TAKES_TUNING | TAKES_DEVICE | TAKES_JSON, "[MANIFEST...]", run_tune},
+    {"records", "export, import, pin or remove tuning records",
+     TAKES_PROBLEM | TAKES_DEVICE | TAKES_OUTPUT, "[export|import FILE...|pin|remove]",
+     run_records},
+    {"pack", "compile kernels into a pack", TAKES_MANY | TAKES_PACKING | TAKES_OUTPUT,
+     "-o FILE [MANIFEST...]", run_pack},
+    {"inspect", "list and verify a pack", TAKES_JSON, "FILE", run_inspect},
+    {"cache", "list or clear the cache", TAKES_JSON, "[list|clear|dir]", run_cache},
+    {"doctor", "say what was found here, and how to get the rest", TAKES_DEVICE | TAKES_JSON, NULL,
      run_doctor},
 };
 enum { COMMAND_COUNT = sizeof COMMANDS / sizeof COMMANDS[0] };

@@ -7,28 +7,8 @@
 #include <string.h>
 #include <strings.h>
 
-enum flag {
-    ARCH = 1,
-    PASS,
-    DTYPE,
-    D,
-    DV,
-    CAUSAL,
-    TOP_LEFT,
-    PACKED,
-    DETERMINISTIC,
-    TILE,
-    BATCH,
-    HEADS,
-    KV_HEADS,
-    N,
-    NK,
-    SCALE,
-    SEED,
-    DEVICE,
-    PTX,
-    JSON
-};
+#include "cli/files.h"
+#include "cli/output.h"
 
 #define VALUE(name, flag, help, shown)                                                             \
     { name, 0, POPT_ARG_STRING, NULL, flag, help, shown }
@@ -58,6 +38,14 @@ static const struct {
     {TAKES_TRIAL, VALUE("seed", SEED, "of the inputs", "N")},
     {TAKES_DEVICE, VALUE("device", DEVICE, "CUDA device ordinal", "N")},
     {TAKES_PTX, SWITCH("ptx", PTX, "print the PTX, not the CUDA source")},
+    {TAKES_TUNING, VALUE("budget", BUDGET, "start no more work after this long", "TIME")},
+    {TAKES_TUNING, VALUE("timeout", TIMEOUT, "when a candidate counts as hung", "TIME")},
+    {TAKES_TUNING, SWITCH("again", AGAIN, "ignore earlier runs' results")},
+    {TAKES_TUNING, SWITCH("exhaustive", EXHAUSTIVE, "try the whole tiling space")},
+    {TAKES_TUNING, VALUE("report", REPORT, "write an HTML page with plots", "FILE")},
+    {TAKES_OUTPUT, {"output", 'o', POPT_ARG_STRING, NULL, OUTPUT, "where to write", "FILE"}},
+    {TAKES_PACKING, VALUE("c-symbol", C_SYMBOL, "write C source that defines this array", "NAME")},
+    {TAKES_PACKING, VALUE("gpu", GPU, "whose tuning records apply (default: any)", "NAME")},
     {TAKES_JSON, SWITCH("json", JSON, "print JSON")},
 };
 enum { FLAG_COUNT = sizeof ALL_FLAGS / sizeof ALL_FLAGS[0] };
@@ -115,17 +103,20 @@ static const char *read_scale(const char *text, fg_trial_options *trial) {
     return end != text && !*end ? NULL : "a number";
 }
 
-static const char *keep_text(const char *text, char **kept) {
-    free(*kept);
-    *kept = strdup(text);
-    return *kept ? NULL : "what fits in memory";
+static const char *read_seconds(const char *text, double *seconds) {
+    char *unit;
+    *seconds = strtod(text, &unit);
+    *seconds *= strcmp(unit, "h") == 0   ? 3600
+                : strcmp(unit, "m") == 0 ? 60
+                                         : !*unit || strcmp(unit, "s") == 0;
+    return *seconds > 0 ? NULL : "a time such as 90, 90s, 5m or 1h";
 }
 
 static const char *apply(enum flag flag, const char *text, options *o) {
     fg_problem *p = &o->problem;
     switch (flag) {
-    case ARCH: return keep_text(text, &o->arch);
-    case TILE: return keep_text(text, &o->tiling);
+    case ARCH: p->arch = text; break;
+    case TILE: p->tiling = text; break;
     case PASS: return read_word(text, PASSES, "forward, backward", &p->pass);
     case DTYPE: return read_word(text, DTYPES, "bf16, fp16", &p->dtype);
     case D: return read_int(text, 1, &p->head_dim);
@@ -144,6 +135,11 @@ static const char *apply(enum flag flag, const char *text, options *o) {
     case DETERMINISTIC: p->deterministic = 1; break;
     case PTX: o->ptx = true; break;
     case JSON: o->json = true; break;
+    case BUDGET: return read_seconds(text, &o->tune.budget_seconds);
+    case TIMEOUT: return read_seconds(text, &o->tune.candidate_seconds);
+    case AGAIN: o->tune.again = 1; break;
+    case EXHAUSTIVE: o->tune.exhaustive = 1; break;
+    default: break;
     }
     return NULL;
 }
@@ -154,35 +150,51 @@ static const char *name_of(int flag) {
     return ALL_FLAGS[i].option.longName;
 }
 
+static bool apply_or_complain(enum flag flag, const char *text, options *o) {
+    const char *allowed = apply(flag, text, o);
+    if (allowed)
+        fprintf(stderr, "flashgen: --%s is '%s'; allowed: %s\n", name_of((int)flag), text, allowed);
+    return !allowed;
+}
+
+// A tiling has commas of its own.
+static bool is_list(int flag) { return flag <= NK && flag != TILE; }
+
 static bool read_all(const command *c, poptContext context, options *o) {
     int flag;
     while ((flag = poptGetNextOpt(context)) > 0) {
         char *text = poptGetOptArg(context);
-        const char *allowed = apply((enum flag)flag, text ? text : "", o);
-        if (allowed)
-            fprintf(stderr, "flashgen: --%s is '%s'; allowed: %s\n", name_of(flag), text, allowed);
-        free(text);
-        if (allowed) return false;
+        if (text && o->texts[flag]) {
+            fprintf(stderr, "flashgen: --%s is given twice\n", name_of(flag));
+            free(text);
+            return false;
+        }
+        o->texts[flag] = text;
+        o->narrowed |= flag <= NK;
+        if (text && (c->takes & TAKES_LISTS) && is_list(flag)) continue;
+        if (!apply_or_complain((enum flag)flag, text ? text : "", o)) return false;
     }
     if (flag < -1) {
         fprintf(stderr, "flashgen: %s: %s; see `flashgen %s --help`\n", poptBadOption(context, 0),
                 poptStrerror(flag), c->name);
         return false;
     }
-    if ((c->takes & TAKES_ACTION) && poptPeekArg(context))
-        keep_text(poptGetArg(context), &o->action);
-    if (poptPeekArg(context)) {
+    if (!c->words && poptPeekArg(context)) {
         fprintf(stderr, "flashgen: unexpected argument '%s'; see `flashgen %s --help`\n",
                 poptPeekArg(context), c->name);
         return false;
     }
-    return true;
+    while (o->words && poptPeekArg(context))
+        o->words[o->word_count++] = strdup(poptGetArg(context));
+    return o->words;
 }
 
 bool options_parse(const command *c, int argc, const char **argv, options *o) {
     *o = (options){.problem = {.size = sizeof(fg_problem), .dtype = FG_DTYPE_BF16, .head_dim = 128},
                    .trial = {.size = sizeof(fg_trial_options)},
-                   .device = FG_CURRENT_DEVICE};
+                   .tune = {.size = sizeof(fg_tune_options)},
+                   .device = FG_CURRENT_DEVICE,
+                   .words = calloc((size_t)argc, sizeof(char *))};
     struct poptOption table[FLAG_COUNT + 2] = {0};
     int count = 0;
     for (int i = 0; i < FLAG_COUNT; i++) {
@@ -190,21 +202,67 @@ bool options_parse(const command *c, int argc, const char **argv, options *o) {
     }
     table[count] = (struct poptOption){.argInfo = POPT_ARG_INCLUDE_TABLE, .arg = poptHelpOptions};
 
-    char name[64];
+    char name[64], usage[160];
     snprintf(name, sizeof name, "flashgen %s", c->name);
+    snprintf(usage, sizeof usage, "%s%s[OPTION...]%s", c->words ? c->words : "",
+             c->words ? " " : "",
+             c->takes & TAKES_LISTS ? "\nValues may be lists, as in --d 64,128." : "");
     argv[0] = name;
     poptContext context = poptGetContext(NULL, argc, argv, table, 0);
-    if (c->takes & TAKES_ACTION) poptSetOtherOptionHelp(context, "[list|clear|dir] [OPTION...]");
+    poptSetOtherOptionHelp(context, usage);
     const bool ok = read_all(c, context, o);
     poptFreeContext(context);
     argv[0] = c->name;
-    o->problem.tiling = o->tiling;
-    o->problem.arch = o->arch;
     return ok;
 }
 
 void options_release(options *o) {
-    free(o->action);
-    free(o->tiling);
-    free(o->arch);
+    for (int flag = 0; flag < FLAG_END; flag++) free(o->texts[flag]);
+    for (int i = 0; i < o->word_count; i++) free(o->words[i]);
+    free(o->words);
+}
+
+// Counts through the lists like an odometer. `at` is where each flag's current value begins.
+static int add_combinations(options *o, fg_manifest *manifest) {
+    size_t at[NK + 1] = {0};
+    for (int turned = NK; turned > 0;) {
+        char values[NK + 1][64];
+        for (int flag = ARCH; flag <= NK; flag++) {
+            if (!o->texts[flag] || !is_list(flag)) continue;
+            const char *value = o->texts[flag] + at[flag];
+            value += strspn(value, " ");
+            snprintf(values[flag], sizeof values[flag], "%.*s", (int)strcspn(value, ","), value);
+            if (!apply_or_complain((enum flag)flag, values[flag], o)) return EXIT_USAGE;
+        }
+        const fg_status status = fg_manifest_add(manifest, &o->problem);
+        o->problem.arch = NULL;
+        if (status != FG_OK) return outcome_of(status);
+        for (turned = NK; turned > 0; at[turned--] = 0) {
+            const char *comma = o->texts[turned] && is_list(turned)
+                                    ? strchr(o->texts[turned] + at[turned], ',')
+                                    : NULL;
+            if (!comma) continue;
+            at[turned] = (size_t)(comma + 1 - o->texts[turned]);
+            break;
+        }
+    }
+    return EXIT_OK;
+}
+
+int options_manifest(options *o, bool required, fg_manifest **manifest) {
+    *manifest = NULL;
+    if (!required && !o->narrowed && !o->word_count) return EXIT_OK;
+    if (o->narrowed && o->word_count) {
+        fputs("flashgen: give manifests or a problem's flags, not both\n", stderr);
+        return EXIT_USAGE;
+    }
+    int status = outcome_of(fg_manifest_create(manifest));
+    for (int i = 0; status == EXIT_OK && i < o->word_count; i++) {
+        size_t size;
+        char *text = read_whole(o->words[i], &size);
+        status =
+            text ? outcome_of(fg_manifest_read(*manifest, text, size, o->words[i])) : EXIT_FAILED;
+        free(text);
+    }
+    return status == EXIT_OK && !o->word_count ? add_combinations(o, *manifest) : status;
 }

@@ -15,20 +15,61 @@ enum {
     TAKES_DEVICE = 1 << 2,
     TAKES_PTX = 1 << 3,
     TAKES_JSON = 1 << 4,
-    TAKES_ACTION = 1 << 5 // one optional word
+    TAKES_LISTS = 1 << 5, // problem flags may list values, split by commas
+    TAKES_TUNING = 1 << 6,
+    TAKES_PACKING = 1 << 7,
+    TAKES_OUTPUT = 1 << 8
+};
+
+// Those up to NK describe a problem.
+enum flag {
+    ARCH = 1,
+    PASS,
+    DTYPE,
+    D,
+    DV,
+    CAUSAL,
+    TOP_LEFT,
+    PACKED,
+    DETERMINISTIC,
+    TILE,
+    BATCH,
+    HEADS,
+    KV_HEADS,
+    N,
+    NK,
+    SCALE,
+    SEED,
+    DEVICE,
+    PTX,
+    JSON,
+    BUDGET,
+    TIMEOUT,
+    AGAIN,
+    EXHAUSTIVE,
+    REPORT,
+    OUTPUT,
+    C_SYMBOL,
+    GPU,
+    FLAG_END
 };
 
 typedef struct options {
     fg_problem problem;
     fg_trial_options trial;
+    fg_tune_options tune;
     int device;
     bool ptx, json;
-    char *action, *tiling, *arch; // owned
+    bool narrowed;         // a problem flag was given
+    char *texts[FLAG_END]; // each flag as it was given, or NULL
+    char **words;          // the arguments that are no flags
+    int word_count;
 } options;
 
 typedef struct command {
     const char *name, *summary;
     unsigned takes;
+    const char *words; // how the help shows them; NULL if it takes none
     int (*run)(options *o);
 } command;
 
@@ -36,5 +77,10 @@ typedef struct command {
 // anything is. Release the options either way.
 bool options_parse(const command *c, int argc, const char **argv, options *o);
 void options_release(options *o);
+
+// The manifests that the words name, or every combination of the problem flags' values. If there
+// are neither, that is the default problem with `required`, and NULL without. Returns an exit
+// status.
+int options_manifest(options *o, bool required, fg_manifest **manifest);
 
 #endif

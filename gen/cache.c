@@ -9,16 +9,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "gen/file.h"
 #include "runtime/engine.h"
+#include "runtime/file.h"
 #include "runtime/pack.h"
 
 #define SUFFIX ".fgpack"
 enum { LARGEST_ENTRY = 64 << 20, KEY_DIGITS = FG_KEY_BYTES - 1 };
-
-static bool path_of(const char *dir, const char *name, const char *suffix, char path[PATH_MAX]) {
-    return dir && snprintf(path, PATH_MAX, "%s/%s%s", dir, name, suffix) < PATH_MAX;
-}
 
 static bool load_entry(const char *path, const char *key, fg_kernel *kernel) {
     size_t size;
@@ -37,23 +33,19 @@ static bool load_entry(const char *path, const char *key, fg_kernel *kernel) {
 
 bool fg_cache_load(const char *dir, const char *key, fg_kernel *kernel) {
     char path[PATH_MAX];
-    return path_of(dir, key, SUFFIX, path) && load_entry(path, key, kernel);
+    return fg_file_path(dir, key, SUFFIX, path) && load_entry(path, key, kernel);
 }
 
 void fg_cache_store(const char *dir, const fg_kernel *kernel) {
     char path[PATH_MAX];
     void *bytes;
     size_t size;
-    if (!path_of(dir, kernel->key, SUFFIX, path) ||
-        fg_pack_write(kernel, 1, &bytes, &size) != FG_OK) {
+    if (!fg_file_path(dir, kernel->key, SUFFIX, path) ||
+        fg_pack_write(&(fg_pack_entry){.kernel = kernel}, 1, &bytes, &size) != FG_OK) {
         return;
     }
     fg_file_publish(path, bytes, size);
     free(bytes);
-}
-
-const char *fg_cache_dir(fg_engine *engine) {
-    return fg_engine_resolve(&engine) == FG_OK ? engine->cache_dir : NULL;
 }
 
 static int is_entry(const struct dirent *file) {
@@ -83,7 +75,7 @@ static fg_status for_each_file(fg_engine *engine, int (*wanted)(const struct dir
     fg_status status = FG_OK;
     for (int i = 0; i < count; i++) {
         char path[PATH_MAX];
-        if (path_of(engine->cache_dir, files[i]->d_name, "", path)) {
+        if (fg_file_path(engine->cache_dir, files[i]->d_name, "", path)) {
             const fg_status outcome = act(user, path, files[i]->d_name);
             if (outcome != FG_OK) status = outcome;
         }

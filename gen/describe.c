@@ -7,11 +7,10 @@
 static fg_status describe_gpu(int32_t ordinal, char *text, size_t capacity) {
     const fg_driver *driver;
     fg_device device;
-    char name[128];
     FG_TRY(fg_driver_get(&driver));
     FG_TRY(fg_device_query(driver, ordinal, &device));
-    FG_TRY(FG_CU(driver, cuDeviceGetName, name, sizeof name, device.handle));
-    snprintf(text, capacity, "%s (sm_%d, %d SMs)", name, device.capability, device.processors);
+    snprintf(text, capacity, "%s (sm_%d, %d SMs)", device.name, device.capability,
+             device.processors);
     return fg_request_target(&(fg_request){0}, &device);
 }
 

@@ -1,11 +1,12 @@
-// From a request to a compiled kernel, through the caches.
+#include "gen/jit.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "gen/cache.h"
 #include "gen/compiler.h"
-#include "gen/generate.h"
+#include "gen/records.h"
 #include "runtime/engine.h"
 
 // Everything about the kernel that is known before it is compiled.
@@ -36,16 +37,25 @@ static fg_status find_or_compile(fg_engine *engine, const fg_generated *generate
     return fg_engine_adopt(engine, &kernel, module);
 }
 
+static fg_status generate_tuned(const fg_engine *engine, const fg_request *request,
+                                fg_generated *generated) {
+    fg_request tuned = *request;
+    fg_record record;
+    if (!*request->tiling && fg_records_choose(engine, request, &record))
+        memcpy(tuned.tiling, record.tiling, sizeof tuned.tiling);
+    return fg_generate(&tuned, generated);
+}
+
 fg_status fg_provide(fg_engine *engine, const fg_request *request, fg_module **module,
                      bool *compiled) {
     fg_generated generated;
-    FG_TRY(fg_generate(request, &generated));
+    FG_TRY(generate_tuned(engine, request, &generated));
     const fg_status status = find_or_compile(engine, &generated, module, compiled);
     fg_generated_release(&generated);
     return status;
 }
 
-static fg_status read_request(const fg_problem *problem, fg_request *request) {
+fg_status fg_request_for_here(const fg_problem *problem, fg_request *request) {
     FG_TRY(fg_request_from(problem, request));
     if (*request->arch) return FG_OK;
     const fg_driver *driver;
@@ -63,7 +73,7 @@ fg_status fg_compile(fg_engine *engine, const fg_problem *problem, fg_kernel_rep
         FG_TRY(fg_check_struct(report, FG_THROUGH(fg_kernel_report, tiling), "fg_kernel_report"));
     }
     fg_request request;
-    FG_TRY(read_request(problem, &request));
+    FG_TRY(fg_request_for_here(problem, &request));
     const double start = fg_seconds();
     fg_module *module;
     bool compiled;
@@ -96,8 +106,8 @@ fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, 
     fg_request request;
     fg_generated generated;
     FG_TRY(fg_engine_resolve(&engine));
-    FG_TRY(read_request(problem, &request));
-    FG_TRY(fg_generate(&request, &generated));
+    FG_TRY(fg_request_for_here(problem, &request));
+    FG_TRY(generate_tuned(engine, &request, &generated));
     fg_status status = FG_OK;
     if (format == FG_EMIT_PTX) {
         status = compile_to_ptx(&generated, text);
@@ -108,5 +118,3 @@ fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, 
     fg_generated_release(&generated);
     return status;
 }
-
-void fg_free(void *text) { free(text); }

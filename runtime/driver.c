@@ -83,7 +83,7 @@ fg_status fg_device_query(const fg_driver *driver, int32_t ordinal, fg_device *d
                      device->handle));
     }
     device->capability = 10 * major + minor;
-    return FG_OK;
+    return FG_CU(driver, cuDeviceGetName, device->name, sizeof device->name, device->handle);
 }
 
 // Retained once and for good, as the CUDA runtime does: releasing it could destroy it under

@@ -52,6 +52,7 @@ typedef struct fg_device {
     int capability; // 10 * major + minor
     int processors;
     int l2_bytes;
+    char name[96];
 } fg_device;
 
 fg_status fg_device_query(const fg_driver *driver, int32_t ordinal, fg_device *device);

@@ -1,9 +1,12 @@
 #include "runtime/engine.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "runtime/file.h"
 
 // A request that has been served. Many lead to the same module.
 typedef struct fg_route {
@@ -12,18 +15,43 @@ typedef struct fg_route {
     fg_module *module;
 } fg_route;
 
-// The folder is made absolute, so that a later chdir does not move the cache.
-static fg_status choose_cache_dir(const fg_engine_options *options, char **dir) {
-    const char *base = options->cache_dir, *below = "";
-    if (!base || !*base) base = fg_setting("FLASHGEN_CACHE_DIR");
+// Paths are made absolute, so that a later chdir does not move them.
+static fg_status keep_path(const char *base, const char *below, char **kept) {
+    if (!base) return FG_OK;
+    char *here = *base == '/' ? NULL : getcwd(NULL, 0), *path;
+    const int length = asprintf(&path, "%s%s%s%s", here ? here : "", here ? "/" : "", base, below);
+    free(here);
+    if (length < 0) return FG_OUT_OF_MEMORY();
+    *kept = path;
+    return FG_OK;
+}
+
+static const char *option_or_setting(const char *option, const char *setting) {
+    return option && *option ? option : fg_setting(setting);
+}
+
+static fg_status add_listed_packs(fg_engine *engine, const char *list) {
+    while (list && *list) {
+        const int length = (int)strcspn(list, ":");
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%.*s", length, list);
+        const fg_status status = length ? fg_engine_add_pack_file(engine, path) : FG_OK;
+        if (status != FG_OK) return FG_FAIL(status, "FLASHGEN_PACKS: %s", fg_last_error());
+        list += length + (list[length] == ':');
+    }
+    return FG_OK;
+}
+
+static fg_status configure(fg_engine *engine, const fg_engine_options *options) {
+    const char *base = option_or_setting(options->cache_dir, "FLASHGEN_CACHE_DIR"), *below = "";
     if (!base) base = fg_setting("XDG_CACHE_HOME"), below = "/flashgen";
     if (!base || (*below && *base != '/')) base = fg_setting("HOME"), below = "/.cache/flashgen";
-    if (!base || options->no_disk_cache) return FG_OK;
-
-    char *here = *base == '/' ? NULL : getcwd(NULL, 0);
-    const int length = asprintf(dir, "%s%s%s%s", here ? here : "", here ? "/" : "", base, below);
-    free(here);
-    return length < 0 ? FG_OUT_OF_MEMORY() : FG_OK;
+    FG_TRY(keep_path(options->no_disk_cache ? NULL : base, below, &engine->cache_dir));
+    FG_TRY(keep_path(option_or_setting(options->usage_log, "FLASHGEN_USAGE_LOG"), "",
+                     &engine->usage_log));
+    const char *packs_only = fg_setting("FLASHGEN_PACKS_ONLY");
+    engine->packs_only = options->packs_only || (packs_only && strcmp(packs_only, "0") != 0);
+    return add_listed_packs(engine, fg_setting("FLASHGEN_PACKS"));
 }
 
 fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine) {
@@ -31,19 +59,20 @@ fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine)
     *engine = NULL;
     fg_engine_options ours = {0};
     if (options) {
-        FG_TRY(fg_read_struct(&ours, sizeof ours, options, FG_THROUGH(fg_engine_options, cache_dir),
+        FG_TRY(fg_read_struct(&ours, sizeof ours, options, FG_THROUGH(fg_engine_options, usage_log),
                               "fg_engine_options"));
     }
-    char *cache_dir = NULL;
-    FG_TRY(choose_cache_dir(&ours, &cache_dir));
-    *engine = malloc(sizeof **engine);
-    if (!*engine) {
-        free(cache_dir);
-        return FG_OUT_OF_MEMORY();
+    if (ours.reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_engine_options.reserved must be 0");
+    fg_engine *made = malloc(sizeof *made);
+    if (!made) return FG_OUT_OF_MEMORY();
+    *made = (fg_engine){.references = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+    const fg_status status = configure(made, &ours);
+    if (status == FG_OK) {
+        *engine = made;
+    } else {
+        fg_engine_release(made);
     }
-    **engine =
-        (fg_engine){.references = 1, .cache_dir = cache_dir, .lock = PTHREAD_MUTEX_INITIALIZER};
-    return FG_OK;
+    return status;
 }
 
 void fg_engine_destroy(fg_engine *engine) {
@@ -63,12 +92,24 @@ fg_status fg_engine_resolve(fg_engine **engine) {
 
 void fg_engine_retain(fg_engine *engine) { atomic_fetch_add(&engine->references, 1); }
 
-void fg_engine_release(fg_engine *engine) {
-    if (atomic_fetch_sub(&engine->references, 1) != 1) return;
+const char *fg_cache_dir(fg_engine *engine) {
+    return fg_engine_resolve(&engine) == FG_OK ? engine->cache_dir : NULL;
+}
+
+void fg_engine_forget_routes(fg_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
     for (fg_route *route = engine->routes, *next; route; route = next) {
         next = route->next;
         free(route);
     }
+    engine->routes = NULL;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+void fg_engine_release(fg_engine *engine) {
+    if (atomic_fetch_sub(&engine->references, 1) != 1) return;
+    fg_engine_forget_routes(engine);
+    fg_engine_drop_packs(engine);
     for (fg_module *module = engine->modules, *next; module; module = next) {
         next = module->next;
         const fg_driver *driver;
@@ -80,6 +121,7 @@ void fg_engine_release(fg_engine *engine) {
     }
     pthread_mutex_destroy(&engine->lock);
     free(engine->cache_dir);
+    free(engine->usage_log);
     free(engine);
 }
 
@@ -109,20 +151,32 @@ fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **modu
     return *module ? FG_OK : FG_OUT_OF_MEMORY();
 }
 
+static fg_status log_usage(const fg_engine *engine, const fg_request *request) {
+    if (!engine->usage_log) return FG_OK;
+    char fields[768], line[sizeof fields + 16];
+    fg_request_spell(request, true, fields, sizeof fields);
+    snprintf(line, sizeof line, "kernels { %s }", fields);
+    if (fg_file_append(engine->usage_log, line)) return FG_OK;
+    return FG_FAIL(FG_ERROR_IO, "cannot write the usage log %s: %s", engine->usage_log,
+                   strerror(errno));
+}
+
 fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_module **module,
                            bool *compiled) {
     *compiled = false;
     pthread_mutex_lock(&engine->lock);
     fg_route *route = engine->routes;
     while (route && !fg_request_same(&route->request, request)) route = route->next;
+    *module = route ? route->module : NULL;
     pthread_mutex_unlock(&engine->lock);
-    if (route) {
-        *module = route->module;
-        return FG_OK;
-    }
+    if (*module) return FG_OK;
 
     // Outside the lock, so that threads compile side by side.
-    FG_TRY(fg_provide(engine, request, module, compiled));
+    fg_status status = fg_engine_unpack(engine, request, module);
+    if (status == FG_ERROR_NO_KERNEL && !engine->packs_only)
+        status = fg_provide(engine, request, module, compiled);
+    FG_TRY(status);
+    FG_TRY(log_usage(engine, request));
     route = malloc(sizeof *route);
     if (!route) return FG_OUT_OF_MEMORY();
     pthread_mutex_lock(&engine->lock);

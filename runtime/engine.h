@@ -18,7 +18,10 @@ typedef struct fg_module {
 struct fg_engine {
     atomic_int references;
     char *cache_dir; // NULL: no disk cache
+    char *usage_log; // or NULL
+    bool packs_only;
     pthread_mutex_t lock;
+    struct fg_held_pack *packs;
     fg_module *modules;
     struct fg_route *routes;
 };
@@ -33,12 +36,19 @@ void fg_engine_release(fg_engine *engine);
 fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_module **module,
                            bool *compiled);
 
+// Makes later requests choose anew, after packs or tuning records have changed.
+void fg_engine_forget_routes(fg_engine *engine);
+
 // For providers: the module with this key, or NULL; and adding one, which takes over its cubin.
 fg_module *fg_engine_find(fg_engine *engine, const char *key);
 fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **module);
 
-// Produces a module that the engine has no route to. The runtime only declares this; whichever
-// library it is linked into says where kernels come from.
+// The first provider. It fails with FG_ERROR_NO_KERNEL, and says what to do, if no pack has one.
+fg_status fg_engine_unpack(fg_engine *engine, const fg_request *request, fg_module **module);
+void fg_engine_drop_packs(fg_engine *engine);
+
+// The second provider, which is asked with the first's message standing. The runtime only declares
+// it: libflashgen compiles, and libflashgen-rt fails in turn.
 fg_status fg_provide(fg_engine *engine, const fg_request *request, fg_module **module,
                      bool *compiled);
 

@@ -9,6 +9,8 @@
 #include <xxhash.h>
 #include <zstd.h>
 
+#include "runtime/tiling.h"
+
 enum { VERSION = 1, COMPRESSION_LEVEL = 6, LARGEST_CUBIN = 64 << 20, CHECKSUM_BYTES = 17 };
 
 static const char MAGIC[8] = {'F', 'G', 'P', 'A', 'C', 'K', '\r', '\n'};
@@ -27,6 +29,32 @@ static void spell_checksum(const void *bytes, size_t size, char text[CHECKSUM_BY
 
 static bool fits(uint64_t offset, uint64_t bytes, uint64_t size) {
     return offset <= size && bytes <= size - offset;
+}
+
+static json_t *entry_of(const fg_pack *pack, size_t i) {
+    return json_array_get(json_object_get(pack->index, "kernels"), i);
+}
+
+// Where a cubin lies, once its checksum is verified.
+typedef struct stored_cubin {
+    const unsigned char *start;
+    size_t stored_bytes, bytes;
+} stored_cubin;
+
+static fg_status locate(const fg_pack *pack, size_t i, fg_kernel *kernel, stored_cubin *cubin) {
+    FG_TRY(fg_kernel_from_json(entry_of(pack, i), kernel));
+    json_int_t offset, stored, bytes;
+    const char *checksum;
+    if (json_unpack(entry_of(pack, i), "{s:{s:I s:I s:I s:s}}", "cubin", "offset", &offset,
+                    "stored_bytes", &stored, "bytes", &bytes, "checksum", &checksum) == 0 &&
+        fits((uint64_t)offset, (uint64_t)stored, pack->cubins_bytes) && bytes > 0 &&
+        bytes <= LARGEST_CUBIN) {
+        char found[CHECKSUM_BYTES];
+        *cubin = (stored_cubin){pack->cubins + offset, (size_t)stored, (size_t)bytes};
+        spell_checksum(cubin->start, cubin->stored_bytes, found);
+        if (strcmp(found, checksum) == 0) return FG_OK;
+    }
+    return FG_FAIL(FG_ERROR_CORRUPT, "the pack's cubin of %s is damaged", kernel->spec);
 }
 
 fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
@@ -59,7 +87,14 @@ fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
     }
     pack->cubins = (const unsigned char *)index + index_bytes;
     pack->cubins_bytes = size - sizeof h - index_bytes;
-    return FG_OK;
+    fg_status status = FG_OK;
+    for (size_t i = 0; status == FG_OK && i < pack->count; i++) {
+        fg_kernel kernel;
+        stored_cubin cubin;
+        status = locate(pack, i, &kernel, &cubin);
+    }
+    if (status != FG_OK) fg_pack_close(pack);
+    return status;
 }
 
 void fg_pack_close(fg_pack *pack) {
@@ -87,63 +122,118 @@ static bool is_whole_elf(const unsigned char *image, size_t size) {
 }
 
 fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel) {
-    json_t *entry = json_array_get(json_object_get(pack->index, "kernels"), i);
-    FG_TRY(fg_kernel_from_json(entry, kernel));
-    json_int_t offset, stored, bytes;
-    const char *checksum;
-    char found[CHECKSUM_BYTES] = "";
-    bool whole =
-        json_unpack(entry, "{s:{s:I s:I s:I s:s}}", "cubin", "offset", &offset, "stored_bytes",
-                    &stored, "bytes", &bytes, "checksum", &checksum) == 0 &&
-        fits((uint64_t)offset, (uint64_t)stored, pack->cubins_bytes) && bytes > 0 &&
-        bytes <= LARGEST_CUBIN;
-    if (whole) spell_checksum(pack->cubins + offset, (size_t)stored, found);
-    if (whole && strcmp(found, checksum) == 0) {
-        kernel->cubin_bytes = (size_t)bytes;
-        kernel->cubin = malloc(kernel->cubin_bytes);
-        if (!kernel->cubin) return FG_OUT_OF_MEMORY();
-        if (ZSTD_decompress(kernel->cubin, kernel->cubin_bytes, pack->cubins + offset,
-                            (size_t)stored) == kernel->cubin_bytes &&
-            is_whole_elf(kernel->cubin, kernel->cubin_bytes)) {
-            return FG_OK;
-        }
-        fg_kernel_release(kernel);
+    stored_cubin cubin;
+    FG_TRY(locate(pack, i, kernel, &cubin));
+    kernel->cubin_bytes = cubin.bytes;
+    kernel->cubin = malloc(cubin.bytes);
+    if (!kernel->cubin) return FG_OUT_OF_MEMORY();
+    if (ZSTD_decompress(kernel->cubin, cubin.bytes, cubin.start, cubin.stored_bytes) ==
+            cubin.bytes &&
+        is_whole_elf(kernel->cubin, cubin.bytes)) {
+        return FG_OK;
     }
-    return FG_FAIL(FG_ERROR_CORRUPT, "the pack's cubin of %s is damaged", kernel->spec);
+    fg_kernel_release(kernel);
+    return FG_FAIL(FG_ERROR_CORRUPT, "the pack's image of %s is no cubin", kernel->spec);
+}
+
+fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_visitor *visit, void *user) {
+    FG_REQUIRE(bytes);
+    fg_pack pack;
+    fg_status status = fg_pack_open(bytes, size, &pack);
+    for (size_t i = 0; status == FG_OK && i < pack.count; i++) {
+        fg_kernel kernel;
+        status = fg_pack_read(&pack, i, &kernel);
+        if (status != FG_OK) break;
+        const fg_kernel_report report = fg_kernel_describe(&kernel);
+        fg_kernel_release(&kernel);
+        if (visit) visit(user, &report);
+    }
+    fg_pack_close(&pack);
+    return status;
+}
+
+static bool claims(json_t *entry, fg_bucket wanted) {
+    json_t *buckets = json_object_get(entry, "buckets");
+    for (size_t i = 0; i < json_array_size(buckets); i++) {
+        fg_bucket b;
+        if (json_unpack(json_array_get(buckets, i), "[iiii]", &b.len_q, &b.len_k, &b.rows,
+                        &b.group) == 0 &&
+            fg_bucket_same(b, wanted)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+long fg_pack_select(const fg_pack *pack, const fg_request *request, const char **other_arch) {
+    long best = -1;
+    int best_rank = -1;
+    for (size_t i = 0; i < pack->count; i++) {
+        json_t *entry = entry_of(pack, i);
+        const char *spec, *arch, *tiling;
+        int fallback = 0;
+        if (json_unpack(entry, "{s:s s:s s:s s?b}", "spec", &spec, "arch", &arch, "tiling", &tiling,
+                        "fallback", &fallback) != 0 ||
+            strcmp(spec, request->spec) != 0 || !fg_tiling_agrees(tiling, request->tiling)) {
+            continue;
+        }
+        const int rank = claims(entry, request->bucket) ? 2 : fallback;
+        if (strcmp(arch, request->arch) != 0) {
+            *other_arch = arch;
+        } else if (rank > best_rank) {
+            best = (long)i, best_rank = rank;
+        }
+    }
+    return best;
+}
+
+// NULL if memory runs out.
+static json_t *describe_entry(const fg_pack_entry *entry, const unsigned char *cubins,
+                              size_t offset, size_t stored) {
+    char checksum[CHECKSUM_BYTES];
+    spell_checksum(cubins + offset, stored, checksum);
+    json_t *buckets = json_array(), *json = fg_kernel_to_json(entry->kernel);
+    int failed = 0;
+    for (int i = 0; i < FG_BUCKETS; i++) {
+        const fg_bucket b = fg_bucket_number(i);
+        if (entry->claims[i])
+            failed |= json_array_append_new(buckets,
+                                            json_pack("[iiii]", b.len_q, b.len_k, b.rows, b.group));
+    }
+    failed |= json_object_set_new(json, "buckets", buckets);
+    failed |= json_object_set_new(json, "fallback", json_boolean(entry->fallback));
+    failed |= json_object_set_new(json, "cubin",
+                                  json_pack("{s:I s:I s:I s:s}", "offset", (json_int_t)offset,
+                                            "stored_bytes", (json_int_t)stored, "bytes",
+                                            (json_int_t)entry->kernel->cubin_bytes, "checksum",
+                                            checksum));
+    if (failed) json_decref(json);
+    return failed ? NULL : json;
 }
 
 // Compresses the cubins into `to` and returns the index's text, or NULL if memory runs out.
-static char *store_cubins(const fg_kernel *kernels, size_t count, unsigned char *to, size_t room,
-                          size_t *used) {
-    json_t *entries = json_array();
-    bool ok = true;
-    for (size_t i = 0; ok && i < count; i++) {
-        const size_t stored = ZSTD_compress(to + *used, room - *used, kernels[i].cubin,
-                                            kernels[i].cubin_bytes, COMPRESSION_LEVEL);
+static char *store_cubins(const fg_pack_entry *entries, size_t count, unsigned char *to,
+                          size_t room, size_t *used) {
+    json_t *kernels = json_array();
+    for (size_t i = 0; i < count; i++) {
+        const size_t stored = ZSTD_compress(to + *used, room - *used, entries[i].kernel->cubin,
+                                            entries[i].kernel->cubin_bytes, COMPRESSION_LEVEL);
         if (ZSTD_isError(stored)) break;
-        char checksum[CHECKSUM_BYTES];
-        spell_checksum(to + *used, stored, checksum);
-        json_t *entry = fg_kernel_to_json(&kernels[i]);
-        ok = json_array_append_new(entries, entry) == 0 &&
-             json_object_set_new(entry, "cubin",
-                                 json_pack("{s:I s:I s:I s:s}", "offset", (json_int_t)*used,
-                                           "stored_bytes", (json_int_t)stored, "bytes",
-                                           (json_int_t)kernels[i].cubin_bytes, "checksum",
-                                           checksum)) == 0;
+        json_array_append_new(kernels, describe_entry(&entries[i], to, *used, stored));
         *used += stored;
     }
-    ok = ok && json_array_size(entries) == count;
-    json_t *index = json_pack("{s:o}", "kernels", entries);
-    char *text = ok ? json_dumps(index, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
+    const bool whole = json_array_size(kernels) == count;
+    json_t *index = json_pack("{s:o}", "kernels", kernels);
+    char *text = whole ? json_dumps(index, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
     json_decref(index);
     return text;
 }
 
-fg_status fg_pack_write(const fg_kernel *kernels, size_t count, void **bytes, size_t *size) {
+fg_status fg_pack_write(const fg_pack_entry *entries, size_t count, void **bytes, size_t *size) {
     size_t room = 1, used = 0;
-    for (size_t i = 0; i < count; i++) room += ZSTD_compressBound(kernels[i].cubin_bytes);
+    for (size_t i = 0; i < count; i++) room += ZSTD_compressBound(entries[i].kernel->cubin_bytes);
     unsigned char *cubins = malloc(room);
-    char *index = cubins ? store_cubins(kernels, count, cubins, room, &used) : NULL;
+    char *index = cubins ? store_cubins(entries, count, cubins, room, &used) : NULL;
     const size_t index_bytes = index ? strlen(index) : 0;
     *size = sizeof(header) + index_bytes + used;
     unsigned char *file = index ? malloc(*size) : NULL;

@@ -11,14 +11,24 @@ typedef struct fg_pack {
     size_t cubins_bytes;
 } fg_pack;
 
-// Verifies the header and the index.
+// Verifies the header, the index and every checksum.
 fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack);
 void fg_pack_close(fg_pack *pack);
 
-// Verifies and unpacks one kernel.
+// Unpacks one kernel.
 fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel);
 
+// The kernel that serves a request best, or -1. If the pack has the kernel for another architecture
+// only, `other_arch` gets that.
+long fg_pack_select(const fg_pack *pack, const fg_request *request, const char **other_arch);
+
+typedef struct fg_pack_entry {
+    const fg_kernel *kernel;
+    bool fallback;           // it serves the buckets that no kernel of its spec claims
+    bool claims[FG_BUCKETS]; // by fg_bucket_number
+} fg_pack_entry;
+
 // The caller frees `bytes`.
-fg_status fg_pack_write(const fg_kernel *kernels, size_t count, void **bytes, size_t *size);
+fg_status fg_pack_write(const fg_pack_entry *entries, size_t count, void **bytes, size_t *size);
 
 #endif

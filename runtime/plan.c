@@ -7,10 +7,7 @@ fg_status fg_plan_create(fg_engine *engine, const fg_problem *problem, int32_t d
     FG_REQUIRE(plan);
     *plan = NULL;
     fg_plan made;
-    FG_TRY(fg_request_from(problem, &made.request));
-    FG_TRY(fg_driver_get(&made.driver));
-    FG_TRY(fg_device_query(made.driver, device, &made.device));
-    FG_TRY(fg_request_target(&made.request, &made.device));
+    FG_TRY(fg_request_on(problem, device, &made.request, &made.driver, &made.device));
 
     fg_module *module;
     bool compiled;

@@ -42,13 +42,26 @@ static fg_status read_arch(const char *arch, fg_request *request) {
     return FG_OK;
 }
 
-static int power_of_two(double size, int least, int most) {
-    int power = least;
-    while (power < size && power < most) power *= 2;
-    return power;
+static const int LENGTHS[] = {64, 128, 512, 2048, 8192, 32768}, ROWS[] = {32768, 1048576},
+                 GROUPS[] = {1, 8};
+_Static_assert(FG_BUCKETS ==
+                   FG_COUNT(LENGTHS) * FG_COUNT(LENGTHS) * FG_COUNT(ROWS) * FG_COUNT(GROUPS),
+               "");
+
+// The last class takes whatever is larger, too.
+static int class_of(double size, const int *bounds, size_t count) {
+    size_t i = 0;
+    while (i + 1 < count && size > bounds[i]) i++;
+    return bounds[i];
 }
 
-static fg_status read_bucket(const fg_problem *p, fg_bucket *bucket) {
+fg_bucket fg_bucket_number(int i) {
+    return (fg_bucket){LENGTHS[i / 24], LENGTHS[i / 4 % 6], ROWS[i / 2 % 2], GROUPS[i % 2]};
+}
+
+bool fg_bucket_same(fg_bucket a, fg_bucket b) { return memcmp(&a, &b, sizeof a) == 0; }
+
+static fg_status read_shape(const fg_problem *p, fg_request *request) {
     const struct {
         const char *field;
         int64_t value;
@@ -66,13 +79,18 @@ static fg_status read_bucket(const fg_problem *p, fg_bucket *bucket) {
         return FG_FAIL(FG_ERROR_INVALID, "heads_kv is %" PRId64 "; it must divide heads, %" PRId64,
                        p->heads_kv, p->heads);
     }
-    // What is not known is taken to be large enough to fill the GPU.
-    const double len_q = (double)(p->len_q ? p->len_q : p->len_k ? p->len_k : 4096);
-    bucket->len_q = power_of_two(len_q, 64, 16384);
-    bucket->len_k = power_of_two(p->len_k ? (double)p->len_k : len_q, 64, 16384);
-    bucket->heads =
-        power_of_two(p->batch && p->heads ? (double)p->batch * (double)p->heads : 256, 1, 256);
-    bucket->group = power_of_two(p->heads_kv ? (double)p->heads / (double)p->heads_kv : 1, 1, 64);
+    // What is not known is taken to be large enough to fill a GPU: 2^18 queries in all.
+    fg_shape *s = &request->shape;
+    s->len_q = p->len_q ? p->len_q : p->len_k ? p->len_k : 4096;
+    s->len_k = p->len_k ? p->len_k : s->len_q;
+    s->heads = p->heads ? p->heads : p->heads_kv ? p->heads_kv : 16;
+    s->heads_kv = p->heads_kv ? p->heads_kv : s->heads;
+    s->batch = p->batch ? p->batch : ((1 << 18) - 1) / s->heads / s->len_q + 1;
+    request->bucket = (fg_bucket){
+        class_of((double)s->len_q, LENGTHS, FG_COUNT(LENGTHS)),
+        class_of((double)s->len_k, LENGTHS, FG_COUNT(LENGTHS)),
+        class_of((double)s->batch * (double)s->heads * (double)s->len_q, ROWS, FG_COUNT(ROWS)),
+        class_of((double)s->heads / (double)s->heads_kv, GROUPS, FG_COUNT(GROUPS))};
     return FG_OK;
 }
 
@@ -102,10 +120,16 @@ fg_status fg_request_from(const fg_problem *problem, fg_request *request) {
     FG_TRY(check_head_dim("head_dim", request->d_qk));
     FG_TRY(check_head_dim("head_dim_v", request->d_v));
     FG_TRY(read_arch(p.arch, request));
-    FG_TRY(read_bucket(&p, &request->bucket));
+    FG_TRY(read_shape(&p, request));
     if (snprintf(request->tiling, FG_TILING_BYTES, "%s", p.tiling ? p.tiling : "") >=
         FG_TILING_BYTES) {
         return FG_FAIL(FG_ERROR_INVALID, "tiling is longer than %d bytes", FG_TILING_BYTES - 1);
+    }
+    if (request->tiling[strspn(
+            request->tiling,
+            "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_=, ")]) {
+        return FG_FAIL(FG_ERROR_INVALID, "tiling is '%s'; it should read like 128x64,stages=2",
+                       request->tiling);
     }
 
     char v_dim[16] = "";
@@ -123,11 +147,39 @@ fg_status fg_request_target(fg_request *request, const fg_device *device) {
                        "device %d is sm_%d, and flashgen's kernels need sm_90a (H100, H200)",
                        device->handle, device->capability);
     }
+    snprintf(request->gpu, sizeof request->gpu, "%s", device->name);
     return read_arch("sm_90a", request);
+}
+
+fg_status fg_request_on(const fg_problem *problem, int32_t ordinal, fg_request *request,
+                        const fg_driver **driver, fg_device *device) {
+    FG_TRY(fg_request_from(problem, request));
+    FG_TRY(fg_driver_get(driver));
+    FG_TRY(fg_device_query(*driver, ordinal, device));
+    return fg_request_target(request, device);
+}
+
+void fg_request_spell(const fg_request *r, bool lua, char *text, size_t room) {
+    const char *pass = r->backward ? "backward" : "forward";
+    const fg_shape *s = &r->shape;
+    if (lua) {
+        snprintf(text, room,
+                 "arch = '%s', pass = '%s', dtype = '%s', d = %d, dv = %d,%s%s%s tile = [[%s]], "
+                 "batch = %" PRId64 ", heads = %" PRId64 ", kv_heads = %" PRId64 ", n = %" PRId64
+                 ", nk = %" PRId64,
+                 r->arch, pass, r->dtype, r->d_qk, r->d_v, r->causal ? " causal = true," : "",
+                 r->packed ? " packed = true," : "",
+                 r->deterministic ? " deterministic = true," : "", r->tiling, s->batch, s->heads,
+                 s->heads_kv, s->len_q, s->len_k);
+        return;
+    }
+    snprintf(text, room, "--arch %s --pass %s --dtype %s --d %d --dv %d%s%s%s%s%s", r->arch, pass,
+             r->dtype, r->d_qk, r->d_v, r->causal ? " --causal" : "", r->packed ? " --packed" : "",
+             r->deterministic ? " --deterministic" : "", *r->tiling ? " --tile " : "", r->tiling);
 }
 
 bool fg_request_same(const fg_request *a, const fg_request *b) {
     return strcmp(a->spec, b->spec) == 0 && strcmp(a->arch, b->arch) == 0 &&
-           strcmp(a->tiling, b->tiling) == 0 &&
-           memcmp(&a->bucket, &b->bucket, sizeof a->bucket) == 0;
+           strcmp(a->gpu, b->gpu) == 0 && strcmp(a->tiling, b->tiling) == 0 &&
+           fg_bucket_same(a->bucket, b->bucket);
 }

@@ -2,12 +2,17 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
+
+#include "flashgen/tools.h"
 
 enum { MESSAGE_BYTES = 4096, LARGEST_STRUCT = 4096 };
 
 static _Thread_local char message[MESSAGE_BYTES];
+
+void fg_free(void *text) { free(text); }
 
 const char *fg_version(void) { return FG_VERSION; }
 

@@ -3,11 +3,12 @@ pkg_check_modules(FG_CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 add_subdirectory(twin)
 
 add_library(harness STATIC support/harness.c)
-target_link_libraries(harness PUBLIC flashgen_objects PkgConfig::FG_CMOCKA)
+target_link_libraries(harness PUBLIC flashgen_runtime flashgen_jit PkgConfig::FG_CMOCKA)
 target_compile_options(harness PUBLIC -Wno-unused-parameter)
 
 set(cache "FLASHGEN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache")
-set(twins "FLASHGEN_DRIVER=$<TARGET_FILE:twin>" "FLASHGEN_NVRTC=$<TARGET_FILE:twin>")
+set(twins "FLASHGEN_DRIVER=$<TARGET_FILE:twin>" "FLASHGEN_NVRTC=$<TARGET_FILE:twin>"
+          "FLASHGEN_WORKER=$<TARGET_FILE:flashgen-worker>")
 
 function(flashgen_test name)
   cmake_parse_arguments(test "" "" "LABELS;ARGUMENTS" ${ARGN})

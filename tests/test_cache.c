@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "autotune/numbers.h"
-#include "gen/file.h"
+#include "runtime/file.h"
 #include "tests/support/harness.h"
 
 static const fg_problem PROBLEM = {
@@ -142,8 +142,11 @@ static void assert_cache_dir(const fg_engine_options *options, const char *expec
 
 static void the_folder_follows_the_settings_in_order(void **state) {
     setenv("XDG_CACHE_HOME", "/xdg", 1), setenv("HOME", "/home/u", 1);
-    assert_cache_dir(&(fg_engine_options){sizeof(fg_engine_options), 1, "/given"}, "none");
-    assert_cache_dir(&(fg_engine_options){sizeof(fg_engine_options), 0, "/given"}, "/given");
+    assert_cache_dir(
+        &(fg_engine_options){sizeof(fg_engine_options), .no_disk_cache = 1, .cache_dir = "/given"},
+        "none");
+    assert_cache_dir(&(fg_engine_options){sizeof(fg_engine_options), .cache_dir = "/given"},
+                     "/given");
     assert_cache_dir(NULL, cache);
     setenv("FLASHGEN_CACHE_DIR", "", 1);
     assert_cache_dir(NULL, "/xdg/flashgen");

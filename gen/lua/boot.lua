@@ -18,4 +18,12 @@ end
 
 dofile, loadfile, print = nil, nil, nil
 
-return require("generate")
+local generate = require("generate")
+
+-- What C can call.
+return {
+  kernel = generate.kernel,
+  tiling = generate.tiling,
+  space = generate.space,
+  manifest = function(...) return require("manifest").read(...) end,
+}

@@ -11,10 +11,10 @@
 ---@field packed boolean
 ---@field deterministic boolean
 
----@class Shape a shape bucket: each size is rounded up to a power of two
+---@class Shape a shape bucket: each field is the bound of its class
 ---@field len_q integer
 ---@field len_k integer
----@field heads integer query heads of the whole batch
+---@field rows integer queries of all heads and sequences
 ---@field group integer query heads per key head
 
 ---@class Layout
@@ -22,31 +22,11 @@
 ---@field launches table[]
 ---@field slots table? backward: rows and bytes of a workspace slot
 
+local json = require("json")
 local space = require("space")
 local template = require("template")
 
 local M = {}
-
---- JSON with sorted keys, for tables of plain ASCII strings, integers and booleans.
----@param value any
----@return string
-local function json(value)
-  if type(value) ~= "table" then
-    return type(value) == "string" and '"' .. value .. '"' or tostring(value)
-  end
-  local parts = {}
-  if value[1] ~= nil then
-    for i, item in ipairs(value) do
-      parts[i] = json(item)
-    end
-    return "[" .. table.concat(parts, ",") .. "]"
-  end
-  for key, item in pairs(value) do
-    parts[#parts + 1] = json(key) .. ":" .. json(item)
-  end
-  table.sort(parts)
-  return "{" .. table.concat(parts, ",") .. "}"
-end
 
 --- A view of `fields` in which a misspelt name is an error.
 ---@param what string
@@ -112,6 +92,46 @@ function M.kernel(spec, shape, tiling_text)
     launches = layout.launches,
     slots = layout.slots,
   })
+end
+
+--- The full tiling that `kernel` would take.
+---@param spec Spec
+---@param shape Shape
+---@param tiling_text string
+---@return string?
+---@return string?
+function M.tiling(spec, shape, tiling_text)
+  local tiling, why = choose_tiling(require("sm90/" .. spec.pass), spec, shape, tiling_text)
+  if not tiling then
+    return nil, why
+  end
+  return tiling.name
+end
+
+--- That tiling, and then the others that are worth tuning and fit, a line each. What the text sets
+--- stays as it is.
+---@param spec Spec
+---@param shape Shape
+---@param tiling_text string
+---@return string?
+---@return string?
+function M.space(spec, shape, tiling_text)
+  local family = require("sm90/" .. spec.pass)
+  local default, why = choose_tiling(family, spec, shape, tiling_text)
+  if not default then
+    return nil, why
+  end
+  local fixed = space.parse(family.knobs, tiling_text)
+  local names = { default.name }
+  space.each(family.knobs, default, function(name, tiling)
+    return fixed[name] == nil and family.worth_trying(name, tiling, spec, shape) or nil
+  end, function(tiling)
+    local name = family.layout(spec, tiling) and space.format(family.knobs, tiling)
+    if name and name ~= default.name then
+      names[#names + 1] = name
+    end
+  end)
+  return table.concat(names, "\n")
 end
 
 return M

@@ -51,6 +51,27 @@ function M.over(base, changes)
   return tilings
 end
 
+--- Calls `visit` with every combination of values. `values(name, tiling)` lists those of one knob,
+--- given the knobs before it; nil keeps the default's.
+---@param knobs Knob[]
+---@param default table
+---@param values fun(name: string, tiling: table): (integer|boolean)[]?
+---@param visit fun(tiling: table)
+function M.each(knobs, default, values, visit)
+  local tiling = {}
+  local function from(i)
+    if i > #knobs then
+      return visit(tiling)
+    end
+    local name = knobs[i].name
+    for _, value in ipairs(values(name, tiling) or { default[name] }) do
+      tiling[name] = value
+      from(i + 1)
+    end
+  end
+  from(1)
+end
+
 ---@param value integer|boolean
 ---@return string
 local function spell(value)

@@ -53,6 +53,27 @@ function M.preferences(spec, shape)
   return space.over(base, wanted)
 end
 
+--- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
+---@param name string
+---@param t table
+---@param spec Spec
+---@return (integer|boolean)[]?
+function M.worth_trying(name, t, spec)
+  local both, width = { false, true }, math.max(spec.d_qk, spec.d_v)
+  return ({
+    m = width <= 64 and { 64, 128 } or { 48, 64 },
+    n = width <= 64 and { 128, 192 } or width <= 128 and { 128 } or { 64, 128 },
+    stages = { 2, 3 },
+    kv_stages = { 1, 2 },
+    fused = both,
+    paired = { t.n == 64 },
+    late_fence = t.fused and both or nil,
+    pingpong = both,
+    dq_n = not t.fused and (width <= 128 and { 64, 128 } or { 48, 64 }) or nil,
+    dq_v_stages = not t.fused and width > 128 and { 1, 2 } or nil,
+  })[name]
+end
+
 --- What is wrong with this combination of switches, if anything is.
 ---@param spec Spec
 ---@param t table

@@ -48,6 +48,28 @@ function M.preferences(spec, shape)
   return space.over(base, wanted)
 end
 
+--- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
+---@param name string
+---@param t table
+---@param spec Spec
+---@param shape Shape
+---@return (integer|boolean)[]?
+function M.worth_trying(name, t, spec, shape)
+  local both = { false, true }
+  local small = shape.len_q <= 512 or shape.rows <= 32768
+  return ({
+    m = small and { 64, 128, 192 } or { 128, 192 },
+    n = spec.d_v <= 64 and { 96, 128, 160 } or spec.d_v <= 128 and { 64, 96, 128, 160 }
+      or { 64, 80, 96 },
+    stages = { 2, 3 },
+    q_stages = { 1, 2 },
+    q_regs = t.q_stages == 1 and both or { false }, -- either one frees Q's buffer in time
+    pingpong = t.m ~= 64 and both or nil,
+    chain = both,
+    dynamic = not spec.packed and not spec.causal and both or nil, -- the others always gain
+  })[name]
+end
+
 --- The template's names and the launches for one tiling, or nil and why it is impossible.
 ---@param spec Spec
 ---@param t table

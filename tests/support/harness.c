@@ -8,8 +8,8 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "gen/file.h"
 #include "gen/sources.h"
+#include "runtime/file.h"
 
 enum { SKIPPED = 77 };
 
@@ -136,9 +136,7 @@ void write_file(const char *folder, const char *name, const char *text) {
 
 void write_edited_template(const char *folder, const char *name, const char *before,
                            const char *after) {
-    const fg_source *source = FG_SOURCES;
-    while (source->name && strcmp(source->name, name) != 0) source++;
-    const char *text = source->name ? (const char *)source->text : "";
+    const char *text = (const char *)fg_source_named(name)->text;
     assert_contains(text, before);
     char *edited;
     size_t size;

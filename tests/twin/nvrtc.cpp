@@ -33,8 +33,7 @@ namespace {
 std::atomic<long> compilations;
 
 std::string embedded(const std::string &name) {
-    const fg_source *source = FG_SOURCES;
-    while (source->name != name) source++;
+    const fg_source *source = fg_source_named(name.c_str());
     return "#line 1 \"" + name + "\"\n" + reinterpret_cast<const char *>(source->text);
 }
 

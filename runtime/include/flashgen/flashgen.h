@@ -54,15 +54,29 @@ typedef struct fg_engine fg_engine;
 typedef struct fg_engine_options {
     uint32_t size;
     int32_t no_disk_cache;
-    const char *cache_dir; /* NULL: $FLASHGEN_CACHE_DIR, else flashgen in the XDG cache folder */
+    int32_t packs_only; /* never compile; $FLASHGEN_PACKS_ONLY=1 does the same */
+    int32_t reserved;
+
+    /* For compiled kernels and tuning records.
+     * NULL: $FLASHGEN_CACHE_DIR, else flashgen in the XDG cache folder. */
+    const char *cache_dir;
+
+    /* A manifest to which each kind of plan is added, for `flashgen pack` and `flashgen tune`.
+     * NULL: $FLASHGEN_USAGE_LOG, else none. */
+    const char *usage_log;
 } fg_engine_options;
 
-/* `options` may be NULL. */
+/* `options` may be NULL. The packs in $FLASHGEN_PACKS, paths split by colons, are added at once. */
 FG_API fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine);
 
 /* Kernels are unloaded once the engine and all its plans are destroyed. No launch or CUDA graph
  * may use them after that. */
 FG_API void fg_engine_destroy(fg_engine *engine);
+
+/* Verifies a pack and keeps a copy of it. Plans try an engine's packs in the order of their adding,
+ * before they compile. A pack is executable code: add only those that you trust. */
+FG_API fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size);
+FG_API fg_status fg_engine_add_pack_file(fg_engine *engine, const char *path);
 
 /* ---- Plans ---- */
 

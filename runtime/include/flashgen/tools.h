@@ -1,5 +1,5 @@
-/* What the flashgen command does, for programs: emit, compile, check and time kernels, and look
- * after the cache. Set `size` in a report before the call. */
+/* What the flashgen command does, for programs. Set `size` in a report before the call.
+ * libflashgen-rt answers FG_ERROR_UNSUPPORTED to all that needs Lua or NVRTC. */
 #ifndef FLASHGEN_TOOLS_H
 #define FLASHGEN_TOOLS_H
 
@@ -45,7 +45,7 @@ typedef void fg_cache_visitor(void *user, const char *path, uint64_t bytes,
                               const fg_kernel_report *kernel);
 FG_API fg_status fg_cache_list(fg_engine *engine, fg_cache_visitor *visit, void *user);
 
-/* Removes flashgen's entries from the folder, and nothing else. `removed` may be NULL. */
+/* Removes the compiled kernels from the folder, and nothing else. `removed` may be NULL. */
 FG_API fg_status fg_cache_clear(fg_engine *engine, uint64_t *removed);
 
 /* ---- The machine ---- */
@@ -90,6 +90,86 @@ typedef struct fg_bench_report {
 
 FG_API fg_status fg_bench(fg_engine *engine, const fg_problem *problem, int32_t device,
                           const fg_trial_options *options, fg_bench_report *report);
+
+/* ---- Manifests: lists of problems, to tune or to pack ---- */
+
+typedef struct fg_manifest fg_manifest;
+
+FG_API fg_status fg_manifest_create(fg_manifest **manifest);
+FG_API void fg_manifest_destroy(fg_manifest *manifest);
+
+/* Each adds to the manifest, or leaves it as it was. `name` is what errors call the Lua text. */
+FG_API fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *problem);
+FG_API fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
+                                  const char *name);
+
+/* ---- Packs. No GPU is needed. ---- */
+
+/* Compiles, on all cores, what plans for the manifest's problems would: for every shape, unless a
+ * problem gives len_q. The tuning records of the GPU named `gpu` apply, or if that is NULL those of
+ * any GPU of the architecture. The caller releases `bytes` with fg_free. */
+FG_API fg_status fg_pack_build(fg_engine *engine, const fg_manifest *manifest, const char *gpu,
+                               void **bytes, uint64_t *size);
+
+typedef void fg_kernel_visitor(void *user, const fg_kernel_report *kernel);
+
+/* Unpacks and verifies every kernel, and shows it to `visit`, which may be NULL. */
+FG_API fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_visitor *visit,
+                                 void *user);
+
+/* ---- Tuning ---- */
+
+enum {
+    FG_TUNE_CANDIDATE = 0, /* one tiling has been tried */
+    FG_TUNE_RESULT = 1     /* one problem is done */
+};
+
+typedef struct fg_tune_event {
+    uint32_t size;
+    int32_t kind;
+    int32_t problem, problems; /* which, from 0, of how many */
+    const char *gpu, *spec, *shape, *tiling;
+
+    /* A candidate: "timed", or why not: "rejected" (by the compiler), "wrong", "fault", "hang".
+     * A result: "tuned", "default" (nothing beat it), "recorded" (by an earlier run) or "skipped"
+     * (for lack of time). */
+    const char *outcome;
+    double microseconds, tflops;                 /* 0 if not timed */
+    double default_microseconds, default_tflops; /* of a result */
+} fg_tune_event;
+
+typedef void fg_tune_listener(void *user, const fg_tune_event *event);
+
+typedef struct fg_tune_options {
+    uint32_t size;
+    int32_t again;      /* ignore what earlier runs measured, but not what is pinned */
+    int32_t exhaustive; /* try the whole tiling space */
+    int32_t reserved;
+    double budget_seconds;    /* start no more work after this long; 0: no limit */
+    double candidate_seconds; /* a candidate that takes longer counts as hung; 0: choose */
+    fg_tune_listener *listener;
+    void *user;
+} fg_tune_options;
+
+/* Finds the fastest tilings and records them in the engine's cache folder, where later plans of any
+ * process find them. Kernels run in another process, on tensors of its own. A NULL manifest means
+ * the standard suite, and `options` may be NULL. */
+FG_API fg_status fg_tune(fg_engine *engine, const fg_manifest *manifest, int32_t device,
+                         const fg_tune_options *options);
+
+/* The user's tuning records as JSON Lines, which the caller releases with fg_free. */
+FG_API fg_status fg_records_export(fg_engine *engine, char **text);
+
+/* Merges such text into the records, all of it or none. A record replaces the one for its GPU,
+ * kernel and shape bucket, unless only the old one is pinned. */
+FG_API fg_status fg_records_import(fg_engine *engine, const char *text, uint64_t size,
+                                   const char *name);
+
+/* Pins the problem's tiling, or else today's choice, for its shape bucket on this device. Tuning
+ * then leaves it alone, and no new template or compiler makes it stale. With `pinned` 0, removes
+ * the record instead. */
+FG_API fg_status fg_records_pin(fg_engine *engine, const fg_problem *problem, int32_t device,
+                                int32_t pinned);
 
 #ifdef __cplusplus
 }

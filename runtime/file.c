@@ -1,4 +1,4 @@
-#include "gen/file.h"
+#include "runtime/file.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -25,6 +26,7 @@ char *fg_file_read(const char *path, size_t limit, size_t *size) {
     if (file < 0) return NULL;
     struct stat status;
     char *bytes = NULL;
+    errno = EINVAL; // unless something more telling follows
     if (fstat(file, &status) == 0 && S_ISREG(status.st_mode) && (size_t)status.st_size <= limit) {
         *size = (size_t)status.st_size;
         bytes = calloc(*size + 1, 1);
@@ -55,4 +57,33 @@ bool fg_file_publish(const char *path, const void *bytes, size_t size) {
     if (close(file) == 0 && written && rename(temporary, path) == 0) return true;
     unlink(temporary);
     return false;
+}
+
+static int open_creating(const char *path, int flags) {
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    make_folders_above(copy);
+    return open(path, flags | O_CREAT | O_CLOEXEC | O_NONBLOCK, S_IRUSR | S_IWUSR);
+}
+
+bool fg_file_append(const char *path, const char *line) {
+    const int file = open_creating(path, O_RDWR | O_APPEND);
+    if (file < 0) return false;
+    const off_t size = lseek(file, 0, SEEK_END);
+    char last = '\n', *text;
+    const bool whole = size <= 0 || pread(file, &last, 1, size - 1) != 1 || last == '\n';
+    const int length = asprintf(&text, "%s%s\n", whole ? "" : "\n", line);
+    const bool written = length >= 0 && transfer(file, text, (size_t)length, true);
+    if (length >= 0) free(text);
+    return close(file) == 0 && written;
+}
+
+int fg_file_lock(const char *path) {
+    const int file = open_creating(path, O_RDWR);
+    while (file >= 0 && flock(file, LOCK_EX) != 0 && errno == EINTR) continue;
+    return file;
+}
+
+bool fg_file_path(const char *folder, const char *name, const char *suffix, char path[PATH_MAX]) {
+    return folder && snprintf(path, PATH_MAX, "%s/%s%s", folder, name, suffix) < PATH_MAX;
 }

@@ -1,0 +1,167 @@
+-- Reads manifests: Lua texts that call kernels { key = value, ... }. A value may be a list, and the
+-- call then stands for every combination. The keys are the command's flags.
+
+local json = require("json")
+
+local M = {}
+
+local MOST_PROBLEMS = 100000
+
+--- Each kind turns a value into what C reads, or gives nil. `allowed` completes the message.
+---@class Kind
+---@field allowed string
+---@field read fun(value: any): (integer|string)?
+
+---@param allowed string
+---@param meanings table
+---@return Kind
+local function word(allowed, meanings)
+  return {
+    allowed = allowed,
+    read = function(value)
+      return meanings[type(value) == "string" and value:lower():match("^%s*(.-)%s*$") or value]
+    end,
+  }
+end
+
+local SWITCH = word("true, false", { [false] = 0, [true] = 1, ["false"] = 0, ["true"] = 1 })
+local TEXT = {
+  allowed = "a string",
+  read = function(value) return type(value) == "string" and value or nil end,
+}
+local SIZE = {
+  allowed = "a positive whole number below 2^31",
+  read = function(value)
+    local number = math.tointeger(tonumber(value))
+    return number and number > 0 and number < 1 << 31 and number or nil
+  end,
+}
+
+-- In the order of expansion: the last varies fastest. The numbers are flashgen.h's.
+local KEYS = {
+  { "arch", TEXT },
+  { "pass", word("forward, backward", { forward = 0, fwd = 0, backward = 1, bwd = 1 }) },
+  { "dtype", word("bf16, fp16", { fp16 = 1, f16 = 1, float16 = 1, half = 1, bf16 = 2,
+    bfloat16 = 2, fp32 = 3, fp8 = 4, e4m3 = 4 }) },
+  { "d", SIZE }, { "dv", SIZE },
+  { "causal", SWITCH }, { "top_left", SWITCH }, { "packed", SWITCH }, { "deterministic", SWITCH },
+  { "tile", TEXT },
+  { "batch", SIZE }, { "heads", SIZE }, { "kv_heads", SIZE }, { "n", SIZE }, { "nk", SIZE },
+}
+
+local KINDS, NAMES = {}, {}
+for i, key in ipairs(KEYS) do
+  KINDS[key[1]], NAMES[i] = key[2], key[1]
+end
+
+--- The line that sets `key`, from the line of its call on.
+---@param text string
+---@param first integer
+---@param key string
+---@return integer
+local function line_of(text, first, key)
+  local number, pattern = 0, "%f[%w_]" .. key:gsub("%p", "%%%0") .. "%s*="
+  for line in text:gmatch("([^\n]*)\n?") do
+    number = number + 1
+    if number >= first and line:gsub("%-%-.*", ""):find(pattern) then
+      return number
+    end
+  end
+  return first
+end
+
+--- One call's values as lists by key, or nil, the key at fault and what is wrong.
+---@param entry any
+---@return table?
+---@return string?
+---@return string?
+local function read_entry(entry)
+  if type(entry) ~= "table" or entry[1] ~= nil then
+    return nil, "kernels", "kernels takes named values, as in kernels { d = 128 }"
+  end
+  local keys, lists = {}, {}
+  for key in pairs(entry) do
+    keys[#keys + 1] = tostring(key)
+  end
+  table.sort(keys)
+  for _, key in ipairs(keys) do
+    local name, value = key:lower():gsub("-", "_"), entry[key]
+    if not KINDS[name] then
+      return nil, key, ("there is no key '%s'; allowed: %s"):format(key, table.concat(NAMES, ", "))
+    elseif lists[name] then
+      return nil, key, ("%s is given twice"):format(name)
+    end
+    lists[name] = {}
+    for i, item in ipairs(type(value) == "table" and value or { value }) do
+      lists[name][i] = KINDS[name].read(item)
+      if not lists[name][i] then
+        return nil, key, ("%s is '%s'; allowed: %s"):format(name, item, KINDS[name].allowed)
+      end
+    end
+    if #lists[name] == 0 then
+      return nil, key, ("%s lists no values"):format(name)
+    end
+  end
+  return lists
+end
+
+---@param lists table
+---@param problem table
+---@param i integer
+---@param problems string[]
+local function expand(lists, problem, i, problems)
+  if i > #NAMES then
+    if #problems == MOST_PROBLEMS then
+      error(("it lists more than %d problems"):format(MOST_PROBLEMS), 0)
+    end
+    problems[#problems + 1] = json(problem)
+    return
+  end
+  for _, value in ipairs(lists[NAMES[i]] or { false }) do
+    problem[NAMES[i]] = value or nil
+    expand(lists, problem, i + 1, problems)
+  end
+end
+
+--- The problems as a JSON array, or nil and a message that begins with the name and the line.
+---@param text string
+---@param name string
+---@return string?
+---@return string?
+function M.read(text, name)
+  if text:find("\0", 1, true) then
+    return nil, name .. ": it is not UTF-8 text; if it is UTF-16, save it as UTF-8"
+  end
+  text = text:gsub("^\239\187\191", ""):gsub("\r\n?", "\n")
+  local problems = {}
+  local env = { ipairs = ipairs }
+  function env.kernels(entry)
+    local _, where = pcall(error, "", 3) -- the caller's position
+    local line = math.tointeger(tonumber(where:match("(%d+): $"))) or 1
+    local lists, key, why = read_entry(entry)
+    if not lists then
+      error(("manifest:%d: %s"):format(line_of(text, line, key), why), 0)
+    end
+    expand(lists, { line = line }, 1, problems)
+  end
+  setmetatable(env, {
+    __index = function(_, key)
+      return key:lower() == "kernels" and env.kernels
+        or error(("undefined name '%s'; entries read kernels { dtype = \"bf16\" }"):format(key), 2)
+    end,
+  })
+
+  local ok, why = load(text, "=manifest", "t", env)
+  if ok then
+    ok, why = pcall(ok)
+  end
+  if not ok then
+    local rest = tostring(why):match("^manifest(:%d+: .*)")
+    return nil, name .. (rest or ": " .. tostring(why))
+  elseif #problems == 0 then
+    return nil, name .. ": it lists no kernels"
+  end
+  return "[" .. table.concat(problems, ",") .. "]"
+end
+
+return M

@@ -1,0 +1,97 @@
+#include "gen/manifest.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+
+#include "gen/generate.h"
+#include "gen/script.h"
+
+fg_status fg_manifest_create(fg_manifest **manifest) {
+    FG_REQUIRE(manifest);
+    *manifest = calloc(1, sizeof **manifest);
+    return *manifest ? FG_OK : FG_OUT_OF_MEMORY();
+}
+
+void fg_manifest_destroy(fg_manifest *manifest) {
+    if (manifest) free(manifest->items);
+    free(manifest);
+}
+
+fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *problem) {
+    FG_REQUIRE(manifest);
+    fg_manifest_item item;
+    char tiling[FG_TILING_BYTES];
+    FG_TRY(fg_request_from(problem, &item.request));
+    if (*item.request.tiling) FG_TRY(fg_complete_tiling(&item.request, tiling));
+    FG_TRY(fg_problem_read(problem, &item.problem));
+    item.problem.tiling = item.problem.arch = NULL;
+    if (manifest->count == manifest->room) {
+        fg_manifest_item *items =
+            reallocarray(manifest->items, 2 * manifest->room + 16, sizeof item);
+        if (!items) return FG_OUT_OF_MEMORY();
+        manifest->items = items;
+        manifest->room = 2 * manifest->room + 16;
+    }
+    manifest->items[manifest->count++] = item;
+    return FG_OK;
+}
+
+typedef struct named_text {
+    const char *text, *name;
+    size_t size;
+} named_text;
+
+static int push_text(const fg_lua *lua, lua_State *state, const void *data) {
+    const named_text *t = data;
+    lua->lua_pushlstring(state, t->text, t->size);
+    lua->lua_pushstring(state, t->name);
+    return 2;
+}
+
+static int32_t number(json_t *entry, const char *key, int32_t otherwise) {
+    json_t *value = json_object_get(entry, key);
+    return value ? (int32_t)json_integer_value(value) : otherwise;
+}
+
+static fg_problem problem_of(json_t *entry) {
+    return (fg_problem){.size = sizeof(fg_problem),
+                        .pass = number(entry, "pass", FG_PASS_FORWARD),
+                        .dtype = number(entry, "dtype", FG_DTYPE_BF16),
+                        .layout = number(entry, "packed", 0) ? FG_LAYOUT_PACKED : FG_LAYOUT_DENSE,
+                        .causal = number(entry, "top_left", 0) ? FG_CAUSAL_TOP_LEFT
+                                                               : number(entry, "causal", 0),
+                        .deterministic = number(entry, "deterministic", 0),
+                        .head_dim = number(entry, "d", 128),
+                        .head_dim_v = number(entry, "dv", 0),
+                        .batch = number(entry, "batch", 0),
+                        .heads = number(entry, "heads", 0),
+                        .heads_kv = number(entry, "kv_heads", 0),
+                        .len_q = number(entry, "n", 0),
+                        .len_k = number(entry, "nk", 0),
+                        .tiling = json_string_value(json_object_get(entry, "tile")),
+                        .arch = json_string_value(json_object_get(entry, "arch"))};
+}
+
+fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
+                           const char *name) {
+    FG_REQUIRE(manifest);
+    FG_REQUIRE(text);
+    const named_text input = {text, name ? name : "manifest", size};
+    char *results[2];
+    FG_TRY(fg_script_call("manifest", push_text, &input, results));
+    json_t *entries = json_loads(results[0], 0, NULL);
+    free(results[0]);
+
+    const size_t before = manifest->count;
+    fg_status status = entries ? FG_OK : FG_OUT_OF_MEMORY();
+    for (size_t i = 0; status == FG_OK && i < json_array_size(entries); i++) {
+        const fg_problem problem = problem_of(json_array_get(entries, i));
+        status = fg_manifest_add(manifest, &problem);
+        if (status == FG_OK) continue;
+        fg_set_error("%s:%d: %s", input.name, number(json_array_get(entries, i), "line", 1),
+                     fg_last_error());
+        manifest->count = before;
+    }
+    json_decref(entries);
+    return status;
+}

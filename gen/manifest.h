@@ -1,0 +1,18 @@
+// Lists of problems.
+#ifndef FG_MANIFEST_H
+#define FG_MANIFEST_H
+
+#include "flashgen/tools.h"
+#include "runtime/request.h"
+
+typedef struct fg_manifest_item {
+    fg_request request;
+    fg_problem problem; // without its strings, which the request has
+} fg_manifest_item;
+
+struct fg_manifest {
+    fg_manifest_item *items;
+    size_t count, room;
+};
+
+#endif

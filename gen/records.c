@@ -1,0 +1,186 @@
+#include "gen/records.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "gen/sources.h"
+#include "runtime/file.h"
+
+#define RECORDS "records.jsonl"
+enum { LARGEST_FILE = 256 << 20 };
+
+fg_status fg_records_path(const fg_engine *engine, const char *name, char *path) {
+    if (fg_file_path(engine->cache_dir, name, "", path)) return FG_OK;
+    return FG_FAIL(FG_ERROR_IO, "tuning records need a cache folder; set FLASHGEN_CACHE_DIR");
+}
+
+// The user's file. A missing one is empty.
+static fg_status read_records(const fg_engine *engine, char *path, char **text, size_t *size) {
+    FG_TRY(fg_records_path(engine, RECORDS, path));
+    *text = fg_file_read(path, LARGEST_FILE, size);
+    if (!*text && errno != ENOENT)
+        return FG_FAIL(FG_ERROR_IO, "cannot read %s: %s", path, strerror(errno));
+    if (!*text) *text = strdup(""), *size = 0;
+    return *text ? FG_OK : FG_OUT_OF_MEMORY();
+}
+
+// The first record that holds. A line that cannot be read is a miss.
+static bool search(const char *text, size_t size, const fg_request *request, bool any_gpu,
+                   fg_record *record) {
+    const fg_record wanted = fg_record_for(request);
+    for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines);) {
+        if (fg_record_parse(&lines, record) == FG_OK &&
+            (any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted) &&
+            fg_record_holds(record, request)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_record *record) {
+    char path[PATH_MAX], *text;
+    size_t size;
+    if (read_records(engine, path, &text, &size) != FG_OK) return false;
+    const bool found =
+        strcasestr(text, request->spec) && search(text, size, request, !*request->gpu, record);
+    free(text);
+    return found;
+}
+
+bool fg_records_choose(const fg_engine *engine, const fg_request *request, fg_record *record) {
+    if (fg_records_find(engine, request, record)) return true;
+    const fg_source *shipped = fg_source_named("shipped.jsonl");
+    const char *text = (const char *)shipped->text;
+    return strstr(text, request->spec) && (search(text, shipped->size, request, false, record) ||
+                                           search(text, shipped->size, request, true, record));
+}
+
+// A change to the user's file. Lines that it does not concern stay as they are, readable or not.
+typedef struct change {
+    fg_record *records;
+    size_t count;
+    bool remove; // the records with these keys, instead of replacing them
+} change;
+
+static bool keeps(const change *c, const fg_record *old, bool *superfluous) {
+    for (size_t i = 0; i < c->count; i++) {
+        if (!fg_record_same_key(old, &c->records[i])) continue;
+        if (c->remove || !old->pinned || c->records[i].pinned) return false;
+        superfluous[i] = true;
+    }
+    return true;
+}
+
+static bool write_changed(const change *c, const char *text, size_t size, FILE *to) {
+    bool *superfluous = calloc(c->count + 1, sizeof(bool));
+    bool ok = superfluous;
+    for (fg_lines lines = fg_lines_of(text, size); ok && fg_lines_next(&lines);) {
+        fg_record old;
+        if (fg_record_parse(&lines, &old) == FG_OK && !keeps(c, &old, superfluous)) continue;
+        ok = fwrite(lines.line, lines.length, 1, to) == 1 && fputc('\n', to) != EOF;
+    }
+    for (size_t i = 0; ok && !c->remove && i < c->count; i++) {
+        // Among the new ones, too, a later one wins unless only the earlier is pinned.
+        const change later = {c->records + i + 1, c->count - i - 1, false};
+        if (superfluous[i] || !keeps(&later, &c->records[i], superfluous + i + 1)) continue;
+        char *line = fg_record_format(&c->records[i]);
+        ok = line && fprintf(to, "%s\n", line) > 0;
+        free(line);
+    }
+    free(superfluous);
+    return ok;
+}
+
+static fg_status apply_locked(const fg_engine *engine, const change *c) {
+    char path[PATH_MAX], *before, *after = NULL;
+    size_t size_before, size_after;
+    FG_TRY(read_records(engine, path, &before, &size_before));
+    FILE *stream = open_memstream(&after, &size_after);
+    bool ok = stream && write_changed(c, before, size_before, stream);
+    ok = stream && fclose(stream) == 0 && ok;
+    fg_status status = ok ? FG_OK : FG_OUT_OF_MEMORY();
+    if (ok && !fg_file_publish(path, after, size_after)) {
+        status = FG_FAIL(FG_ERROR_IO, "cannot write %s: %s", path, strerror(errno));
+    }
+    free(before);
+    free(after);
+    return status;
+}
+
+static fg_status apply(fg_engine *engine, const change *c) {
+    char path[PATH_MAX];
+    FG_TRY(fg_engine_resolve(&engine));
+    FG_TRY(fg_records_path(engine, "records.lock", path));
+    const int lock = fg_file_lock(path);
+    const fg_status status = apply_locked(engine, c);
+    if (lock >= 0) close(lock);
+    fg_engine_forget_routes(engine);
+    return status;
+}
+
+fg_status fg_records_store(fg_engine *engine, const fg_record *record) {
+    fg_record copy = *record;
+    return apply(engine, &(change){&copy, 1, false});
+}
+
+// Every record of a text, or the first mistake. The caller frees c->records either way.
+static fg_status parse_all(const char *text, size_t size, const char *name, change *c) {
+    size_t count = 0;
+    for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines);) count++;
+    *c = (change){.records = calloc(count + 1, sizeof(fg_record))};
+    if (!c->records) return FG_OUT_OF_MEMORY();
+    for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines); c->count++) {
+        const fg_status status = fg_record_parse(&lines, &c->records[c->count]);
+        if (status != FG_OK)
+            return FG_FAIL(status, "%s:%d: %s", name, lines.number, fg_last_error());
+    }
+    return FG_OK;
+}
+
+fg_status fg_records_import(fg_engine *engine, const char *text, uint64_t size, const char *name) {
+    FG_REQUIRE(text);
+    change c;
+    fg_status status = parse_all(text, size, name ? name : "records", &c);
+    if (status == FG_OK) status = apply(engine, &c);
+    free(c.records);
+    return status;
+}
+
+fg_status fg_records_export(fg_engine *engine, char **text) {
+    FG_REQUIRE(text);
+    *text = NULL;
+    char path[PATH_MAX], *all;
+    size_t size;
+    FG_TRY(fg_engine_resolve(&engine));
+    FG_TRY(read_records(engine, path, &all, &size));
+    change c;
+    const fg_status status = parse_all(all, size, path, &c);
+    free(c.records);
+    if (status == FG_OK)
+        *text = all;
+    else
+        free(all);
+    return status;
+}
+
+fg_status fg_records_pin(fg_engine *engine, const fg_problem *problem, int32_t device,
+                         int32_t pinned) {
+    fg_request request;
+    const fg_driver *driver;
+    fg_device gpu;
+    FG_TRY(fg_engine_resolve(&engine));
+    FG_TRY(fg_request_on(problem, device, &request, &driver, &gpu));
+    fg_record record = fg_record_for(&request), chosen;
+    if (pinned && !*request.tiling && fg_records_choose(engine, &request, &chosen)) {
+        record = chosen;
+        memcpy(record.gpu, request.gpu, sizeof record.gpu);
+    } else if (pinned) {
+        FG_TRY(fg_complete_tiling(&request, record.tiling));
+    }
+    record.pinned = true;
+    return apply(engine, &(change){&record, 1, !pinned});
+}

@@ -1,0 +1,119 @@
+#include "gen/script.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gen/sources.h"
+#include "runtime/file.h"
+
+enum { MEMORY_LIMIT = 64 << 20, STEP_LIMIT = 50000000, LARGEST_SOURCE = 1 << 20 };
+
+// One call. Lua's errors unwind by longjmp, so whatever must be freed is kept here.
+typedef struct job {
+    const fg_lua *lua;
+    const char *function;
+    fg_pusher *push;
+    const void *data;
+    size_t memory;
+    int thousands_of_steps;
+    char *override;
+} job;
+
+static job *job_of(lua_State *state) { return *(job **)lua_getextraspace(state); }
+
+static void *allocate(void *user, void *block, size_t old_size, size_t size) {
+    job *j = user;
+    const size_t after = j->memory - (block ? old_size : 0) + size;
+    void *moved = NULL;
+    if (size == 0) {
+        free(block);
+    } else if (after > MEMORY_LIMIT || !(moved = realloc(block, size))) {
+        return NULL;
+    }
+    j->memory = after;
+    return moved;
+}
+
+// A file of the same name under $FLASHGEN_TEMPLATE_DIR takes the place of the embedded one.
+static const char *find_source(job *j, const char *name, size_t *size) {
+    const char *folder = fg_setting("FLASHGEN_TEMPLATE_DIR");
+    char path[PATH_MAX];
+    if (folder && snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX) {
+        free(j->override);
+        j->override = fg_file_read(path, LARGEST_SOURCE, size);
+        if (j->override) return j->override;
+    }
+    const fg_source *source = fg_source_named(name);
+    *size = source ? source->size : 0;
+    return source ? (const char *)source->text : NULL;
+}
+
+static int read_source(lua_State *state) {
+    job *j = job_of(state);
+    const char *name = j->lua->luaL_checklstring(state, 1, NULL);
+    size_t size;
+    const char *text = find_source(j, name, &size);
+    if (!text) return j->lua->luaL_error(state, "there is no template named '%s'", name);
+    j->lua->lua_pushlstring(state, text, size);
+    return 1;
+}
+
+static void count_steps(lua_State *state, lua_Debug *where) {
+    (void)where;
+    job *j = job_of(state);
+    if (++j->thousands_of_steps > STEP_LIMIT / 1000)
+        j->lua->luaL_error(state, "it runs for too long");
+}
+
+// All that can raise an error runs in here, under lua_pcall.
+static int run(lua_State *state) {
+    job *j = job_of(state);
+    const fg_lua *lua = j->lua;
+    lua->luaL_requiref(state, LUA_GNAME, lua->luaopen_base, 1);
+    lua->luaL_requiref(state, LUA_STRLIBNAME, lua->luaopen_string, 1);
+    lua->luaL_requiref(state, LUA_TABLIBNAME, lua->luaopen_table, 1);
+    lua->luaL_requiref(state, LUA_MATHLIBNAME, lua->luaopen_math, 1);
+    lua->lua_pushcclosure(state, read_source, 0);
+    lua->lua_setglobal(state, "read_source");
+
+    size_t size;
+    const char *boot = find_source(j, "boot.lua", &size);
+    if (lua->luaL_loadbufferx(state, boot, size, "=boot.lua", "t") != LUA_OK) lua->lua_error(state);
+    lua->lua_callk(state, 0, 1, 0, NULL);
+    lua->lua_getfield(state, -1, j->function);
+    lua->lua_callk(state, j->push(lua, state, j->data), 2, 0, NULL);
+    return 2;
+}
+
+static fg_status collect(const job *j, lua_State *state, int outcome, char *results[2]) {
+    if (outcome == LUA_ERRMEM) return FG_OUT_OF_MEMORY();
+    const char *last = j->lua->lua_tolstring(state, -1, NULL),
+               *message = last ? last : "Lua gave no message";
+    if (outcome != LUA_OK) return FG_FAIL(FG_ERROR_COMPILE, "%s", message);
+    const char *first = j->lua->lua_tolstring(state, -2, NULL);
+    if (!first) return FG_FAIL(FG_ERROR_INVALID, "%s", message);
+
+    results[0] = strdup(first), results[1] = last ? strdup(last) : NULL;
+    if (results[0] && (results[1] || !last)) return FG_OK;
+    free(results[0]);
+    free(results[1]);
+    return FG_OUT_OF_MEMORY();
+}
+
+fg_status fg_script_call(const char *function, fg_pusher *push, const void *data,
+                         char *results[2]) {
+    job j = {.function = function, .push = push, .data = data};
+    FG_TRY(fg_lua_get(&j.lua));
+    lua_State *state = j.lua->lua_newstate(allocate, &j);
+    if (!state) return FG_OUT_OF_MEMORY();
+    *(job **)lua_getextraspace(state) = &j;
+    j.lua->lua_sethook(state, count_steps, LUA_MASKCOUNT, 1000);
+    j.lua->lua_pushcclosure(state, run, 0);
+    const fg_status status =
+        collect(&j, state, j.lua->lua_pcallk(state, 0, 2, 0, 0, NULL), results);
+    j.lua->lua_close(state);
+    free(j.override);
+    return status;
+}
