@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING
 
 from flashgen._native import Error
+from flashgen._tuning import TuningResult, tune
 
 if TYPE_CHECKING:
     from flashgen._attention import attention
 
-__all__ = ["Error", "attention"]
+__all__ = ["Error", "TuningResult", "attention", "tune"]
 
 
 def __getattr__(name: str) -> object:

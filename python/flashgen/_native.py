@@ -98,7 +98,7 @@ def library() -> ctypes.CDLL:
     return lib
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status:
         kind = _ArgumentError if status in (_INVALID, _UNSUPPORTED) else Error
         error = kind(library().fg_last_error().decode(errors="replace"))
@@ -113,7 +113,7 @@ class Plan:
         self._handle = c_void_p()
         self._lib = library()
         problem.size = ctypes.sizeof(Problem)
-        _check(self._lib.fg_plan_create(None, problem, device, byref(self._handle)))
+        check(self._lib.fg_plan_create(None, problem, device, byref(self._handle)))
 
     def __del__(self) -> None:
         if self._handle:
@@ -125,8 +125,14 @@ class Plan:
 
     def workspace_size(self, args: Args) -> int:
         size = c_uint64()
-        _check(self._lib.fg_workspace_size(self._handle, args, byref(size)))
+        check(self._lib.fg_workspace_size(self._handle, args, byref(size)))
         return size.value
 
     def execute(self, args: Args, stream: int) -> None:
-        _check(self._lib.fg_execute(self._handle, args, stream))
+        check(self._lib.fg_execute(self._handle, args, stream))
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(device: int, tiling: str, *fields: int) -> Plan:
+    """`fields` are those of a Problem, from pass_ on."""
+    return Plan(Problem(0, *fields, tiling=tiling.encode()), device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -21,11 +20,6 @@ class Settings:
     deterministic: bool = False
     cu_seqlens: tuple[Tensor, Tensor] | None = None
     tiling: str = ""
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(device: int, tiling: str, *fields: int) -> _native.Plan:
-    return _native.Plan(_native.Problem(0, *fields, tiling=tiling.encode()), device)
 
 
 def _readable(x: Tensor) -> Tensor:
@@ -62,7 +56,9 @@ def _run(which: int, settings: Settings, tensors: dict[str, Tensor]) -> None:
     kind = which, DTYPES[q.dtype], packed, settings.causal, settings.deterministic
     shape = args.batch, args.heads, args.heads_kv, args.len_q // sequences, args.len_k // sequences
     with torch.cuda.device(q.device):
-        plan = _plan(q.device.index, settings.tiling, *kind, q.shape[-1], v.shape[-1], *shape)
+        plan = _native.plan(
+            q.device.index, settings.tiling, *kind, q.shape[-1], v.shape[-1], *shape
+        )
         if size := plan.workspace_size(args):
             workspace = torch.empty(size, dtype=torch.uint8, device=q.device)
             args.workspace, args.workspace_bytes = workspace.data_ptr(), size

@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -10,13 +11,13 @@ TWIN = str(BUILD / "tests/twin/libtwin.so")
 
 @pytest.fixture
 def cli(tmp_path):
-    """Runs the command with a cache of its own, on the twins if asked, and checks its status."""
+    """Runs the command, or another program, with a cache of its own, on the twins if asked, and checks its status."""
 
-    def run(line, status=0, twins=False, **settings):
+    def run(line, status=0, twins=False, program=BUILD / "flashgen", **settings):
         env = {**os.environ, "FLASHGEN_CACHE_DIR": str(tmp_path / "cache")}
         if twins:
             env |= {"FLASHGEN_DRIVER": TWIN, "FLASHGEN_NVRTC": TWIN}
-        command = [BUILD / "flashgen", *line.split()]
+        command = [program, *shlex.split(line)]
         done = subprocess.run(
             command, env=env | settings, cwd=tmp_path, capture_output=True, text=True, check=False
         )

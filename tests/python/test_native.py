@@ -4,11 +4,17 @@ import subprocess
 import pytest
 from conftest import BUILD
 
-from flashgen import Error, _native
+from flashgen import Error, _native, _tuning
 
 
 @pytest.mark.parametrize(
-    ("mirror", "name"), [(_native.Problem, "fg_problem"), (_native.Args, "fg_args")]
+    ("mirror", "name"),
+    [
+        (_native.Problem, "fg_problem"),
+        (_native.Args, "fg_args"),
+        (_tuning.Event, "fg_tune_event"),
+        (_tuning.Options, "fg_tune_options"),
+    ],
 )
 def test_structs_mirror_the_header(mirror, name):
     checks = [f"sizeof({name}) == {ctypes.sizeof(mirror)}"]

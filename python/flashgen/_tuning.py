@@ -1,0 +1,106 @@
+"""The tuner, which needs no PyTorch."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from flashgen import _native
+
+_RESULT = 1
+Value = bool | int | str
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    """What became of one problem. `outcome` is "tuned", "default", "recorded" or "skipped"."""
+
+    gpu: str
+    spec: str
+    shape: str
+    tiling: str
+    outcome: str
+    microseconds: float
+    default_microseconds: float
+
+
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        *((name, c_int32) for name in ("kind", "problem", "problems")),
+        *((name, c_char_p) for name in ("gpu", "spec", "shape", "tiling", "outcome")),
+        *((name, c_double) for name in ("microseconds", "tflops")),
+        *((name, c_double) for name in ("default_microseconds", "default_tflops")),
+    )
+
+
+_Listener = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Event))
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        *((name, c_int32) for name in ("again", "exhaustive", "reserved")),
+        *((name, c_double) for name in ("budget_seconds", "candidate_seconds")),
+        ("listener", _Listener),
+        ("user", c_void_p),
+    )
+
+
+def _as_lua(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "{" + ", ".join(map(_as_lua, value)) + "}"
+    text = str(value).removeprefix("torch.")
+    return '"' + "".join(f"\\{byte:03}" for byte in text.encode()) + '"'
+
+
+def tune(
+    manifest: str | os.PathLike[str] | None = None,
+    *,
+    device: int | None = None,
+    budget: float | None = None,
+    again: bool = False,
+    progress: Callable[[TuningResult], object] | None = None,
+    **problem: Value | Sequence[Value],
+) -> list[TuningResult]:
+    """Finds this GPU's fastest tilings, which later calls in any process then use.
+
+    Give the path of a manifest, or a manifest's keys as keywords, such as d=[64, 128], causal=True,
+    n=4096 and pass_="backward". With neither, the standard suite is tuned. `budget` is in seconds.
+    `progress` sees each result as it comes.
+    """
+    if manifest is not None and problem:
+        raise ValueError("give a manifest or a problem's keywords, not both")
+    if budget is not None and not budget > 0:
+        raise ValueError(f"budget is {budget}; it must be a positive number of seconds")
+    entry = ", ".join(f"[{_as_lua(key.rstrip('_'))}] = {_as_lua(x)}" for key, x in problem.items())
+    text = f"kernels {{ {entry} }}".encode() if manifest is None else Path(manifest).read_bytes()
+    results: list[TuningResult] = []
+
+    def listen(_user: int, event: ctypes._Pointer[Event]) -> None:
+        if event.contents.kind == _RESULT:
+            values = (getattr(event.contents, field.name) for field in fields(TuningResult))
+            results.append(
+                TuningResult(*(x.decode() if isinstance(x, bytes) else x for x in values))
+            )
+            if progress:
+                progress(results[-1])
+
+    lib, handle = _native.library(), c_void_p()
+    options = Options(
+        ctypes.sizeof(Options), again, budget_seconds=budget or 0, listener=_Listener(listen)
+    )
+    try:
+        if manifest is not None or problem:
+            _native.check(lib.fg_manifest_create(byref(handle)))
+            name = os.fsencode(manifest or "tune()")
+            _native.check(lib.fg_manifest_read(handle, text, c_uint64(len(text)), name))
+        _native.check(lib.fg_tune(None, handle, -1 if device is None else device, byref(options)))
+    finally:
+        lib.fg_manifest_destroy(handle)
+        _native.plan.cache_clear()
+    return results
