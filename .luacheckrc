@@ -2,3 +2,4 @@ std = "lua54"
 max_line_length = 100
 read_globals = { "read_source" }
 files["gen/lua/boot.lua"] = { globals = { "require", "dofile", "loadfile", "print" } }
+files["autotune/suite.lua"] = { read_globals = { "kernels" } }

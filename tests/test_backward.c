@@ -94,7 +94,7 @@ static void large_scores_give_the_right_gradients(void **state) {
     const fg_case c = backward(150, 150);
     begin(&c);
     for (int64_t row = 0; row < 150; row++) {
-        trial.tensors[FG_Q].values[row * 64] = row < 100 ? 0 : row % 2 ? 2000 : -2000;
+        trial.tensors[FG_Q].values[row * 64] = row < 100 ? 0 : row % 2 ? 2e3F : -2e3F;
         trial.tensors[FG_K].values[row * 64] = 4;
     }
     fg_check_report report;

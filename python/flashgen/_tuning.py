@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from flashgen import _native
@@ -82,11 +82,13 @@ def tune(
     results: list[TuningResult] = []
 
     def listen(_user: int, event: ctypes._Pointer[Event]) -> None:
-        if event.contents.kind == _RESULT:
-            values = (getattr(event.contents, field.name) for field in fields(TuningResult))
-            results.append(
-                TuningResult(*(x.decode() if isinstance(x, bytes) else x for x in values))
+        e = event.contents
+        if e.kind == _RESULT:
+            gpu, spec, shape, tiling, outcome = map(
+                os.fsdecode, (e.gpu, e.spec, e.shape, e.tiling, e.outcome)
             )
+            times = e.microseconds, e.default_microseconds
+            results.append(TuningResult(gpu, spec, shape, tiling, outcome, *times))
             if progress:
                 progress(results[-1])
 

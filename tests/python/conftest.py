@@ -11,7 +11,7 @@ TWIN = str(BUILD / "tests/twin/libtwin.so")
 
 @pytest.fixture
 def cli(tmp_path):
-    """Runs the command, or another program, with a cache of its own, on the twins if asked, and checks its status."""
+    """Runs a program with a cache of its own, on the twins if asked, and checks its status."""
 
     def run(line, status=0, twins=False, program=BUILD / "flashgen", **settings):
         env = {**os.environ, "FLASHGEN_CACHE_DIR": str(tmp_path / "cache")}

@@ -54,7 +54,8 @@ def test_packs_are_reproducible_and_can_be_linked_in(cli, tmp_path):
     assert specs(cli, "first.fgpack") == [
         f"forward-{t}-d{d}" for t in ("fp16", "bf16") for d in (8, 16)
     ]
-    main = '#include <stdio.h>\n#include "pack.c"\nint main(void) { fwrite(kernels, kernels_size, 1, stdout); }'
+    main = '#include <stdio.h>\n#include "pack.c"\n'
+    main += "int main(void) { fwrite(kernels, kernels_size, 1, stdout); }"
     subprocess.run(["cc", "-I.", "-xc", "-"], input=main, text=True, cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "a.out"]) == (tmp_path / "first.fgpack").read_bytes()
 

@@ -41,7 +41,7 @@ int main(int argc, char **argv) {
             (uint16_t)(0x3e80 + (state >> 23) + (state >> 7 & 0x8000));
     }
     CUcontext context;
-    CUdeviceptr memory;
+    CUdeviceptr memory = 0;
     check(cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxPushCurrent(context) ||
           cuMemAlloc(&memory, sizeof host + WORKSPACE_BYTES) ||
           cuMemcpyHtoD(memory, host, sizeof host));

@@ -46,8 +46,8 @@ void mbarrier_wait(u32 barrier, u32 parity);
 void set_registers(int count, bool grow);
 
 // tma.cpp
-void tma_load(u32 to, const void *map, u32 barrier, const int *coordinates);
-void tma_store(const void *map, u32 from, const int *coordinates);
+void tma_load(u32 to, const void *opaque, u32 barrier, const int *coordinates);
+void tma_store(const void *opaque, u32 from, const int *coordinates);
 void tma_prefetch(const void *map);
 void bulk_load(u32 to, u64 from, u32 bytes, u32 barrier);
 void bulk_add(u64 to, u32 from, u32 bytes);
