@@ -15,6 +15,7 @@ constexpr int STEPS_PER_MOOD = 3000;
 
 std::string format_text(const char *format, va_list arguments) {
     char buffer[512];
+    // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): both callers have started it
     vsnprintf(buffer, sizeof buffer, format, arguments);
     return buffer;
 }
