@@ -16,7 +16,7 @@ enum { FINAL_ROUNDS = 5, LARGEST_JOURNAL = 256 << 20 };
 static const double HOPELESS = 1.15;
 static const fg_pace SCREENING = {0, 6, INFINITY}, FINAL = {60, 60, INFINITY};
 
-void fg_gpu_lab_report(const fg_gpu_lab *lab, int32_t kind, const fg_record *r) {
+void fg_gpu_lab_report(fg_gpu_lab *lab, int32_t kind, const fg_record *r) {
     const double megaflops = fg_count_flops(&lab->request) / 1e6;
     const bool same_shape = strcmp(r->shape, fg_record_for(&lab->request).shape) == 0;
     fg_tune_event event = lab->event;
@@ -27,14 +27,14 @@ void fg_gpu_lab_report(const fg_gpu_lab *lab, int32_t kind, const fg_record *r) 
     if (same_shape && r->microseconds > 0) event.tflops = megaflops / r->microseconds;
     if (same_shape && r->default_microseconds > 0)
         event.default_tflops = megaflops / r->default_microseconds;
-    if (lab->options->listener) lab->options->listener(lab->options->user, &event);
+    if (lab->options->listener && lab->options->listener(lab->options->user, &event))
+        lab->deadline = 0;
 }
 
 typedef struct batch {
     fg_gpu_lab *lab;
     char *journal;
     size_t journal_size;
-    int count;
     fg_record records[FG_BATCH];
     bool recalled[FG_BATCH];
 } batch;
@@ -103,7 +103,7 @@ static fg_status journal(const fg_gpu_lab *lab, const fg_record *record) {
 
 static fg_status try_batch(void *user, fg_candidate **candidates, int count, double best) {
     fg_gpu_lab *lab = user;
-    batch b = {.lab = lab, .count = count};
+    batch b = {.lab = lab};
     if (!lab->worker.pid) FG_TRY(fg_worker_start(&lab->worker)); // it prepares while we compile
     if (!lab->options->again)
         b.journal = fg_file_read(lab->journal_path, LARGEST_JOURNAL, &b.journal_size);

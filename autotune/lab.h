@@ -21,6 +21,6 @@ typedef struct fg_gpu_lab {
 fg_lab fg_gpu_lab_open(fg_gpu_lab *lab);
 
 // Tells the listener about a record.
-void fg_gpu_lab_report(const fg_gpu_lab *lab, int32_t kind, const fg_record *record);
+void fg_gpu_lab_report(fg_gpu_lab *lab, int32_t kind, const fg_record *record);
 
 #endif

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "autotune/lab.h"
+#include "gen/compiler.h"
 #include "gen/manifest.h"
 #include "gen/sources.h"
 #include "runtime/file.h"
@@ -80,10 +81,12 @@ static fg_status aim(fg_gpu_lab *lab, const fg_manifest_item *item, const fg_dev
 
 static fg_status tune_all(fg_gpu_lab *lab, const fg_manifest *manifest, int32_t ordinal) {
     const fg_driver *driver;
+    const fg_compiler *compiler;
     fg_device device;
     char lock_name[32], lock_path[PATH_MAX];
     FG_TRY(fg_driver_get(&driver));
     FG_TRY(fg_device_query(driver, ordinal, &device));
+    FG_TRY(fg_compiler_get(&compiler)); // or every candidate would count as rejected
     snprintf(lock_name, sizeof lock_name, "tuning-%d.lock", device.handle);
     FG_TRY(fg_records_path(lab->engine, lock_name, lock_path));
     FG_TRY(fg_records_path(lab->engine, "trials.jsonl", lab->journal_path));

@@ -36,9 +36,15 @@ fg_status fg_worker_start(fg_worker *worker) {
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+    // In a group of its own, or Ctrl-C would end it and the candidate would be blamed.
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
     pid_t pid;
-    const int error = posix_spawnp(&pid, path, &actions, NULL, (char *[]){path, NULL}, environ);
+    const int error =
+        posix_spawnp(&pid, path, &actions, &attributes, (char *[]){path, NULL}, environ);
     posix_spawn_file_actions_destroy(&actions);
+    posix_spawnattr_destroy(&attributes);
     close(ends[1]);
     if (error) {
         close(ends[0]);

@@ -21,14 +21,14 @@ static void draw_bar(const fg_tune_event *e, size_t tried) {
             WIDTH - done, "", e->problem + 1, e->problems, e->spec, tried);
 }
 
-static void listen_to(void *user, const fg_tune_event *e) {
+static int32_t listen_to(void *user, const fg_tune_event *e) {
     progress *p = user;
     json_t *object = json_pack("{s:s s:s s:f s:f}", "tiling", e->tiling, "outcome", e->outcome,
                                "microseconds", e->microseconds, "tflops", e->tflops);
     if (e->kind == FG_TUNE_CANDIDATE) {
         json_array_append_new(p->candidates, object);
         if (p->terminal) draw_bar(e, json_array_size(p->candidates));
-        return;
+        return 0;
     }
     json_object_update_new(object, json_pack("{s:s s:s s:s s:f s:f s:o}", "gpu", e->gpu, "spec",
                                              e->spec, "shape", e->shape, "default_microseconds",
@@ -40,6 +40,7 @@ static void listen_to(void *user, const fg_tune_event *e) {
     if (p->json) print_json(json_incref(object));
     fflush(stdout);
     json_decref(object);
+    return 0;
 }
 
 int run_tune(options *o) {

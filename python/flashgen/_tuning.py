@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import os
+import queue
+import sys
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +42,7 @@ class Event(ctypes.Structure):
     )
 
 
-_Listener = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Event))
+_Listener = ctypes.CFUNCTYPE(c_int32, c_void_p, POINTER(Event))
 
 
 class Options(ctypes.Structure):
@@ -56,6 +60,52 @@ def _as_lua(value: object) -> str:
         return "{" + ", ".join(map(_as_lua, value)) + "}"
     text = str(value).removeprefix("torch.")
     return '"' + "".join(f"\\{byte:03}" for byte in text.encode()) + '"'
+
+
+def _current_device() -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
+
+
+def _run(
+    manifest: c_void_p,
+    device: int,
+    options: Options,
+    progress: Callable[[TuningResult], object] | None,
+) -> list[TuningResult]:
+    """Tunes on another thread, so that Ctrl-C or an error in `progress` can stop it."""
+    arrivals: queue.Queue[TuningResult | None] = queue.Queue()
+    stop = threading.Event()
+
+    def listen(_user: int, event: ctypes._Pointer[Event]) -> bool:
+        e = event.contents
+        if e.kind == _RESULT:
+            gpu, spec, shape, tiling, outcome = map(
+                os.fsdecode, (e.gpu, e.spec, e.shape, e.tiling, e.outcome)
+            )
+            times = e.microseconds, e.default_microseconds
+            arrivals.put(TuningResult(gpu, spec, shape, tiling, outcome, *times))
+        return stop.is_set()
+
+    def work() -> None:
+        try:
+            _native.check(_native.library().fg_tune(None, manifest, device, byref(options)))
+        finally:
+            arrivals.put(None)
+
+    options.listener = _Listener(listen)
+    results = []
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(work)
+        try:
+            while result := arrivals.get():
+                results.append(result)
+                if progress:
+                    progress(result)
+        finally:
+            stop.set()
+    done.result()
+    return results
 
 
 def tune(
@@ -79,30 +129,14 @@ def tune(
         raise ValueError(f"budget is {budget}; it must be a positive number of seconds")
     entry = ", ".join(f"[{_as_lua(key.rstrip('_'))}] = {_as_lua(x)}" for key, x in problem.items())
     text = f"kernels {{ {entry} }}".encode() if manifest is None else Path(manifest).read_bytes()
-    results: list[TuningResult] = []
-
-    def listen(_user: int, event: ctypes._Pointer[Event]) -> None:
-        e = event.contents
-        if e.kind == _RESULT:
-            gpu, spec, shape, tiling, outcome = map(
-                os.fsdecode, (e.gpu, e.spec, e.shape, e.tiling, e.outcome)
-            )
-            times = e.microseconds, e.default_microseconds
-            results.append(TuningResult(gpu, spec, shape, tiling, outcome, *times))
-            if progress:
-                progress(results[-1])
-
+    options = Options(ctypes.sizeof(Options), again, budget_seconds=budget or 0)
     lib, handle = _native.library(), c_void_p()
-    options = Options(
-        ctypes.sizeof(Options), again, budget_seconds=budget or 0, listener=_Listener(listen)
-    )
     try:
         if manifest is not None or problem:
             _native.check(lib.fg_manifest_create(byref(handle)))
             name = os.fsencode(manifest or "tune()")
             _native.check(lib.fg_manifest_read(handle, text, c_uint64(len(text)), name))
-        _native.check(lib.fg_tune(None, handle, -1 if device is None else device, byref(options)))
+        return _run(handle, _current_device() if device is None else device, options, progress)
     finally:
         lib.fg_manifest_destroy(handle)
         _native.plan.cache_clear()
-    return results

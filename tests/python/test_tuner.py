@@ -144,5 +144,14 @@ def test_a_bad_record_stops_the_whole_import(cli, tmp_path, change, status, word
     assert records(cli) == []
 
 
-def test_a_missing_worker_is_named(cli):
+def test_python_can_stop_a_run(cli):
+    call = f"flashgen.tune(d=[8, 16, 24], n=130, batch=1, heads=1, tile='{ONE}', progress=sys.exit)"
+    settings = {"PYTHONPATH": str(BUILD.parent / "python")}
+    output = cli(f'-c "import flashgen, sys; {call}"', 1, True, sys.executable, **settings)
+    assert "spec='forward-bf16-d8'" in output
+    assert len(records(cli)) < 3
+
+
+def test_missing_parts_are_named(cli):
+    assert "FLASHGEN_NVRTC" in cli(f"tune {PROBLEM}", 1, twins=True, FLASHGEN_NVRTC="/missing")
     assert "FLASHGEN_WORKER" in cli(f"tune {PROBLEM}", 1, twins=True, FLASHGEN_WORKER="/missing")

@@ -138,7 +138,8 @@ typedef struct fg_tune_event {
     double default_microseconds, default_tflops; /* of a result */
 } fg_tune_event;
 
-typedef void fg_tune_listener(void *user, const fg_tune_event *event);
+/* Returning nonzero ends the run as a spent budget would. */
+typedef int32_t fg_tune_listener(void *user, const fg_tune_event *event);
 
 typedef struct fg_tune_options {
     uint32_t size;
