@@ -1,5 +1,4 @@
-#include "gen/jit.h"
-
+// From a request to a compiled kernel, through the tuning records and the caches.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -55,7 +54,8 @@ fg_status fg_provide(fg_engine *engine, const fg_request *request, fg_module **m
     return status;
 }
 
-fg_status fg_request_for_here(const fg_problem *problem, fg_request *request) {
+// A problem without an architecture is aimed at the current device, or at sm_90a if there is none.
+static fg_status request_for_here(const fg_problem *problem, fg_request *request) {
     FG_TRY(fg_request_from(problem, request));
     if (*request->arch) return FG_OK;
     const fg_driver *driver;
@@ -73,7 +73,7 @@ fg_status fg_compile(fg_engine *engine, const fg_problem *problem, fg_kernel_rep
         FG_TRY(fg_check_struct(report, FG_THROUGH(fg_kernel_report, tiling), "fg_kernel_report"));
     }
     fg_request request;
-    FG_TRY(fg_request_for_here(problem, &request));
+    FG_TRY(request_for_here(problem, &request));
     const double start = fg_seconds();
     fg_module *module;
     bool compiled;
@@ -106,7 +106,7 @@ fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, 
     fg_request request;
     fg_generated generated;
     FG_TRY(fg_engine_resolve(&engine));
-    FG_TRY(fg_request_for_here(problem, &request));
+    FG_TRY(request_for_here(problem, &request));
     FG_TRY(generate_tuned(engine, &request, &generated));
     fg_status status = FG_OK;
     if (format == FG_EMIT_PTX) {
