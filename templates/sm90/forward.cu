@@ -169,6 +169,13 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             wgmma_add(o, p, v_tile(v).down(), started);
             wgmma_commit();
         };
+        auto issue_both = [&] {
+            turns.take();
+            issue_qk();
+            issue_pv();
+            turns.pass();
+            wgmma_wait<1>();
+        };
 
         for (;;) {
             const bool last_pv = pv && j == 0;
@@ -194,31 +201,31 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             }
 
             const bool qk = j > 0;
-            if (qk) {
-                k.wait_full();
-                if (pv) turns.take();
+            if (qk) k.wait_full();
+            pin(o), pin(p);
+            if (qk && pv) {
+                issue_both();
+            } else if (qk) {
                 issue_qk();
-                if (pv) {
-                    issue_pv();
-                    turns.pass();
-                    wgmma_wait<1>();
-                } else {
-                    wgmma_wait<0>();
-                }
-                pin(s);
+                wgmma_wait<0>();
+            } else {
+                issue_pv();
+                wgmma_wait<0>();
+            }
+
+            pin(s);
+            if (qk) {
                 j--;
                 k.release(self.leader);
                 if (Q_IN_REGISTERS ? last_pv || !pv : j == 0) q.release(self.leader);
                 reach.hide(s, j, -INF);
                 softmax.follow<0, SCORES, false>(s, params.scale_log2);
                 softmax.exponentiate<0, SCORES>(s, params.scale_log2);
-                pin(softmax.rows.sum); // or the exponentials sink below the wait
-            } else {
-                issue_pv();
+                pin(s);
             }
 
             wgmma_wait<0>();
-            pin(o);
+            pin(o), pin(p);
             if (pv) v.release(self.leader);
             pack_fragment(p, s);
 
@@ -235,21 +242,18 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             // basic block, so the branch in `follow` is what keeps the early part above it.
             for (; j > 0 && j <= reach.open_tiles; j--, started = true) {
                 k.wait_full();
-                turns.take();
-                issue_qk();
-                issue_pv();
-                turns.pass();
-                wgmma_wait<1>();
+                pin(o), pin(p);
+                issue_both();
                 pin(s);
                 k.release(self.leader);
                 if (!Q_IN_REGISTERS && j == 1) q.release(self.leader);
                 softmax.follow<0, EARLY, INTEGER_MAX>(s, params.scale_log2);
                 softmax.exponentiate<0, EARLY>(s, params.scale_log2);
-                pin(softmax.rows.sum); // or the exponentials sink below the wait
+                pin(s);
                 softmax.follow<EARLY, SCORES, INTEGER_MAX>(s, params.scale_log2);
 
                 wgmma_wait<0>();
-                pin(o);
+                pin(o), pin(p);
                 v.release(self.leader);
                 softmax.exponentiate<EARLY, SCORES>(s, params.scale_log2);
                 pack_fragment(p, s);
