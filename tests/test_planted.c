@@ -24,7 +24,7 @@ static const planted FAULTS[] = {
     {"causal bound off by one, transposed", B, "common/mask.cuh", "key - shift", "key - shift + 1",
      NULL},
     {"a stage released before its wgmma is waited for", F, "sm90/forward.cu",
-     "wgmma_wait<0>();\n                pin(o), pin(p);\n                v.release(self.leader);",
+     "wgmma_wait<0>();\n                pin(o);\n                v.release(self.leader);",
      "v.release(self.leader); wgmma_wait<0>();", "may still read it"},
     {"a missing mbarrier arrival", F, "sm90/forward.cu", "if (pv) v.release(self.leader);",
      "if (pv) v.next();", "threads 0-0: phase"},

@@ -55,7 +55,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
 
     // The loader. K runs one tile ahead of V, from one work item into the next too.
     DEVICE static void load(const fg_params &params) {
-        constexpr bool Q_FREE_EARLY = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
+        constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
         Queue queue;
         QRing q;
         KRing k;
@@ -169,13 +169,6 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             wgmma_add(o, p, v_tile(v).down(), started);
             wgmma_commit();
         };
-        auto issue_both = [&] {
-            turns.take();
-            issue_qk();
-            issue_pv();
-            turns.pass();
-            wgmma_wait<1>();
-        };
 
         for (;;) {
             const bool last_pv = pv && j == 0;
@@ -201,31 +194,31 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             }
 
             const bool qk = j > 0;
-            if (qk) k.wait_full();
-            pin(o), pin(p);
-            if (qk && pv) {
-                issue_both();
-            } else if (qk) {
-                issue_qk();
-                wgmma_wait<0>();
-            } else {
-                issue_pv();
-                wgmma_wait<0>();
-            }
-
-            pin(s);
             if (qk) {
+                k.wait_full();
+                if (pv) turns.take();
+                issue_qk();
+                if (pv) {
+                    issue_pv();
+                    turns.pass();
+                    wgmma_wait<1>();
+                } else {
+                    wgmma_wait<0>();
+                }
+                pin(s);
                 j--;
                 k.release(self.leader);
                 if (Q_IN_REGISTERS ? last_pv || !pv : j == 0) q.release(self.leader);
                 reach.hide(s, j, -INF);
                 softmax.follow<0, SCORES, false>(s, params.scale_log2);
                 softmax.exponentiate<0, SCORES>(s, params.scale_log2);
-                pin(s);
+                pin(softmax.rows.sum); // or the exponentials sink below the wait
+            } else {
+                issue_pv();
             }
 
             wgmma_wait<0>();
-            pin(o), pin(p);
+            pin(o);
             if (pv) v.release(self.leader);
             pack_fragment(p, s);
 
@@ -242,18 +235,21 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             // basic block, so the branch in `follow` is what keeps the early part above it.
             for (; j > 0 && j <= reach.open_tiles; j--, started = true) {
                 k.wait_full();
-                pin(o), pin(p);
-                issue_both();
+                turns.take();
+                issue_qk();
+                issue_pv();
+                turns.pass();
+                wgmma_wait<1>();
                 pin(s);
                 k.release(self.leader);
                 if (!Q_IN_REGISTERS && j == 1) q.release(self.leader);
                 softmax.follow<0, EARLY, INTEGER_MAX>(s, params.scale_log2);
                 softmax.exponentiate<0, EARLY>(s, params.scale_log2);
-                pin(s);
+                pin(softmax.rows.sum); // or the exponentials sink below the wait
                 softmax.follow<EARLY, SCORES, INTEGER_MAX>(s, params.scale_log2);
 
                 wgmma_wait<0>();
-                pin(o), pin(p);
+                pin(o);
                 v.release(self.leader);
                 softmax.exponentiate<EARLY, SCORES>(s, params.scale_log2);
                 pack_fragment(p, s);
