@@ -69,7 +69,8 @@ double fg_count_flops(const fg_request *r) {
                  triangle = fmin(q, k) * fmin(q, k) / 2;
     double scores = q * k;
     if (r->causal) scores = (r->top_left ? q > k : k > q) ? q * k - triangle : triangle;
-    const double per_score = r->backward ? 6.0 * r->d_qk + 4.0 * r->d_v : 2.0 * (r->d_qk + r->d_v);
+    const double per_score =
+        r->pass == FG_PASS_BACKWARD ? 6.0 * r->d_qk + 4.0 * r->d_v : 2.0 * (r->d_qk + r->d_v);
     return (double)r->shape.batch * (double)r->shape.heads * scores * per_score;
 }
 

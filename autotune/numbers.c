@@ -62,6 +62,24 @@ float fg_decode(int32_t dtype, uint16_t bits) {
     return (float)(bits & 0x8000 ? -size : size);
 }
 
+static const format E4M3 = {3, 7};
+
+uint8_t fg_encode_e4m3(float x) {
+    if (isnan(x)) return 0x7f;
+    const double size = fmin(fabs((double)x), 448);
+    const int exponent = exponent_in(E4M3, size), field = exponent + E4M3.bias - 1;
+    const int steps = (int)rint(size / two_to(exponent - E4M3.fraction_bits));
+    return (uint8_t)((signbit(x) ? 0x80 : 0) | ((field << E4M3.fraction_bits) + steps));
+}
+
+float fg_decode_e4m3(uint8_t bits) {
+    const int field = bits >> 3 & 15, fraction = bits & 7;
+    if (field == 15 && fraction == 7) return NAN;
+    const double size = (field ? 8 + fraction : fraction) *
+                        two_to((field ? field : 1) - E4M3.bias - E4M3.fraction_bits);
+    return (float)(bits & 0x80 ? -size : size);
+}
+
 static float decoded[2][UINT16_MAX + 1];
 
 static void decode_all(void) {

@@ -1,4 +1,4 @@
-// 16-bit floats on the host, and seeded random numbers.
+// Small floats on the host, and seeded random numbers.
 #ifndef FG_NUMBERS_H
 #define FG_NUMBERS_H
 
@@ -9,6 +9,10 @@ double fg_round(int32_t dtype, double x);
 double fg_ulp(int32_t dtype, double x);
 uint16_t fg_encode(int32_t dtype, float x);
 float fg_decode(int32_t dtype, uint16_t bits);
+
+// e4m3 has no infinity, so what is too large for it saturates.
+uint8_t fg_encode_e4m3(float x);
+float fg_decode_e4m3(uint8_t bits);
 
 // fg_decode of every bit pattern.
 const float *fg_decoding_table(int32_t dtype);

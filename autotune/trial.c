@@ -15,9 +15,7 @@ size_t fg_trial_count(const fg_trial_tensor *t) {
     return (size_t)(t->batch * t->rows * t->heads * t->width);
 }
 
-static bool is_output(fg_tensor_id id) {
-    return FG_TENSOR_KINDS[id].written[0] || FG_TENSOR_KINDS[id].written[1];
-}
+static bool is_output(fg_tensor_id id) { return strpbrk(FG_TENSOR_KINDS[id].uses, "wW"); }
 
 bool fg_trial_writes(const fg_trial *trial, fg_tensor_id id) {
     return trial->tensors[id].values && is_output(id);
@@ -50,7 +48,7 @@ static void draw_values(fg_trial *trial, fg_tensor_id id) {
     const size_t count = fg_trial_count(t), token = (size_t)(t->heads * t->width);
     const size_t first = offsets ? (size_t)offsets[0] * token : 0;
     const size_t end = offsets ? (size_t)offsets[c->problem.batch] * token : count;
-    uint64_t state = c->seed * FG_TENSORS + id;
+    uint64_t state = c->seed * 10 + id;
     state = fg_random(&state);
     for (size_t i = 0; i < count; i++) {
         t->values[i] = i >= first && i < end ? fg_random_normal(&state) : NAN;
@@ -65,7 +63,7 @@ static fg_status make_tensor(fg_trial *trial, fg_tensor_id id) {
     const fg_case *c = &trial->setup;
     const fg_problem *p = &c->problem;
     const fg_tensor_kind *kind = &FG_TENSOR_KINDS[id];
-    if (kind->gradient && p->pass != FG_PASS_BACKWARD) return FG_OK;
+    if (fg_tensor_use(&trial->plans[p->pass]->request, id) == '-') return FG_OK;
     if (id == FG_D_LSE && !c->with_d_lse) return FG_OK;
 
     fg_trial_tensor *t = &trial->tensors[id];
@@ -154,7 +152,8 @@ fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setu
     FG_TRY(FG_CU(trial->driver, cuStreamCreate, &trial->stream, CU_STREAM_DEFAULT));
     for (int id = 0; id < FG_TENSORS; id++) FG_TRY(make_tensor(trial, (fg_tensor_id)id));
     FG_TRY(make_workspace(trial));
-    return make_offsets(trial);
+    FG_TRY(make_offsets(trial));
+    return fg_trial_inputs_create(trial);
 }
 
 void fg_trial_destroy(fg_trial *trial) {
@@ -167,6 +166,7 @@ void fg_trial_destroy(fg_trial *trial) {
         if (trial->tensors[id].buffer) driver->cuMemFree(trial->tensors[id].buffer);
         free(trial->tensors[id].values);
     }
+    fg_trial_inputs_destroy(trial);
     const CUdeviceptr others[] = {trial->offsets[0], trial->offsets[1], trial->workspace};
     for (size_t i = 0; i < FG_COUNT(others); i++) {
         if (others[i]) driver->cuMemFree(others[i]);
@@ -255,6 +255,7 @@ static fg_status poison_outputs(const fg_trial *trial) {
             FG_TRY(poison(trial, trial->tensors[id].buffer,
                           trial->tensors[id].elements * item_bytes(id)));
     }
+    FG_TRY(fg_trial_inputs_reset(trial));
     return poison(trial, trial->workspace, trial->args.workspace_bytes);
 }
 
@@ -263,6 +264,7 @@ fg_status fg_trial_upload(fg_trial *trial) {
     for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
         if (trial->tensors[id].values && !is_output(id)) FG_TRY(transfer(trial, id, true));
     }
+    FG_TRY(fg_trial_inputs_upload(trial));
     return poison_outputs(trial);
 }
 
@@ -278,7 +280,7 @@ fg_status fg_trial_download(fg_trial *trial) {
         if (fg_trial_writes(trial, (fg_tensor_id)id))
             FG_TRY(transfer(trial, (fg_tensor_id)id, false));
     }
-    return FG_OK;
+    return fg_trial_inputs_download(trial);
 }
 
 fg_status fg_trial_rerun(fg_trial *trial) {
@@ -323,7 +325,11 @@ fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *option
     }
     fg_request request;
     FG_TRY(fg_request_from(problem, &request));
-    *setup = (fg_case){.has_scale = o.has_scale, .scale = o.scale, .seed = o.seed};
+    *setup = (fg_case){.has_scale = o.has_scale,
+                       .scale = o.scale,
+                       .seed = o.seed,
+                       .inputs = {o.softcap, o.dropout, o.window_left, o.window_right, o.chunk,
+                                  o.bindings, o.binding_count}};
     fg_problem *p = &setup->problem;
     FG_TRY(fg_problem_read(problem, p));
     if (!p->len_k) p->len_k = p->len_q;

@@ -2,6 +2,7 @@
 #ifndef FG_TRIAL_H
 #define FG_TRIAL_H
 
+#include "autotune/trial_inputs.h"
 #include "runtime/call.h"
 #include "runtime/plan.h"
 
@@ -21,6 +22,7 @@ typedef struct fg_case {
     double scale;
     uint64_t seed;
     fg_arrangement arrangements[FG_TENSORS];
+    fg_case_inputs inputs;
     bool with_d_lse;
     bool without_workspace; // in forward
     bool timing_only;       // the host keeps no values, and inputs repeat a block of random ones
@@ -42,6 +44,7 @@ typedef struct fg_trial {
     CUstream stream;
     fg_trial_tensor tensors[FG_TENSORS];
     CUdeviceptr offsets[2], workspace;
+    struct fg_trial_inputs *inputs;
     fg_args args;
 } fg_trial;
 

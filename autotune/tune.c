@@ -73,7 +73,11 @@ static fg_status aim(fg_gpu_lab *lab, const fg_manifest_item *item, const fg_dev
     lab->request = item->request;
     const fg_shape *s = &lab->request.shape;
     fg_problem *p = &lab->worker.setup.problem;
-    *p = item->problem;
+    *p = *item->problem;
+    fg_worker_setup *setup = &lab->worker.setup;
+    snprintf(setup->family, sizeof setup->family, "%s", p->family ? p->family : "");
+    snprintf(setup->variant, sizeof setup->variant, "%s", p->variant ? p->variant : "");
+    p->tiling = p->arch = p->family = p->variant = p->variant_name = NULL;
     p->batch = s->batch, p->heads = s->heads, p->heads_kv = s->heads_kv, p->len_q = s->len_q,
     p->len_k = s->len_k;
     return fg_request_target(&lab->request, device);

@@ -14,7 +14,7 @@ typedef struct fg_worker_setup {
     char cache_dir[PATH_MAX];
     int32_t device;
     fg_problem problem; // with a shape, and without strings
-    char tiling[FG_TILING_BYTES];
+    char tiling[FG_TILING_BYTES], family[8], variant[FG_LARGEST_VARIANT + 1];
 } fg_worker_setup;
 
 typedef struct fg_worker_order {

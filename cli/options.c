@@ -15,12 +15,16 @@
 #define SWITCH(name, flag, help)                                                                   \
     { name, 0, POPT_ARG_NONE, NULL, flag, help, NULL }
 
+#define FEATURE_HELP                                                                               \
+    "softcap, alibi, bias, window, chunk, mask, tree, sinks, dropout, bias_gradient"
+
 static const struct {
     unsigned group;
     struct poptOption option;
 } ALL_FLAGS[] = {
     {TAKES_PROBLEM, VALUE("arch", ARCH, "target (default: the GPU's, or sm_90a)", "sm_90a")},
-    {TAKES_PROBLEM, VALUE("pass", PASS, "default: forward", "forward|backward")},
+    {TAKES_PROBLEM,
+     VALUE("pass", PASS, "default: forward", "forward|backward|decode|append|merge")},
     {TAKES_PROBLEM, VALUE("dtype", DTYPE, "default: bf16", "bf16|fp16")},
     {TAKES_PROBLEM, VALUE("d", D, "head dim (default: 128)", "N")},
     {TAKES_PROBLEM, VALUE("dv", DV, "head dim of V (default: the same)", "N")},
@@ -28,6 +32,15 @@ static const struct {
     {TAKES_PROBLEM, SWITCH("top-left", TOP_LEFT, "causal mask, aligned top-left")},
     {TAKES_PROBLEM, SWITCH("packed", PACKED, "variable-length batches")},
     {TAKES_PROBLEM, SWITCH("deterministic", DETERMINISTIC, "the same gradients on every run")},
+    {TAKES_PROBLEM, SWITCH("kv-cache", KV_CACHE, "forward reads a KV cache, as decode does")},
+    {TAKES_PROBLEM, VALUE("kv-dtype", KV_DTYPE, "of the cache (default: the dtype)", "e4m3")},
+    {TAKES_PROBLEM,
+     SWITCH("batch-invariant", BATCH_INVARIANT, "no request changes another's bits")},
+    {TAKES_PROBLEM, VALUE("features", FEATURES, FEATURE_HELP, "A+B")},
+    {TAKES_PROBLEM, VALUE("bias-dtype", BIAS_DTYPE, "default: the dtype", "fp32")},
+    {TAKES_PROBLEM, VALUE("variant", VARIANT, "score and mask functions in Lua", "FILE")},
+    {TAKES_PROBLEM, VALUE("family", FAMILY, "of kernels (default: the best)", "sm80|sm90")},
+    {TAKES_PROBLEM, VALUE("shared-limit", SHARED_LIMIT, "on a block's shared memory", "BYTES")},
     {TAKES_PROBLEM, VALUE("tile", TILE, "queries x keys, and any other knobs", "MxN[,knob=V]")},
     {TAKES_PROBLEM, VALUE("batch", BATCH, "sequences", "N")},
     {TAKES_PROBLEM, VALUE("heads", HEADS, "query heads", "N")},
@@ -36,6 +49,12 @@ static const struct {
     {TAKES_PROBLEM, VALUE("nk", NK, "keys in a sequence (default: the same)", "N")},
     {TAKES_TRIAL, VALUE("scale", SCALE, "of the scores (default: 1/sqrt(d))", "X")},
     {TAKES_TRIAL, VALUE("seed", SEED, "of the inputs", "N")},
+    {TAKES_TRIAL, VALUE("page-size", PAGE_SIZE, "of the KV cache (default: contiguous)", "N")},
+    {TAKES_TRIAL, VALUE("softcap", SOFTCAP, "that feature, with this cap", "X")},
+    {TAKES_TRIAL, VALUE("window", WINDOW, "that feature, with these bounds", "LEFT[,RIGHT]")},
+    {TAKES_TRIAL, VALUE("chunk", CHUNK, "that feature, with this size", "N")},
+    {TAKES_TRIAL, VALUE("dropout", DROPOUT, "that feature, at this rate", "X")},
+    {TAKES_TRIAL, VALUE("set", SET, "a variant's parameters", "NAME=X[,...]")},
     {TAKES_DEVICE, VALUE("device", DEVICE, "CUDA device ordinal", "N")},
     {TAKES_PTX, SWITCH("ptx", PTX, "print the PTX, not the CUDA source")},
     {TAKES_TUNING, VALUE("budget", BUDGET, "start no more work after this long", "TIME")},
@@ -55,16 +74,29 @@ typedef struct word {
     int32_t value;
 } word;
 
-static const word PASSES[] = {{"forward", FG_PASS_FORWARD},
-                              {"backward", FG_PASS_BACKWARD},
-                              {"fwd", FG_PASS_FORWARD},
-                              {"bwd", FG_PASS_BACKWARD},
-                              {NULL, 0}};
+static const word PASSES[] = {{"forward", FG_PASS_FORWARD}, {"backward", FG_PASS_BACKWARD},
+                              {"fwd", FG_PASS_FORWARD},     {"bwd", FG_PASS_BACKWARD},
+                              {"decode", FG_PASS_DECODE},   {"append", FG_PASS_APPEND},
+                              {"merge", FG_PASS_MERGE},     {NULL, 0}};
 static const word DTYPES[] = {{"bf16", FG_DTYPE_BF16},   {"bfloat16", FG_DTYPE_BF16},
                               {"fp16", FG_DTYPE_F16},    {"f16", FG_DTYPE_F16},
                               {"float16", FG_DTYPE_F16}, {"half", FG_DTYPE_F16},
                               {"fp32", FG_DTYPE_F32},    {"fp8", FG_DTYPE_E4M3},
                               {"e4m3", FG_DTYPE_E4M3},   {NULL, 0}};
+
+static const word FEATURE_WORDS[] = {{"none", 0},
+                                     {"softcap", FG_SOFTCAP},
+                                     {"alibi", FG_ALIBI},
+                                     {"bias", FG_BIAS},
+                                     {"window", FG_WINDOW},
+                                     {"chunk", FG_CHUNK},
+                                     {"mask", FG_MASK},
+                                     {"tree", FG_TREE},
+                                     {"sinks", FG_SINKS},
+                                     {"dropout", FG_DROPOUT},
+                                     {"bias_gradient", FG_BIAS_GRADIENT},
+                                     {"bias-gradient", FG_BIAS_GRADIENT},
+                                     {NULL, 0}};
 
 // Each of these returns what would have been allowed, or NULL if the text is.
 
@@ -96,11 +128,55 @@ static const char *read_int(const char *text, int64_t least, int32_t *value) {
     return allowed;
 }
 
-static const char *read_scale(const char *text, fg_trial_options *trial) {
+static const char *read_real(const char *text, double *value) {
     char *end;
-    trial->has_scale = 1;
-    trial->scale = strtod(text, &end);
+    *value = strtod(text, &end);
     return end != text && !*end ? NULL : "a number";
+}
+
+static const char *read_features(const char *text, uint32_t *features) {
+    for (*features = 0;; text++) {
+        char name[32];
+        int32_t bit;
+        const int length = (int)strcspn(text, "+");
+        snprintf(name, sizeof name, "%.*s", length, text);
+        if (read_word(name, FEATURE_WORDS, "", &bit)) return FEATURE_HELP ", joined by +";
+        *features |= (uint32_t)bit;
+        text += length;
+        if (!*text) return NULL;
+    }
+}
+
+static const char *read_window(const char *text, fg_trial_options *trial) {
+    char *end;
+    trial->window_left = strtoll(text, &end, 10);
+    if (end != text && *end == ',') text = end + 1, trial->window_right = strtoll(text, &end, 10);
+    return end != text && !*end ? NULL : "LEFT or LEFT,RIGHT, where -1 is no bound";
+}
+
+static const char *read_bindings(const char *text, options *o) {
+    o->trial.bindings = o->bindings;
+    for (char *end;; text = end + 1) {
+        const size_t length = strcspn(text, "=,");
+        if (!length || text[length] != '=' ||
+            o->trial.binding_count == sizeof o->bindings / sizeof o->bindings[0])
+            break;
+        fg_binding *b = &o->bindings[o->trial.binding_count++];
+        *b = (fg_binding){.size = sizeof *b,
+                          .name = strndup(text, length),
+                          .value = strtod(text + length + 1, &end)};
+        if (end == text + length + 1 || (*end && *end != ',')) break;
+        if (!*end) return NULL;
+    }
+    return "NAME=NUMBER, or several split by commas";
+}
+
+static const char *read_variant(const char *path, options *o) {
+    size_t size;
+    free(o->variant);
+    o->problem.variant = o->variant = read_whole(path, &size);
+    o->problem.variant_name = path;
+    return o->variant && strlen(o->variant) == size ? NULL : "a Lua file in UTF-8";
 }
 
 static const char *read_seconds(const char *text, double *seconds) {
@@ -117,7 +193,7 @@ static const char *apply(enum flag flag, const char *text, options *o) {
     switch (flag) {
     case ARCH: p->arch = text; break;
     case TILE: p->tiling = text; break;
-    case PASS: return read_word(text, PASSES, "forward, backward", &p->pass);
+    case PASS: return read_word(text, PASSES, "forward, backward, decode, append, merge", &p->pass);
     case DTYPE: return read_word(text, DTYPES, "bf16, fp16", &p->dtype);
     case D: return read_int(text, 1, &p->head_dim);
     case DV: return read_int(text, 1, &p->head_dim_v);
@@ -126,7 +202,21 @@ static const char *apply(enum flag flag, const char *text, options *o) {
     case KV_HEADS: return read_size(text, &p->heads_kv);
     case N: return read_size(text, &p->len_q);
     case NK: return read_size(text, &p->len_k);
-    case SCALE: return read_scale(text, &o->trial);
+    case KV_CACHE: p->kv_cache = 1; break;
+    case KV_DTYPE: return read_word(text, DTYPES, "e4m3, bf16, fp16", &p->kv_dtype);
+    case BATCH_INVARIANT: p->batch_invariant = 1; break;
+    case FEATURES: return read_features(text, &p->features);
+    case BIAS_DTYPE: return read_word(text, DTYPES, "fp32, bf16, fp16", &p->bias_dtype);
+    case VARIANT: return read_variant(text, o);
+    case FAMILY: p->family = text; break;
+    case SHARED_LIMIT: return read_int(text, 1, &p->shared_limit);
+    case PAGE_SIZE: return read_size(text, &o->trial.page_size);
+    case SOFTCAP: return read_real(text, &o->trial.softcap);
+    case WINDOW: return read_window(text, &o->trial);
+    case CHUNK: return read_size(text, &o->trial.chunk);
+    case DROPOUT: return read_real(text, &o->trial.dropout);
+    case SET: return read_bindings(text, o);
+    case SCALE: o->trial.has_scale = 1; return read_real(text, &o->trial.scale);
     case SEED: return read_number(text, 0, INT64_MAX, (int64_t *)&o->trial.seed);
     case DEVICE: return read_int(text, 0, &o->device);
     case CAUSAL: p->causal = p->causal ? p->causal : FG_CAUSAL_BOTTOM_RIGHT; break;
@@ -157,8 +247,8 @@ static bool apply_or_complain(enum flag flag, const char *text, options *o) {
     return !allowed;
 }
 
-// A tiling has commas of its own.
-static bool is_list(int flag) { return flag <= NK && flag != TILE; }
+// A tiling has commas of its own, and a path may.
+static bool is_list(int flag) { return flag <= NK && flag != TILE && flag != VARIANT; }
 
 static bool read_all(const command *c, poptContext context, options *o) {
     int flag;
@@ -179,6 +269,9 @@ static bool read_all(const command *c, poptContext context, options *o) {
                 poptStrerror(flag), c->name);
         return false;
     }
+    o->problem.features |= (o->texts[SOFTCAP] ? FG_SOFTCAP : 0U) |
+                           (o->texts[WINDOW] ? FG_WINDOW : 0U) | (o->texts[CHUNK] ? FG_CHUNK : 0U) |
+                           (o->texts[DROPOUT] ? FG_DROPOUT : 0U);
     if (!c->words && poptPeekArg(context)) {
         fprintf(stderr, "flashgen: unexpected argument '%s'; see `flashgen %s --help`\n",
                 poptPeekArg(context), c->name);
@@ -220,13 +313,15 @@ void options_release(options *o) {
     for (int flag = 0; flag < FLAG_END; flag++) free(o->texts[flag]);
     for (int i = 0; i < o->word_count; i++) free(o->words[i]);
     free(o->words);
+    for (int i = 0; i < o->trial.binding_count; i++) free((char *)o->bindings[i].name);
+    free(o->variant);
 }
 
 // Counts through the lists like an odometer. `at` is where each flag's current value begins.
 static int add_combinations(options *o, fg_manifest *manifest) {
     size_t at[NK + 1] = {0};
     for (int turned = NK; turned > 0;) {
-        char values[NK + 1][64];
+        char values[NK + 1][128];
         for (int flag = ARCH; flag <= NK; flag++) {
             if (!o->texts[flag] || !is_list(flag)) continue;
             const char *value = o->texts[flag] + at[flag];
@@ -235,7 +330,7 @@ static int add_combinations(options *o, fg_manifest *manifest) {
             if (!apply_or_complain((enum flag)flag, values[flag], o)) return EXIT_USAGE;
         }
         const fg_status status = fg_manifest_add(manifest, &o->problem);
-        o->problem.arch = NULL;
+        o->problem.arch = o->problem.family = NULL;
         if (status != FG_OK) return outcome_of(status);
         for (turned = NK; turned > 0; at[turned--] = 0) {
             const char *comma = o->texts[turned] && is_list(turned)

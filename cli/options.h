@@ -32,6 +32,14 @@ enum flag {
     TOP_LEFT,
     PACKED,
     DETERMINISTIC,
+    KV_CACHE,
+    KV_DTYPE,
+    BATCH_INVARIANT,
+    FEATURES,
+    BIAS_DTYPE,
+    VARIANT,
+    FAMILY,
+    SHARED_LIMIT,
     TILE,
     BATCH,
     HEADS,
@@ -40,6 +48,12 @@ enum flag {
     NK,
     SCALE,
     SEED,
+    PAGE_SIZE,
+    SOFTCAP,
+    WINDOW,
+    CHUNK,
+    DROPOUT,
+    SET,
     DEVICE,
     PTX,
     JSON,
@@ -58,6 +72,8 @@ typedef struct options {
     fg_problem problem;
     fg_trial_options trial;
     fg_tune_options tune;
+    char *variant; // the text of the file
+    fg_binding bindings[32];
     int device;
     bool ptx, json;
     bool narrowed;         // a problem flag was given

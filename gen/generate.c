@@ -6,39 +6,50 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "gen/script.h"
-
 #define SET(kind, name, value)                                                                     \
     (lua->lua_push##kind(state, value), lua->lua_setfield(state, -2, name))
 
-// The Spec and Shape of lua/generate.lua, and the tiling.
-static int push_request(const fg_lua *lua, lua_State *state, const void *data) {
+int fg_push_request(const fg_lua *lua, lua_State *state, const void *data) {
     const fg_request *request = data;
     lua->lua_createtable(state, 0, 0);
     SET(string, "name", request->spec);
-    SET(string, "arch", request->arch);
-    SET(string, "pass", request->backward ? "backward" : "forward");
-    SET(string, "dtype", strcmp(request->dtype, "fp16") == 0 ? "f16" : request->dtype);
+    SET(string, "arch", fg_request_arch(request));
+    SET(integer, "capability", fg_request_capability(request));
+    SET(string, "pass", FG_PASS_NAMES[request->pass]);
+    SET(string, "dtype", request->dtype == FG_DTYPE_F16 ? "f16" : "bf16");
     SET(integer, "d_qk", request->d_qk);
     SET(integer, "d_v", request->d_v);
     SET(boolean, "causal", request->causal);
     SET(boolean, "packed", request->packed);
     SET(boolean, "deterministic", request->deterministic);
-
+    SET(boolean, "cached", request->cached);
+    SET(boolean, "fp8", request->fp8);
+    SET(boolean, "invariant", request->invariant);
+    SET(boolean, "wide_bias", request->wide_bias);
+    SET(boolean, "force_sm80", request->force_sm80);
+    SET(integer, "shared_limit", request->shared_limit);
+    SET(string, "variant_text", request->variant);
+    SET(string, "variant_name", request->variant_name);
     lua->lua_createtable(state, 0, 0);
-    SET(integer, "len_q", request->bucket.len_q);
-    SET(integer, "len_k", request->bucket.len_k);
-    SET(integer, "rows", request->bucket.rows);
-    SET(integer, "group", request->bucket.group);
+    for (int bit = 0; bit < FG_FEATURES; bit++)
+        SET(boolean, FG_FEATURE_NAMES[bit], (int)(request->features >> bit & 1));
+    lua->lua_setfield(state, -2, "features");
+
+    // A batch-invariant kernel is the same for every shape.
+    const fg_bucket bucket =
+        request->invariant ? (fg_bucket){8192, 8192, 1048576, 8} : request->bucket;
+    lua->lua_createtable(state, 0, 0);
+    SET(integer, "len_q", bucket.len_q);
+    SET(integer, "len_k", bucket.len_k);
+    SET(integer, "rows", bucket.rows);
+    SET(integer, "group", bucket.group);
 
     lua->lua_pushstring(state, request->tiling);
     return 3;
 }
 
 static fg_status call(const char *function, const fg_request *request, char *results[2]) {
-    const fg_status status = fg_script_call(function, push_request, request, results);
-    if (status == FG_ERROR_INVALID)
-        fg_set_error("tiling is '%s': %s", request->tiling, fg_last_error());
+    const fg_status status = fg_script_call(function, fg_push_request, request, results);
     if (status == FG_ERROR_COMPILE)
         fg_set_error("generating %s failed: %s", request->spec, fg_last_error());
     return status;

@@ -2,12 +2,16 @@
 #ifndef FG_GENERATE_H
 #define FG_GENERATE_H
 
+#include "gen/script.h"
 #include "runtime/request.h"
 
 typedef struct fg_generated {
     char *source;     // CUDA
     char *descriptor; // JSON, as fg_kernel_from_json reads it
 } fg_generated;
+
+// The fg_pusher of a request: the Spec and Shape of lua/generate.lua, and the tiling.
+int fg_push_request(const fg_lua *lua, lua_State *state, const void *data);
 
 // With the request's tiling, and the heuristic's choice for all that it leaves open.
 fg_status fg_generate(const fg_request *request, fg_generated *generated);

@@ -39,9 +39,7 @@ static fg_status find_or_compile(fg_engine *engine, const fg_generated *generate
 static fg_status generate_tuned(const fg_engine *engine, const fg_request *request,
                                 fg_generated *generated) {
     fg_request tuned = *request;
-    fg_record record;
-    if (!*request->tiling && fg_records_choose(engine, request, &record))
-        memcpy(tuned.tiling, record.tiling, sizeof tuned.tiling);
+    fg_records_apply(engine, &tuned);
     return fg_generate(&tuned, generated);
 }
 
@@ -64,7 +62,7 @@ static fg_status request_for_here(const fg_problem *problem, fg_request *request
         fg_device_query(driver, FG_CURRENT_DEVICE, &device) == FG_OK) {
         return fg_request_target(request, &device);
     }
-    snprintf(request->arch, sizeof request->arch, "sm_90a");
+    fg_request_settle(request);
     return FG_OK;
 }
 

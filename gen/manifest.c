@@ -12,28 +12,35 @@ fg_status fg_manifest_create(fg_manifest **manifest) {
     return *manifest ? FG_OK : FG_OUT_OF_MEMORY();
 }
 
+static void shorten(fg_manifest *manifest, size_t count) {
+    while (manifest->count > count) free(manifest->items[--manifest->count].problem);
+}
+
 void fg_manifest_destroy(fg_manifest *manifest) {
-    if (manifest) free(manifest->items);
+    if (!manifest) return;
+    shorten(manifest, 0);
+    free(manifest->items);
     free(manifest);
 }
 
 fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *problem) {
     FG_REQUIRE(manifest);
-    fg_manifest_item item;
-    char tiling[FG_TILING_BYTES];
-    FG_TRY(fg_request_from(problem, &item.request));
-    if (*item.request.tiling) FG_TRY(fg_complete_tiling(&item.request, tiling));
-    FG_TRY(fg_problem_read(problem, &item.problem));
-    item.problem.tiling = item.problem.arch = NULL;
     if (manifest->count == manifest->room) {
         fg_manifest_item *items =
-            reallocarray(manifest->items, 2 * manifest->room + 16, sizeof item);
+            reallocarray(manifest->items, 2 * manifest->room + 16, sizeof *items);
         if (!items) return FG_OUT_OF_MEMORY();
         manifest->items = items;
         manifest->room = 2 * manifest->room + 16;
     }
-    manifest->items[manifest->count++] = item;
-    return FG_OK;
+    fg_manifest_item *item = &manifest->items[manifest->count];
+    FG_TRY(fg_problem_copy(problem, &item->problem));
+    char tiling[FG_TILING_BYTES];
+    fg_status status = fg_request_from(item->problem, &item->request);
+    if (status == FG_OK && (*item->request.tiling || item->request.variant))
+        status = fg_complete_tiling(&item->request, tiling);
+    if (status == FG_OK) manifest->count++;
+    if (status != FG_OK) free(item->problem);
+    return status;
 }
 
 typedef struct named_text {
@@ -69,7 +76,15 @@ static fg_problem problem_of(json_t *entry) {
                         .len_q = number(entry, "n", 0),
                         .len_k = number(entry, "nk", 0),
                         .tiling = json_string_value(json_object_get(entry, "tile")),
-                        .arch = json_string_value(json_object_get(entry, "arch"))};
+                        .arch = json_string_value(json_object_get(entry, "arch")),
+                        .kv_cache = number(entry, "kv_cache", 0),
+                        .kv_dtype = number(entry, "kv_dtype", 0),
+                        .batch_invariant = number(entry, "batch_invariant", 0),
+                        .features = (uint32_t)number(entry, "features", 0),
+                        .bias_dtype = number(entry, "bias_dtype", 0),
+                        .shared_limit = number(entry, "shared_limit", 0),
+                        .family = json_string_value(json_object_get(entry, "family")),
+                        .variant = json_string_value(json_object_get(entry, "variant"))};
 }
 
 fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
@@ -79,8 +94,11 @@ fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t siz
     const named_text input = {text, name ? name : "manifest", size};
     char *results[2];
     FG_TRY(fg_script_call("manifest", push_text, &input, results));
-    json_t *entries = json_loads(results[0], 0, NULL);
+    json_error_t error;
+    json_t *entries = json_loads(results[0], 0, &error);
     free(results[0]);
+    if (!entries && json_error_code(&error) == json_error_invalid_utf8)
+        return FG_FAIL(FG_ERROR_INVALID, "%s: one of its strings is not UTF-8", input.name);
 
     const size_t before = manifest->count;
     fg_status status = entries ? FG_OK : FG_OUT_OF_MEMORY();
@@ -90,7 +108,7 @@ fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t siz
         if (status == FG_OK) continue;
         fg_set_error("%s:%d: %s", input.name, number(json_array_get(entries, i), "line", 1),
                      fg_last_error());
-        manifest->count = before;
+        shorten(manifest, before);
     }
     json_decref(entries);
     return status;

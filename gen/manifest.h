@@ -7,7 +7,7 @@
 
 typedef struct fg_manifest_item {
     fg_request request;
-    fg_problem problem; // without its strings, which the request has
+    fg_problem *problem; // owned; the request points into it
 } fg_manifest_item;
 
 struct fg_manifest {

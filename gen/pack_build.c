@@ -44,10 +44,8 @@ static fg_status find_or_add(build *b, const fg_request *request, size_t *i) {
 // A kernel whose tiling was asked for by name claims no bucket: plans that name it find it anyway.
 static fg_status choose(build *b, fg_request request, int bucket) {
     const bool named = *request.tiling;
-    fg_record record;
     request.bucket = fg_bucket_number(bucket);
-    if (!named && fg_records_choose(b->engine, &request, &record))
-        memcpy(request.tiling, record.tiling, sizeof request.tiling);
+    fg_records_apply(b->engine, &request);
     FG_TRY(fg_complete_tiling(&request, request.tiling));
     size_t i;
     FG_TRY(find_or_add(b, &request, &i));
@@ -60,10 +58,10 @@ static fg_status choose_all(build *b, const fg_manifest *manifest, const char *g
     for (const fg_manifest_item *item = manifest->items; item < manifest->items + manifest->count;
          item++) {
         fg_request request = item->request;
-        if (!*request.arch) snprintf(request.arch, sizeof request.arch, "sm_90a");
+        fg_request_settle(&request);
         snprintf(request.gpu, sizeof request.gpu, "%s", gpu ? gpu : "");
-        const bool every_shape = !item->problem.len_q && !*request.tiling;
-        for (int bucket = 0; bucket < FG_BUCKETS; bucket++) {
+        const bool every_shape = !item->problem->len_q && !*request.tiling;
+        for (int bucket = 0; bucket < (request.cached ? FG_BUCKETS : FG_PLAIN_BUCKETS); bucket++) {
             if (every_shape || fg_bucket_same(fg_bucket_number(bucket), request.bucket))
                 FG_TRY(choose(b, request, bucket));
         }

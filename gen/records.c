@@ -27,13 +27,17 @@ static fg_status read_records(const fg_engine *engine, char *path, char **text, 
     return *text ? FG_OK : FG_OUT_OF_MEMORY();
 }
 
-// The first record that holds. A line that cannot be read is a miss.
+// The first record that holds. A line that cannot be read is a miss. Shipped records come with the
+// templates, as the heuristic does, so like pinned ones they hold for any digest and NVRTC.
 static bool search(const char *text, size_t size, const fg_request *request, bool any_gpu,
-                   fg_record *record) {
+                   bool shipped, fg_record *record) {
     const fg_record wanted = fg_record_for(request);
     for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines);) {
-        if (fg_record_parse(&lines, record) == FG_OK &&
-            (any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted) &&
+        if (!memmem(lines.line, lines.length, request->spec, strlen(request->spec)) && shipped)
+            continue;
+        if (fg_record_parse(&lines, record) != FG_OK) continue;
+        record->pinned |= shipped;
+        if ((any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted) &&
             fg_record_holds(record, request)) {
             return true;
         }
@@ -45,8 +49,8 @@ bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_reco
     char path[PATH_MAX], *text;
     size_t size;
     if (read_records(engine, path, &text, &size) != FG_OK) return false;
-    const bool found =
-        strcasestr(text, request->spec) && search(text, size, request, !*request->gpu, record);
+    const bool found = strcasestr(text, request->spec) &&
+                       search(text, size, request, !*request->gpu, false, record);
     free(text);
     return found;
 }
@@ -55,8 +59,14 @@ bool fg_records_choose(const fg_engine *engine, const fg_request *request, fg_re
     if (fg_records_find(engine, request, record)) return true;
     const fg_source *shipped = fg_source_named("shipped.jsonl");
     const char *text = (const char *)shipped->text;
-    return strstr(text, request->spec) && (search(text, shipped->size, request, false, record) ||
-                                           search(text, shipped->size, request, true, record));
+    return search(text, shipped->size, request, false, true, record) ||
+           search(text, shipped->size, request, true, true, record);
+}
+
+void fg_records_apply(const fg_engine *engine, fg_request *request) {
+    fg_record record;
+    if (!*request->tiling && !request->invariant && fg_records_choose(engine, request, &record))
+        memcpy(request->tiling, record.tiling, sizeof request->tiling);
 }
 
 // A change to the user's file. Lines that it does not concern stay as they are, readable or not.

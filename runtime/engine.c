@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "runtime/file.h"
+#include "runtime/spelling.h"
 
 // A request that has been served. Many lead to the same module.
 typedef struct fg_route {
@@ -153,12 +154,14 @@ fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **modu
 
 static fg_status log_usage(const fg_engine *engine, const fg_request *request) {
     if (!engine->usage_log) return FG_OK;
-    char fields[768], line[sizeof fields + 16];
-    fg_request_spell(request, true, fields, sizeof fields);
-    snprintf(line, sizeof line, "kernels { %s }", fields);
-    if (fg_file_append(engine->usage_log, line)) return FG_OK;
-    return FG_FAIL(FG_ERROR_IO, "cannot write the usage log %s: %s", engine->usage_log,
-                   strerror(errno));
+    char *line = fg_request_spell(request, true);
+    if (!line) return FG_OUT_OF_MEMORY();
+    const fg_status status = fg_file_append(engine->usage_log, line)
+                                 ? FG_OK
+                                 : FG_FAIL(FG_ERROR_IO, "cannot write the usage log %s: %s",
+                                           engine->usage_log, strerror(errno));
+    free(line);
+    return status;
 }
 
 fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_module **module,

@@ -6,6 +6,7 @@
 #include "runtime/engine.h"
 #include "runtime/file.h"
 #include "runtime/pack.h"
+#include "runtime/spelling.h"
 
 typedef struct fg_held_pack {
     struct fg_held_pack *next;
@@ -71,9 +72,10 @@ fg_status fg_engine_unpack(fg_engine *engine, const fg_request *request, fg_modu
     if (status == FG_OK) return fg_engine_adopt(engine, &kernel, module);
     if (status != FG_ERROR_NO_KERNEL) return status;
 
-    char flags[512];
-    fg_request_spell(request, false, flags, sizeof flags);
-    return FG_FAIL(status, "no pack has %s for %s%s%s; make one with `flashgen pack -o FILE %s`",
-                   request->spec, request->arch, other_arch ? ", only for " : "",
-                   other_arch ? other_arch : "", flags);
+    char *command = fg_request_spell(request, false);
+    if (!command) return FG_OUT_OF_MEMORY();
+    fg_set_error("no pack has %s for %s%s%s; make one with `%s`", request->spec, request->arch,
+                 other_arch ? ", only for " : "", other_arch ? other_arch : "", command);
+    free(command);
+    return status;
 }

@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const GRID_NAMES[] = {"queries", "keys", "strips"};
+static const char *const GRID_NAMES[] = {"queries", "keys",   "strips", "all",
+                                         "decode",  "pieces", "rows",   NULL};
+static const char *const ROLE_NAMES[] = {"always", "map", "short", "long", NULL};
 
 static bool copy_text(char *to, size_t room, const char *text) {
     return (size_t)snprintf(to, room, "%s", text) < room;
@@ -12,42 +14,54 @@ static bool copy_text(char *to, size_t room, const char *text) {
 
 static bool within(int value, int least, int most) { return value >= least && value <= most; }
 
-static bool read_launch(json_t *json, fg_launch *launch) {
-    const char *name, *grid;
-    int dynamic = 0;
-    if (json_unpack(json, "{s:s s:s s:i s?i s?i s?i s?i s?b}", "name", &name, "grid", &grid,
-                    "threads", &launch->threads, "shared_bytes", &launch->shared_bytes, "tile_rows",
-                    &launch->tile_rows, "q_box", &launch->q_box, "k_box", &launch->k_box, "dynamic",
-                    &dynamic) != 0) {
+static int number_of(const char *name, const char *const *names) {
+    for (int i = 0; names[i]; i++) {
+        if (strcmp(name, names[i]) == 0) return i;
+    }
+    return -1;
+}
+
+static bool read_launch(json_t *json, fg_launch *l) {
+    const char *name, *grid, *role = "always";
+    int dynamic = 0, early = 0, per_processor = -1;
+    if (json_unpack(json, "{s:s s:s s?s s:i s?i s?i s?i s?i s?i s?b s?b}", "name", &name, "grid",
+                    &grid, "role", &role, "threads", &l->threads, "shared_bytes", &l->shared_bytes,
+                    "per_processor", &per_processor, "tile_rows", &l->tile_rows, "q_box", &l->q_box,
+                    "k_box", &l->k_box, "dynamic", &dynamic, "early", &early) != 0 ||
+        number_of(grid, GRID_NAMES) < 0 || number_of(role, ROLE_NAMES) < 0) {
         return false;
     }
-    size_t kind = 0;
-    while (kind < FG_COUNT(GRID_NAMES) && strcmp(grid, GRID_NAMES[kind]) != 0) kind++;
-    launch->grid = (fg_grid)kind;
-    launch->dynamic = dynamic;
-    const bool tiled = within(launch->tile_rows, 1, 256) && within(launch->q_box, 1, 256) &&
-                       within(launch->k_box, 1, 256);
-    return kind < FG_COUNT(GRID_NAMES) && copy_text(launch->name, sizeof launch->name, name) &&
-           within(launch->threads, 32, 1024) && within(launch->shared_bytes, 0, 1 << 20) &&
-           (tiled || launch->grid == FG_GRID_STRIPS);
+    l->grid = (fg_grid)number_of(grid, GRID_NAMES);
+    l->role = (fg_role)number_of(role, ROLE_NAMES);
+    l->dynamic = dynamic, l->early = early;
+    l->per_processor = per_processor >= 0 ? per_processor : l->grid != FG_GRID_STRIPS;
+    const bool fills = l->grid == FG_GRID_ALL || l->grid == FG_GRID_DECODE;
+    const bool tiled = l->grid <= FG_GRID_KEYS || l->grid == FG_GRID_DECODE;
+    return copy_text(l->name, sizeof l->name, name) && within(l->threads, 32, 1024) &&
+           within(l->shared_bytes, 0, 1 << 20) && within(l->per_processor, fills, 64) &&
+           within(l->tile_rows, tiled, 256) && within(l->q_box, 0, 256) &&
+           within(l->k_box, l->q_box > 0, 256);
 }
 
 fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel) {
     *kernel = (fg_kernel){0};
     const char *spec, *arch, *tiling, *key = "";
-    json_t *launches;
-    int serialized = 0;
+    json_t *launches, *inputs = NULL;
+    int serialized = 0, scored = 0, by_batch = 0, by_head = 0;
     json_error_t error;
-    if (json_unpack_ex(json, &error, 0, "{s:s s:s s:s s:o s?{s:i s:i s:i} s?s s?i s?i s?i s?b}",
-                       "spec", &spec, "arch", &arch, "tiling", &tiling, "launches", &launches,
-                       "slots", "rows", &kernel->slot_rows, "stats_bytes",
-                       &kernel->slot_stats_bytes, "sum_bytes", &kernel->slot_sum_bytes, "key", &key,
-                       "compiler_version", &kernel->compiler_version, "registers",
-                       &kernel->registers, "spill_bytes", &kernel->spill_bytes, "serialized",
-                       &serialized) != 0) {
+    if (json_unpack_ex(
+            json, &error, 0,
+            "{s:s s:s s:s s:o s?{s:i s:i s:i} s?i s?b s?b s?b s?o s?s s?i s?i s?i s?b}", "spec",
+            &spec, "arch", &arch, "tiling", &tiling, "launches", &launches, "slots", "rows",
+            &kernel->slot_rows, "stats_bytes", &kernel->slot_stats_bytes, "sum_bytes",
+            &kernel->slot_sum_bytes, "short_queries", &kernel->short_queries, "scored", &scored,
+            "map_by_batch", &by_batch, "map_by_head", &by_head, "inputs", &inputs, "key", &key,
+            "compiler_version", &kernel->compiler_version, "registers", &kernel->registers,
+            "spill_bytes", &kernel->spill_bytes, "serialized", &serialized) != 0) {
         return FG_FAIL(FG_ERROR_CORRUPT, "a kernel's descriptor is malformed: %s", error.text);
     }
-    kernel->serialized = serialized;
+    kernel->serialized = serialized, kernel->scored = scored;
+    kernel->map_by_batch = by_batch, kernel->map_by_head = by_head;
     const size_t count = json_array_size(launches);
     bool valid =
         count >= 1 && count <= FG_MOST_LAUNCHES &&
@@ -55,7 +69,8 @@ fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel) {
         copy_text(kernel->arch, sizeof kernel->arch, arch) &&
         copy_text(kernel->tiling, sizeof kernel->tiling, tiling) &&
         copy_text(kernel->key, sizeof kernel->key, key) && within(kernel->slot_rows, 0, 256) &&
-        within(kernel->slot_stats_bytes, 0, 1 << 20) && within(kernel->slot_sum_bytes, 0, 1 << 20);
+        within(kernel->slot_stats_bytes, 0, 1 << 20) &&
+        within(kernel->slot_sum_bytes, 0, 1 << 20) && fg_inputs_from_json(inputs, &kernel->inputs);
     for (size_t i = 0; valid && i < count; i++) {
         valid = read_launch(json_array_get(launches, i), &kernel->launches[i]);
     }
@@ -64,23 +79,41 @@ fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel) {
     return FG_OK;
 }
 
+const fg_launch *fg_launch_on(const fg_kernel *kernel, fg_grid grid) {
+    for (int i = 0; i < kernel->launch_count; i++) {
+        if (kernel->launches[i].grid == grid) return &kernel->launches[i];
+    }
+    return NULL;
+}
+
+const fg_launch *fg_launch_as(const fg_kernel *kernel, fg_role role) {
+    for (int i = 0; i < kernel->launch_count; i++) {
+        if (kernel->launches[i].role == role) return &kernel->launches[i];
+    }
+    return NULL;
+}
+
 json_t *fg_kernel_to_json(const fg_kernel *kernel) {
     json_t *launches = json_array();
     for (int i = 0; i < kernel->launch_count; i++) {
         const fg_launch *l = &kernel->launches[i];
-        json_t *launch = json_pack("{s:s s:s s:i s:i s:i s:i s:i s:b}", "name", l->name, "grid",
-                                   GRID_NAMES[l->grid], "threads", l->threads, "shared_bytes",
-                                   l->shared_bytes, "tile_rows", l->tile_rows, "q_box", l->q_box,
-                                   "k_box", l->k_box, "dynamic", l->dynamic);
+        json_t *launch = json_pack(
+            "{s:s s:s s:s s:i s:i s:i s:i s:i s:i s:b s:b}", "name", l->name, "grid",
+            GRID_NAMES[l->grid], "role", ROLE_NAMES[l->role], "threads", l->threads, "shared_bytes",
+            l->shared_bytes, "per_processor", l->per_processor, "tile_rows", l->tile_rows, "q_box",
+            l->q_box, "k_box", l->k_box, "dynamic", l->dynamic, "early", l->early);
         if (json_array_append_new(launches, launch) != 0) {
             json_decref(launches);
             return NULL;
         }
     }
-    return json_pack("{s:o s:s s:s s:s s:{s:i s:i s:i} s:s s:i s:i s:i s:b}", "launches", launches,
-                     "spec", kernel->spec, "arch", kernel->arch, "tiling", kernel->tiling, "slots",
-                     "rows", kernel->slot_rows, "stats_bytes", kernel->slot_stats_bytes,
-                     "sum_bytes", kernel->slot_sum_bytes, "key", kernel->key, "compiler_version",
+    return json_pack("{s:o s:o s:s s:s s:s s:{s:i s:i s:i} s:i s:b s:b s:b s:s s:i s:i s:i s:b}",
+                     "launches", launches, "inputs", fg_inputs_to_json(&kernel->inputs), "spec",
+                     kernel->spec, "arch", kernel->arch, "tiling", kernel->tiling, "slots", "rows",
+                     kernel->slot_rows, "stats_bytes", kernel->slot_stats_bytes, "sum_bytes",
+                     kernel->slot_sum_bytes, "short_queries", kernel->short_queries, "scored",
+                     kernel->scored, "map_by_batch", kernel->map_by_batch, "map_by_head",
+                     kernel->map_by_head, "key", kernel->key, "compiler_version",
                      kernel->compiler_version, "registers", kernel->registers, "spill_bytes",
                      kernel->spill_bytes, "serialized", kernel->serialized);
 }

@@ -16,10 +16,49 @@ typedef struct fg_view {
 
 // The query or the key side of a problem.
 typedef struct fg_side {
-    unsigned long long offsets; // packed: address of cu_seqlens
-    int rows;                   // dense: length of every sequence; packed: rows of the tensor
+    unsigned long long offsets; // packed: address of cu_seqlens; a cache: of seqused_k, or 0
+    int rows; // dense: length of every sequence; packed: rows of the tensor; a cache: its capacity
     int heads;
 } fg_side;
+
+// A KV cache. A contiguous one has no table, and a page for each request.
+typedef struct fg_cache {
+    fg_view k, v, k_scale, v_scale;
+    unsigned long long table;
+    long long table_stride; // in bytes
+    int pages, page_size;
+    unsigned int divider, shift; // key / page_size = 2 * key * divider >> 32 + shift
+    int box_rows;                // of map_k and map_v; it divides page_size
+} fg_cache;
+
+typedef struct fg_rotary {
+    unsigned long long cos, sin, positions;
+    int pairs; // 0: none
+    int rows, interleaved, wide;
+} fg_rotary;
+
+// A tensor of a variant. Every extent is at least 1, and those beyond its rank are 1.
+typedef struct fg_input_tensor {
+    unsigned long long address;
+    unsigned long long gradient; // contiguous floats, or 0
+    long long stride[4];         // in bytes
+    int extent[4];
+} fg_input_tensor;
+
+#define FG_MOST_SCALARS 24
+#define FG_MOST_INPUT_TENSORS 10
+
+// What a variant and the built-in features that are made of one read.
+typedef struct fg_input_values {
+    unsigned int scalar[FG_MOST_SCALARS]; // the bits of an int or a float
+    fg_input_tensor tensor[FG_MOST_INPUT_TENSORS];
+} fg_input_values;
+
+typedef struct fg_dropout {
+    unsigned long long seed, offset; // the second is an address, or 0
+    unsigned int threshold;          // a weight is dropped if its hash lies below
+    float factor;                    // for those that are kept
+} fg_dropout;
 
 typedef struct fg_params {
     fg_tensor_map map_q, map_k, map_v, map_d_o;
@@ -32,7 +71,7 @@ typedef struct fg_params {
     int l2_rows;  // streamed rows of one head that fit the share of L2 that scheduling counts on
 
     // Forward multiplies Q by q_factor (zero or a signed power of two), so that its `scale` is
-    // positive and of moderate size. Backward takes the caller's scale as it is.
+    // positive and of moderate size. Backward and score functions take the caller's as it is.
     float scale, scale_log2, q_factor;
     int counter_index; // which word at `counters` deals this launch's tiles; negative: fixed order
 
@@ -40,9 +79,29 @@ typedef struct fg_params {
     unsigned long long row_stats; // backward: one block per slot
     unsigned long long dq_sums;   // backward: one fp32 tile per slot
     long long slots;              // query tiles per head in those two arrays
+
+    fg_view q, k, v;
+    fg_view q_rotated, o_part[2], lse_part[2];
+    fg_cache cache;
+    fg_rotary rotary;
+
+    unsigned long long pieces; // decode: the partial results of strands that are cut
+    int piece_rows;            // that each has room for
+    int decode_blocks;
+    int team; // blocks that walk the same keys, each for its own key head
+
+    int map_pitch; // cells in a row of the tile map
+    unsigned long long tile_map;
+    unsigned long long sinks, d_sinks;
+    fg_dropout dropout;
+    fg_input_values inputs;
+
+    fg_tensor_map map_row[2]; // a cache's K and V, in boxes of one row
 } fg_params;
 
-#define FG_COUNTERS 4
+#define FG_COUNTERS 8
 #define FG_PACKED_ROWS (1 << 30) // see Coordinates, in sm90/tile.cuh
+#define FG_MAP_CELL 64           // queries and keys in a cell of the tile map
+#define FG_INVARIANT_PIECES 16   // batch-invariant decode: for each key head of a request
 
 #endif

@@ -2,33 +2,30 @@
 #ifndef FG_REQUEST_H
 #define FG_REQUEST_H
 
+#include "runtime/bucket.h"
 #include "runtime/driver.h"
 
-enum { FG_SPEC_BYTES = 128, FG_ARCH_BYTES = 16, FG_TILING_BYTES = 256, FG_NAME_BYTES = 96 };
+enum { FG_SPEC_BYTES = 192, FG_ARCH_BYTES = 16, FG_TILING_BYTES = 256, FG_NAME_BYTES = 96 };
+enum { FG_PASSES = 5, FG_FEATURES = 10, FG_LARGEST_VARIANT = 64 << 10 };
 
-// A class of shapes that share a tiling. Each field is the bound of its class.
-typedef struct fg_bucket {
-    int len_q, len_k;
-    int rows;  // queries of all heads and sequences: do they fill a GPU?
-    int group; // query heads per key head
-} fg_bucket;
-
-enum { FG_BUCKETS = 6 * 6 * 2 * 2 };
-fg_bucket fg_bucket_number(int i);
-bool fg_bucket_same(fg_bucket a, fg_bucket b);
-
-typedef struct fg_shape {
-    int64_t batch, heads, heads_kv, len_q, len_k;
-} fg_shape;
+extern const char *const FG_PASS_NAMES[FG_PASSES];
+extern const char *const FG_FEATURE_NAMES[FG_FEATURES]; // by bit
 
 typedef struct fg_request {
-    char spec[FG_SPEC_BYTES]; // names the fields up to `deterministic`
-    bool backward;
-    const char *dtype;
+    char spec[FG_SPEC_BYTES]; // names the fields up to `shared_limit`
+    int32_t pass, dtype;
     int d_qk, d_v;
     bool causal, packed, deterministic;
+    bool cached, fp8, invariant;
+    uint32_t features;
+    bool wide_bias;
+    const char *variant; // the problem's own string, or NULL. Plans and routes must not read it.
+    bool force_sm80;
+    int shared_limit; // 0: the target's
 
+    const char *variant_name; // likewise
     bool top_left;            // an argument of the kernel
+    bool needs_sm90;          // the problem names that family
     char arch[FG_ARCH_BYTES]; // empty until it is known
     char gpu[FG_NAME_BYTES];  // likewise; it selects tuning records
     char tiling[FG_TILING_BYTES];
@@ -39,6 +36,9 @@ typedef struct fg_request {
 // Reads the caller's struct, whatever its size.
 fg_status fg_problem_read(const fg_problem *theirs, fg_problem *problem);
 
+// The same, into one block with copies of all its strings, which the caller frees.
+fg_status fg_problem_copy(const fg_problem *theirs, fg_problem **copy);
+
 fg_status fg_request_from(const fg_problem *problem, fg_request *request);
 
 // Aims the request at a device, if there are kernels for it.
@@ -48,9 +48,11 @@ fg_status fg_request_target(fg_request *request, const fg_device *device);
 fg_status fg_request_on(const fg_problem *problem, int32_t ordinal, fg_request *request,
                         const fg_driver **driver, fg_device *device);
 
-// The kernel, as flags of the flashgen command. With `lua`, the kernel and its shape, as the fields
-// of a manifest's entry.
-void fg_request_spell(const fg_request *request, bool lua, char *text, size_t room);
+// The request's architecture, or sm_90a while it has none; making that its own; and that as
+// 10 * major + minor.
+const char *fg_request_arch(const fg_request *request);
+void fg_request_settle(fg_request *request);
+int fg_request_capability(const fg_request *request);
 
 // Whether the two are served by the same kernels.
 bool fg_request_same(const fg_request *a, const fg_request *b);

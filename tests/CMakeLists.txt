@@ -11,8 +11,11 @@ set(twins "FLASHGEN_DRIVER=$<TARGET_FILE:twin>" "FLASHGEN_NVRTC=$<TARGET_FILE:tw
           "FLASHGEN_WORKER=$<TARGET_FILE:flashgen-worker>")
 
 function(flashgen_test name)
-  cmake_parse_arguments(test "" "" "LABELS;ARGUMENTS" ${ARGN})
-  add_executable(test_${name} test_${name}.c)
+  cmake_parse_arguments(test "" "SOURCE" "LABELS;ARGUMENTS" ${ARGN})
+  if(NOT test_SOURCE)
+    set(test_SOURCE test_${name}.c)
+  endif()
+  add_executable(test_${name} ${test_SOURCE})
   target_link_libraries(test_${name} PRIVATE harness)
   foreach(label IN LISTS test_LABELS)
     set(environment ${cache})
@@ -36,6 +39,12 @@ flashgen_test(pack LABELS host ARGUMENTS "${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 flashgen_test(planted LABELS emulated)
 flashgen_test(api LABELS emulated)
 target_link_libraries(test_api PRIVATE twin)
+
+# Suites that come in folders of their own.
+file(GLOB suites CONFIGURE_DEPENDS */suite.cmake)
+foreach(suite IN LISTS suites)
+  include("${suite}")
+endforeach()
 
 add_executable(example_on_twins ../examples/attention.c)
 target_include_directories(example_on_twins SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")

@@ -54,7 +54,7 @@ static void bad_problems_are_refused_by_name(void **state) {
     assert_refused(plan_and_drop(NULL, 0), FG_ERROR_INVALID, "fg_problem is NULL");
     assert_refused(plan_and_drop(&trial.setup.problem, 7), FG_ERROR_INVALID, "device is 7");
     assert_refused(plan_and_drop(&trial.setup.problem, TWIN_OLD_DEVICE), FG_ERROR_UNSUPPORTED,
-                   "is sm_80");
+                   "is sm_75");
 }
 
 #define REFUSE_ARGS(change, status, words)                                                         \

@@ -64,7 +64,7 @@ typedef struct spread {
 
 static void move_slabs(fg_trial *trial, spread *s, bool out) {
     static char slab[1 << 18];
-    for (int id = 0; id < FG_TENSORS; id++) {
+    for (int id = 0; id <= FG_DV; id++) {
         const fg_trial_tensor *t = &trial->tensors[id];
         const int64_t item = FG_TENSOR_KINDS[id].statistic ? 4 : 2,
                       bytes = t->strides[s->axis] * item;

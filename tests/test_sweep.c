@@ -118,7 +118,7 @@ static void draw_shape(fg_case *c, int32_t offsets[2][MOST_SEQUENCES + 1]) {
             p->heads--;
         }
     }
-    for (int id = 0; id < FG_TENSORS; id++)
+    for (int id = 0; id <= FG_DV; id++)
         c->arrangements[id] = (fg_arrangement)below(FG_ARRANGEMENTS);
     c->scale = below(3) ? 0 : (double)(below(200) - 50) / 300;
     c->with_d_lse = below(3) == 0;

@@ -39,7 +39,8 @@ static fg_status prepare(ssize_t received) {
     FG_TRY(fg_engine_create(
         &(fg_engine_options){.size = sizeof(fg_engine_options), .cache_dir = setup.cache_dir},
         &engine));
-    setup.problem.tiling = setup.tiling;
+    setup.problem.tiling = setup.tiling, setup.problem.family = setup.family;
+    setup.problem.variant = *setup.variant ? setup.variant : NULL;
     fg_case c;
     FG_TRY(fg_case_from(&setup.problem, NULL, false, &c, &offsets[0]));
     c.timing_only = true;

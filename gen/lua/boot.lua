@@ -25,5 +25,6 @@ return {
   kernel = generate.kernel,
   tiling = generate.tiling,
   space = generate.space,
+  formula = function(...) return require("variant/compile").formula(...) end,
   manifest = function(...) return require("manifest").read(...) end,
 }

@@ -3,13 +3,35 @@
 ---@class Spec what is compiled into a kernel
 ---@field name string
 ---@field arch string
----@field pass "forward"|"backward"
+---@field capability integer 10 * major + minor, of the instructions that may be used
+---@field shared_limit integer bytes for a block
+---@field pass "forward"|"backward"|"decode"|"append"|"merge"
 ---@field dtype "f16"|"bf16"
 ---@field d_qk integer
 ---@field d_v integer
 ---@field causal boolean
 ---@field packed boolean
 ---@field deterministic boolean
+---@field cached boolean keys and values are in a KV cache
+---@field fp8 boolean and that is e4m3
+---@field invariant boolean
+---@field force_sm80 boolean
+---@field features table<string, boolean> by their names in the command's --features
+---@field wide_bias boolean the bias is fp32
+---@field variant_text string?
+---@field variant_name string
+---@field variant Variant that text and the features, compiled
+
+---@class Variant
+---@field scored boolean it changes scores
+---@field sloped boolean and the derivative of that is not 1
+---@field masked boolean it hides scores
+---@field mapped boolean and bounds cannot tell which, so it needs a tile map
+---@field by_batch boolean the mask reads the batch, or anything else that differs between sequences
+---@field by_head boolean
+---@field gradients boolean some of its tensors have one
+---@field inputs table[]? as runtime/inputs.c reads them
+---@field code string CUDA; see common/variant.cuh
 
 ---@class Shape a shape bucket: each field is the bound of its class
 ---@field len_q integer
@@ -18,10 +40,14 @@
 ---@field group integer query heads per key head
 
 ---@class Layout
----@field names table what the template can see, besides spec and tiling
+---@field templates string[] rendered one after another
+---@field names table what they can see, besides spec and tiling
 ---@field launches table[]
 ---@field slots table? backward: rows and bytes of a workspace slot
+---@field short_queries integer? requests of up to so many queries go to the "short" launches
 
+local add_companions = require("common/companions")
+local families = require("families")
 local json = require("json")
 local space = require("space")
 local template = require("template")
@@ -43,8 +69,22 @@ local function strict(what, fields)
   })
 end
 
+--- The compiled variant, or nil and what is wrong with it.
+---@param spec Spec
+---@return Variant?
+---@return string?
+local function variant_of(spec)
+  local f = spec.features
+  if spec.variant_text or f.softcap or f.alibi or f.bias or f.window or f.chunk or f.mask
+    or f.tree then
+    return require("variant/compile").compile(spec)
+  end
+  return { scored = false, sloped = false, masked = false, mapped = false, by_batch = false,
+    by_head = false, gradients = false, code = "" }
+end
+
 --- The family's best tiling that agrees with `text`, and its layout; else nil and the reason.
----@param family table
+---@param family Family
 ---@param spec Spec
 ---@param shape Shape
 ---@param text string
@@ -52,86 +92,90 @@ end
 ---@return Layout|string
 local function choose_tiling(family, spec, shape, text)
   local chosen, why = space.parse(family.knobs, text)
-  if not chosen then
-    return nil, why
-  end
-  for _, preferred in ipairs(family.preferences(spec, shape)) do
+  for _, preferred in ipairs(chosen and family.preferences(spec, shape) or {}) do
     local tiling = space.over(preferred, { chosen })[1]
     local layout, reason = family.layout(spec, tiling)
     if layout then
       tiling.name = space.format(family.knobs, tiling)
       return tiling, layout
     end
-    why = reason
+    why = ("it does not fit %s: %s"):format(spec.name, reason)
   end
-  return nil, ("it does not fit %s: %s"):format(spec.name, why)
+  return nil, ("tiling is '%s': %s"):format(text, why)
 end
 
---- Returns the source and its descriptor, or nil and what is wrong with the tiling.
----@param spec Spec
----@param shape Shape
----@param tiling_text string
----@return string?
----@return string
-function M.kernel(spec, shape, tiling_text)
-  local family = require("sm90/" .. spec.pass)
-  local tiling, layout = choose_tiling(family, spec, shape, tiling_text)
-  if not tiling then
-    return nil, layout
+---@class Choice
+---@field spec Spec
+---@field shape Shape
+---@field text string the part of the tiling that the caller has set
+---@field family Family
+---@field tiling table
+---@field layout Layout
+
+--- A function for C, which gives what `use` does, or nil and what is wrong with the problem.
+---@param use fun(choice: Choice): string, string?
+---@return fun(spec: Spec, shape: Shape, text: string): string?, string?
+local function with_choice(use)
+  return function(spec, shape, text)
+    local why
+    spec.variant, why = variant_of(spec)
+    if not spec.variant then
+      return nil, why
+    end
+    local family = families.choose(spec)
+    local tiling, layout = choose_tiling(family, spec, shape, text)
+    if not tiling then
+      return nil, layout
+    end
+    return use({ spec = spec, shape = shape, text = text, family = family, tiling = tiling,
+      layout = layout })
   end
+end
+
+--- The source and its descriptor.
+M.kernel = with_choice(function(c)
+  local spec, layout = c.spec, c.layout
+  add_companions(spec, layout)
   local names = space.over(layout.names, { {
     spec = strict("spec", spec),
-    tiling = strict("tiling", tiling),
+    tiling = strict("tiling", c.tiling),
+    variant = strict("variant", spec.variant),
     ipairs = ipairs,
     require = require,
   } })[1]
-  return template.render(family.template, read_source, names), json({
+  return template.render(layout.templates, read_source, names), json({
     spec = spec.name,
     arch = spec.arch,
-    tiling = tiling.name,
+    tiling = c.tiling.name,
     launches = layout.launches,
     slots = layout.slots,
+    short_queries = layout.short_queries,
+    scored = spec.variant.scored,
+    map_by_batch = spec.variant.by_batch or spec.packed or spec.cached,
+    map_by_head = spec.variant.by_head,
+    inputs = spec.variant.inputs,
   })
-end
+end)
 
 --- The full tiling that `kernel` would take.
----@param spec Spec
----@param shape Shape
----@param tiling_text string
----@return string?
----@return string?
-function M.tiling(spec, shape, tiling_text)
-  local tiling, why = choose_tiling(require("sm90/" .. spec.pass), spec, shape, tiling_text)
-  if not tiling then
-    return nil, why
-  end
-  return tiling.name
-end
+M.tiling = with_choice(function(c) return c.tiling.name end)
 
 --- That tiling, and then the others that are worth tuning and fit, a line each. What the text sets
---- stays as it is.
----@param spec Spec
----@param shape Shape
----@param tiling_text string
----@return string?
----@return string?
-function M.space(spec, shape, tiling_text)
-  local family = require("sm90/" .. spec.pass)
-  local default, why = choose_tiling(family, spec, shape, tiling_text)
-  if not default then
-    return nil, why
-  end
-  local fixed = space.parse(family.knobs, tiling_text)
-  local names = { default.name }
-  space.each(family.knobs, default, function(name, tiling)
-    return fixed[name] == nil and family.worth_trying(name, tiling, spec, shape) or nil
+--- stays as it is, and a batch-invariant kernel is not tuned at all.
+M.space = with_choice(function(c)
+  local family, spec = c.family, c.spec
+  local fixed = space.parse(family.knobs, c.text)
+  local names = { c.tiling.name }
+  space.each(family.knobs, c.tiling, function(name, tiling)
+    return not spec.invariant and fixed[name] == nil
+      and family.worth_trying(name, tiling, spec, c.shape) or nil
   end, function(tiling)
     local name = family.layout(spec, tiling) and space.format(family.knobs, tiling)
-    if name and name ~= default.name then
+    if name and name ~= names[1] then
       names[#names + 1] = name
     end
   end)
   return table.concat(names, "\n")
-end
+end)
 
 return M

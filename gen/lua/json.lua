@@ -1,13 +1,22 @@
 -- Writes JSON.
 
---- JSON with sorted keys, for tables of strings, integers and booleans.
---- What would need escaping in a string becomes a question mark.
+---@param text string
+---@return string
+local function quote(text)
+  return '"' .. text:gsub('[%c"\\]', function(c) return ("\\u%04x"):format(c:byte()) end) .. '"'
+end
+
+--- JSON with sorted keys, for tables of strings, finite numbers and booleans. An empty table is an
+--- object.
 ---@param value any
 ---@return string
 local function json(value)
-  if type(value) ~= "table" then
-    return type(value) == "string" and '"' .. value:gsub('[^ -~]', "?"):gsub('["\\]', "?") .. '"'
-      or tostring(value)
+  if type(value) == "string" then
+    return quote(value)
+  elseif math.type(value) == "float" then
+    return (("%.17e"):format(value):gsub("[^%de+-]+", ".")) -- whatever the locale's point is
+  elseif type(value) ~= "table" then
+    return tostring(value)
   end
   local parts = {}
   if value[1] ~= nil then

@@ -37,15 +37,36 @@ local SIZE = {
   end,
 }
 
+local DTYPE = word("bf16, fp16", { fp16 = 1, f16 = 1, float16 = 1, half = 1, bf16 = 2, bfloat16 = 2,
+  fp32 = 3, float32 = 3, fp8 = 4, e4m3 = 4 })
+
+local FEATURE_BITS = { softcap = 0, alibi = 1, bias = 2, window = 3, chunk = 4, mask = 5, tree = 6,
+  sinks = 7, dropout = 8, bias_gradient = 9 }
+local FEATURES = {
+  allowed = "none, or any of softcap, alibi, bias, window, chunk, mask, tree, sinks, dropout and "
+    .. "bias_gradient, joined by +",
+  read = function(value)
+    local bits = 0
+    for name in tostring(value):lower():gsub("-", "_"):gmatch("[^+%s]+") do
+      if name ~= "none" and not FEATURE_BITS[name] then
+        return nil
+      end
+      bits = bits | (name == "none" and 0 or 1 << FEATURE_BITS[name])
+    end
+    return bits
+  end,
+}
+
 -- In the order of expansion: the last varies fastest. The numbers are flashgen.h's.
 local KEYS = {
   { "arch", TEXT },
-  { "pass", word("forward, backward", { forward = 0, fwd = 0, backward = 1, bwd = 1 }) },
-  { "dtype", word("bf16, fp16", { fp16 = 1, f16 = 1, float16 = 1, half = 1, bf16 = 2,
-    bfloat16 = 2, fp32 = 3, fp8 = 4, e4m3 = 4 }) },
-  { "d", SIZE }, { "dv", SIZE },
+  { "pass", word("forward, backward, decode, append, merge",
+    { forward = 0, fwd = 0, backward = 1, bwd = 1, decode = 2, append = 3, merge = 4 }) },
+  { "dtype", DTYPE }, { "d", SIZE }, { "dv", SIZE },
   { "causal", SWITCH }, { "top_left", SWITCH }, { "packed", SWITCH }, { "deterministic", SWITCH },
-  { "tile", TEXT },
+  { "kv_cache", SWITCH }, { "kv_dtype", DTYPE }, { "batch_invariant", SWITCH },
+  { "features", FEATURES }, { "bias_dtype", DTYPE }, { "variant", TEXT },
+  { "family", TEXT }, { "shared_limit", SIZE }, { "tile", TEXT },
   { "batch", SIZE }, { "heads", SIZE }, { "kv_heads", SIZE }, { "n", SIZE }, { "nk", SIZE },
 }
 

@@ -45,13 +45,13 @@ local function spell(value)
   end
 end
 
---- Renders the template `name`. `read` gives a template's text, and `names` is all that templates
+--- Renders templates in turn. `read` gives a template's text, and `names` is all that templates
 --- can see: any other name is an error.
----@param name string
+---@param files string[]
 ---@param read fun(name: string): string
 ---@param names table
 ---@return string
-function M.render(name, read, names)
+function M.render(files, read, names)
   local out, included = {}, {}
   local file_due, line_due -- where the compiler believes the next line comes from
   local env = {}
@@ -93,7 +93,9 @@ function M.render(name, read, names)
       return names[key]
     end,
   })
-  env.include(name)
+  for _, file in ipairs(files) do
+    env.include(file)
+  end
   return table.concat(out, "\n") .. "\n"
 end
 

@@ -8,6 +8,9 @@ typedef long long i64;
 constexpr bool BF16 = $(spec.dtype == "bf16"); // else fp16
 constexpr bool CAUSAL = $(spec.causal);
 constexpr bool PACKED = $(spec.packed);
+constexpr bool CACHED = $(spec.cached); // keys and values are in a KV cache
+constexpr bool SCORED = $(variant.scored), MASKED = $(variant.masked); // see variant.cuh
+constexpr bool SINKS = $(spec.features.sinks), DROPOUT = $(spec.features.dropout);
 constexpr int D_QK = $(spec.d_qk), D_V = $(spec.d_v);
 
 #define DEVICE __device__ __forceinline__

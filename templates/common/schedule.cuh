@@ -80,8 +80,9 @@ template <class Sweep> struct Schedule {
 
     // How many heads run side by side.
     DEVICE u32 group_size() const {
-        if (!CAUSAL || in_pairs()) return 1;
-        const Span streamed = span_of(Sweep::OVER_KEYS ? params.queries : params.keys, batch);
+        if (!(CAUSAL || MASKED) || in_pairs()) return 1;
+        const Span streamed =
+            Sweep::OVER_KEYS ? span_of(params.queries, batch) : key_span(params, batch);
         const u32 fit = (u32)params.l2_rows / max(streamed.length, 1);
         if (Sweep::OVER_KEYS) return max(fit / params.group, 1u);
         return max(fit, 1u) * min(params.group, 1024);

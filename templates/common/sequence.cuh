@@ -16,6 +16,14 @@ DEVICE Span span_of(const fg_side &side, int sequence) {
     return {start, max(offset_of(side, sequence + 1) - start, 0)};
 }
 
+// A request's keys start at 0, and its length too is clamped.
+DEVICE Span key_span(const fg_params &params, int sequence) {
+    const fg_side &keys = params.keys;
+    if (!CACHED) return span_of(keys, sequence);
+    if (!keys.offsets) return {0, keys.rows};
+    return {0, min(max(load_global<int>(keys.offsets + 4ull * sequence), 0), keys.rows)};
+}
+
 // One head of one sequence.
 struct Slice {
     int batch, head;

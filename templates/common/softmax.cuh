@@ -35,6 +35,22 @@ struct RowSums {
     }
 };
 
+// What turns the values that the softmax sees into natural and into binary exponents. A score
+// function has applied the scale already.
+DEVICE float natural_scale(const fg_params &params) { return SCORED ? 1 : params.scale; }
+DEVICE float binary_scale(const fg_params &params) { return SCORED ? LOG2_E : params.scale_log2; }
+
+// Adds a head's sink to a row's LSE. Returns what that, and dropout, multiply its result by.
+DEVICE float close_row(const fg_params &params, int head, float &lse) {
+    const float kept = DROPOUT ? params.dropout.factor : 1;
+    if (!SINKS) return kept;
+    const float sink = load_global<float>(params.sinks + 4ull * head), top = fmaxf(lse, sink);
+    const float own = lse == top ? 1 : fast_exp2((lse - top) * LOG2_E);
+    const float total = own + (sink == top ? 1 : fast_exp2((sink - top) * LOG2_E));
+    lse = fmaf(fast_log2(total), LN_2, top);
+    return kept * own * fast_reciprocal(total);
+}
+
 // A tile may be taken in parts, elements FIRST to END - 1 at a time: follow, then exponentiate.
 struct Softmax {
     RowSums rows;

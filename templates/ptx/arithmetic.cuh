@@ -18,12 +18,42 @@ DEVICE float fast_reciprocal(float x) {
     return x;
 }
 
+// To a relative error of 2^-11.
+DEVICE float fast_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // A product that is rounded on its own, never fused into a following addition.
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
-DEVICE u32 pack_pair(float low, float high) {
+template <bool BRAIN = BF16> DEVICE u32 pack_pair(float low, float high) {
     u32 pair;
-    asm("cvt.rn.$(spec.dtype)x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    if (BRAIN) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    if (!BRAIN) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// The low half of a pair.
+template <bool BRAIN = BF16> DEVICE float widen(u32 pair) {
+    float x = as_float(pair << 16);
+    if (!BRAIN) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((unsigned short)pair));
+    return x;
+}
+
+// Bytes FIRST and SECOND of a word of e4m3, as an fp16 pair. What NaN becomes is not defined.
+template <int FIRST, int SECOND> DEVICE u32 widen_e4m3(u32 word) {
+    u32 pair;
+    //% if spec.capability >= 89 then
+    const u32 both =
+        SECOND == FIRST + 1 ? word >> 8 * FIRST : __byte_perm(word, 0, SECOND << 4 | FIRST);
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)both));
+    //% else
+    // The same bits in an fp16's places are 1 / 256 of the value, even if that is subnormal.
+    const u32 high = __byte_perm(word, 0, SECOND << 12 | FIRST << 4 | 0x404);
+    pair = (high >> 1 & 0x3f803f80) | (high & 0x80008000);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+    //% end
     return pair;
 }
 

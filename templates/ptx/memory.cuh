@@ -21,6 +21,10 @@ DEVICE Words4 load_shared4(u32 address) {
     return x;
 }
 
+DEVICE void store_shared1(u32 address, u32 x) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(x) : "memory");
+}
+
 DEVICE void store_shared4(u32 address, Words4 x) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.word[0]),
                  "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
@@ -37,6 +41,16 @@ DEVICE Words4 load_matrices(u32 row_address) {
     return x;
 }
 
+// The same, with each matrix transposed.
+DEVICE Words4 load_matrices_transposed(u32 row_address) {
+    Words4 x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
+                 : "r"(row_address)
+                 : "memory");
+    return x;
+}
+
 DEVICE void store_matrices(u32 row_address, Words4 x) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" //
                  ::"r"(row_address),
@@ -44,13 +58,17 @@ DEVICE void store_matrices(u32 row_address, Words4 x) {
                  : "memory");
 }
 
-// T is u32, int, float or Words4. Only for memory that this kernel does not write.
+// T is a number or Words4. Only for memory that no other thread of this kernel writes.
 template <class T> DEVICE T load_global(u64 address) {
     return *(const T *)__cvta_global_to_generic(address);
 }
 
 template <class T> DEVICE void store_global(u64 address, T x) {
     *(T *)__cvta_global_to_generic(address) = x;
+}
+
+DEVICE void add_global(u64 address, float x) {
+    asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(address), "f"(x) : "memory");
 }
 
 // Adds one to a 64-bit counter and returns what it held.

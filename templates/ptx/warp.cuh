@@ -8,3 +8,8 @@ DEVICE void sync_warp() { __syncwarp(); }
 
 // The lowest lane in which x holds, or -1.
 DEVICE int vote_first(bool x) { return __ffs(__ballot_sync(~0u, x)) - 1; }
+
+// A bit for each lane.
+DEVICE u32 vote_bits(bool x) { return __ballot_sync(~0u, x); }
+DEVICE int count_bits(u32 x) { return __popc(x); }
+DEVICE int highest_bit(u32 x) { return 31 - __clz(x); }

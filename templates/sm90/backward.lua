@@ -3,7 +3,7 @@
 local block = require("sm90/block")
 local space = require("space")
 
-local M = { template = "sm90/backward.cu" }
+local M = {}
 
 local ROW_THREADS = 128
 
@@ -126,7 +126,7 @@ local function key_sweep(spec, t, stats_bytes, products)
   add("STATS", t.stages * stats_bytes)
   add("KEY_BARRIERS", block.ring(t.kv_stages))
   add("QUERY_BARRIERS", block.ring(t.stages))
-  return block.new({ groups = groups, live = live, regions = regions, output = output })
+  return block.new(spec, { groups = groups, live = live, regions = regions, output = output })
 end
 
 ---@param spec Spec
@@ -139,7 +139,7 @@ local function query_sweep(spec, t, products)
     products[#products + 1] = { form = "shared", n = t.dq_n, k = block.round_up(width, 16) }
   end
   products[#products + 1] = { form = "accumulate", n = spec.d_qk, k = t.dq_n }
-  return block.new({ groups = t.dq_m // 64, live = spec.d_qk // 2 + t.dq_n,
+  return block.new(spec, { groups = t.dq_m // 64, live = spec.d_qk // 2 + t.dq_n,
     output = { 0, t.staged and block.boxes(spec.d_qk) or 0 }, regions = {
     { "Q_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_qk) },
     { "DO_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_v) },
@@ -179,6 +179,7 @@ function M.layout(spec, t)
     return { name = name, grid = "strips", threads = ROW_THREADS }
   end
   return {
+    templates = { "sm90/backward.cu" },
     names = names,
     slots = slots,
     launches = {

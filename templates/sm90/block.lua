@@ -2,7 +2,6 @@
 
 local M = {}
 
-local SHARED_LIMIT = 227 * 1024
 local WORK_QUEUE_BYTES = 208
 
 -- Registers per thread for the producer and the consumers, by the number of consumers.
@@ -43,10 +42,11 @@ end
 ---   live     the registers that a consumer needs for fragments alone
 ---   regions  { NAME, bytes } in shared memory, tiles first since they need 1024-byte alignment
 ---   output   the least and the most boxes that each warp should have to stage its results in
+---@param spec Spec
 ---@param needs {groups: integer, live: integer, regions: table[], output: integer[]}
 ---@return {threads: integer, shared_bytes: integer, constants: string}?
 ---@return string?
-function M.new(needs)
+function M.new(spec, needs)
   local producer, consumer = table.unpack(REGISTERS[needs.groups])
   if needs.live + 16 > consumer then
     return nil, ("its fragments need %d of a thread's %d registers"):format(needs.live, consumer)
@@ -58,7 +58,7 @@ function M.new(needs)
   end
   local least, most = table.unpack(needs.output)
   local box_bytes = needs.groups * M.tile(64, 64)
-  local boxes = math.max(least, math.min(most, (SHARED_LIMIT - total) // box_bytes))
+  local boxes = math.max(least, math.min(most, (spec.shared_limit - total) // box_bytes))
   table.insert(regions, 1, { "OUTPUT", boxes * box_bytes })
 
   local lines = {
@@ -71,9 +71,9 @@ function M.new(needs)
     lines[#lines + 1] = ("static constexpr u32 %s = %d;"):format(region[1], offset)
     offset = offset + M.round_up(region[2], 16)
   end
-  if offset > SHARED_LIMIT then
+  if offset > spec.shared_limit then
     return nil, ("it needs %d bytes of shared memory, and a block has %d"):format(offset,
-      SHARED_LIMIT)
+      spec.shared_limit)
   end
   lines[#lines + 1] = ("using Out = Output<OUTPUT, %d>;"):format(boxes)
   return {

@@ -3,7 +3,7 @@
 local block = require("sm90/block")
 local space = require("space")
 
-local M = { template = "sm90/forward.cu" }
+local M = {}
 
 M.knobs = {
   space.choice("m", { 64, 128, 192 }), -- queries per tile
@@ -78,7 +78,7 @@ end
 function M.layout(spec, t)
   local depth = block.round_up(spec.d_qk, 16)
   local live = spec.d_v // 2 + t.n * 3 // 4 + (t.q_regs and depth // 4 or 0)
-  local forward, why = block.new({ groups = t.m // 64, live = live,
+  local forward, why = block.new(spec, { groups = t.m // 64, live = live,
     output = { 0, t.staged and block.boxes(spec.d_v) or 0 }, regions = {
     { "Q_TILES", t.q_stages * block.tile(t.m, spec.d_qk) },
     { "K_TILES", t.stages * block.tile(t.n, spec.d_qk) },
@@ -91,6 +91,7 @@ function M.layout(spec, t)
     return nil, why
   end
   return {
+    templates = { "sm90/forward.cu" },
     names = {
       forward = forward,
       products = {

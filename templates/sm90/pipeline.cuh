@@ -139,12 +139,8 @@ template <class Sweep> DEVICE void schedule_tiles(const fg_params &params) {
     Schedule<Sweep> schedule{params};
     typename Sweep::Queue queue;
     for (Position at; schedule.next(at);) {
-        Work work = {at.batch,
-                     at.head,
-                     0,
-                     0,
-                     span_of(params.queries, at.batch),
-                     span_of(params.keys, at.batch)};
+        Work work = {
+            at.batch, at.head, 0, 0, span_of(params.queries, at.batch), key_span(params, at.batch)};
         Sweep::place(params, at, work);
         if (work.steps == 0) {
             const Slice slice = {at.batch, at.head, Sweep::OVER_KEYS ? work.keys : work.queries};

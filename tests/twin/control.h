@@ -6,8 +6,8 @@
 extern "C" {
 #endif
 
-// Devices 0 and 1 are Hoppers with three processors. This one is an Ampere.
-enum { TWIN_OLD_DEVICE = 2 };
+// Devices 0 and 1 are Hoppers with three processors. These are an sm_75 and an sm_86.
+enum { TWIN_OLD_DEVICE = 2, TWIN_AMPERE_DEVICE = 3 };
 
 // Why the last launch failed; empty if it did not.
 const char *twin_last_fault(void);

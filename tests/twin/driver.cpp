@@ -38,7 +38,7 @@ struct CUevent_st {
 };
 struct CUkern_st {
     twin::Kernel entry;
-    std::array<std::atomic<int>, 3> shared_limit; // by device
+    std::array<std::atomic<int>, 4> shared_limit; // by device
 };
 struct CUlib_st {
     int file;
@@ -48,9 +48,11 @@ struct CUlib_st {
 
 namespace {
 
-constexpr int DEVICES = 3, DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10;
+constexpr int DEVICES = 4, DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10;
 
-CUctx_st primaries[DEVICES] = {{0}, {1}, {2}};
+constexpr int CAPABILITIES[DEVICES] = {90, 90, 75, 86}, AMPERE_SHARED = 99 << 10;
+
+CUctx_st primaries[DEVICES] = {{0}, {1}, {2}, {3}};
 thread_local std::vector<CUcontext> contexts;
 thread_local CUstream capturing;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -132,8 +134,9 @@ CUresult cuDeviceGetName(char *name, int room, CUdevice) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-        return give(value, device == TWIN_OLD_DEVICE ? 8 : 9);
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
+        return give(value, CAPABILITIES[device] / 10);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+        return give(value, CAPABILITIES[device] % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, twin::PROCESSORS);
     // Small, so that small problems already need several groups of heads.
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return give(value, 512 << 10);
@@ -196,24 +199,26 @@ CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
 }
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
                               CUdevice device) {
-    if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > MOST_SHARED) {
+    if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
+        value > (device == TWIN_AMPERE_DEVICE ? AMPERE_SHARED : MOST_SHARED)) {
         return CUDA_ERROR_INVALID_VALUE;
     }
     return give(&kernel->shared_limit[device], value);
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
-                        unsigned threads, unsigned threads_y, unsigned threads_z,
-                        unsigned shared_bytes, CUstream stream, void **arguments, void **) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **) {
+    const unsigned blocks = config->gridDimX, threads = config->blockDimX,
+                   shared_bytes = config->sharedMemBytes;
     if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
     const auto *kernel = reinterpret_cast<CUkernel>(function);
     if (blocks < 1 || blocks > INT32_MAX || threads % twin::LANES || threads > 1024 ||
-        blocks_y * blocks_z * threads_y * threads_z != 1 ||
+        config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ != 1 ||
         static_cast<int>(shared_bytes) > kernel->shared_limit[contexts.back()->device]) {
         return CUDA_ERROR_INVALID_VALUE;
     }
     const auto params = std::make_shared<fg_params>(*static_cast<const fg_params *>(arguments[0]));
-    return enqueue(stream, [=] {
+    return enqueue(config->hStream, [=] {
         const std::lock_guard alone(gpu);
         const twin::u64 seed = setting("TWIN_SEED", 1) * 1000003 + launches++;
         return guarded([&] {

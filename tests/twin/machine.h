@@ -120,6 +120,9 @@ struct Thread {
     std::vector<u32> unfenced_chunks;
     std::vector<std::function<void()>> bulk_stores; // they happen when they are waited for
 
+    std::vector<Copy> uncommitted_copies;
+    std::deque<std::vector<Copy>> committed_copies;
+
     struct Share {
         std::shared_ptr<PendingProduct> product;
         u64 number;

@@ -1,4 +1,6 @@
-// Shared and global memory, with every access checked.
+// Shared and global memory, with every access checked. With $TWIN_HOST_MEMORY, kernels may use the
+// host's memory too, unchecked, so that PyTorch's CPU tensors can stand in for a GPU's.
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <sys/mman.h>
@@ -55,6 +57,9 @@ bool free_global(u64 address) {
 
 unsigned char *global_at(u64 address, u64 bytes, u32 alignment) {
     if (address % alignment) fault("accesses global memory at %#llx, which is misaligned", address);
+    static const bool host_memory = getenv("TWIN_HOST_MEMORY");
+    if (host_memory && address && address < FIRST_ADDRESS)
+        return reinterpret_cast<unsigned char *>(address);
     const std::lock_guard guard(lock);
     auto after = allocations.upper_bound(address);
     if (after != allocations.begin()) {
@@ -124,6 +129,37 @@ void begin_copy(Copy copy, u32 barrier) {
     completes.copies.push_back(std::move(copy));
     wake_if_due(completes);
     yield();
+}
+
+void copy_async(u32 to, u64 from, bool present) {
+    Copy copy{to, std::vector<unsigned char>(CHUNK)};
+    if (present) memcpy(copy.bytes.data(), global_at(from, CHUNK, CHUNK), CHUNK);
+    memset(shared_at(to, CHUNK, CHUNK), POISON, CHUNK);
+    ChunkState &state = self().block->chunks[to / CHUNK];
+    if (state.arriving)
+        fault("copies to shared memory at %u while another load is on its way", to - SHARED_BASE);
+    state.arriving = true;
+    self().uncommitted_copies.push_back(std::move(copy));
+}
+
+void copy_commit() {
+    self().committed_copies.push_back(std::move(self().uncommitted_copies));
+    self().uncommitted_copies.clear();
+}
+
+void copy_wait(int pending) {
+    yield();
+    for (auto &groups = self().committed_copies; groups.size() > static_cast<size_t>(pending);
+         groups.pop_front()) {
+        for (const Copy &copy : groups.front()) {
+            memcpy(&self().block->shared[copy.address], copy.bytes.data(), CHUNK);
+            self().block->chunks[copy.address / CHUNK].arriving = false;
+        }
+    }
+}
+
+void add_global(u64 address, float x) {
+    *reinterpret_cast<float *>(global_at(address, sizeof x, sizeof x)) += x;
 }
 
 void load_global(u64 address, void *to, u32 bytes) {

@@ -19,12 +19,14 @@ const Indices &indices();
 // numbers.cpp
 u32 encode(bool bf16, float x);
 float decode(bool bf16, u32 bits);
+float decode_e4m3(u32 bits);
 
 // warp.cpp
 u32 shuffle(u32 x, int lane);
 u32 ballot(bool x);
 void sync_warp();
 void load_matrices(u32 row_address, u32 *words);
+void load_matrices_transposed(u32 row_address, u32 *words);
 void store_matrices(u32 row_address, const u32 *words);
 void mma_sync(bool bf16, float *d, const u32 *a, const u32 *b);
 
@@ -35,7 +37,11 @@ void store_shared(u32 address, const void *from, u32 bytes);
 void load_global(u64 address, void *to, u32 bytes);
 void store_global(u64 address, const void *from, u32 bytes);
 u64 count_up(u64 address);
+void add_global(u64 address, float x);
 void fence_async();
+void copy_async(u32 to, u64 from, bool present);
+void copy_commit();
+void copy_wait(int pending);
 
 // barrier.cpp
 void sync_block();

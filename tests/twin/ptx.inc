@@ -8,8 +8,14 @@ DEVICE float fast_exp2(float x) { return flush_to_zero(__builtin_exp2f(x)); }
 DEVICE float fast_log2(float x) { return __builtin_log2f(flush_to_zero(x)); }
 DEVICE float fast_reciprocal(float x) { return flush_to_zero(1 / flush_to_zero(x)); }
 DEVICE float rounded_product(float a, float b) { return a * b; }
-DEVICE u32 pack_pair(float low, float high) {
-    return twin::encode(BF16, low) | twin::encode(BF16, high) << 16;
+DEVICE float fast_tanh(float x) { return __builtin_tanhf(x); }
+template <bool BRAIN = BF16> DEVICE u32 pack_pair(float low, float high) {
+    return twin::encode(BRAIN, low) | twin::encode(BRAIN, high) << 16;
+}
+template <bool BRAIN = BF16> DEVICE float widen(u32 pair) { return twin::decode(BRAIN, pair); }
+template <int FIRST, int SECOND> DEVICE u32 widen_e4m3(u32 word) {
+    return pack_pair<false>(twin::decode_e4m3(word >> 8 * FIRST),
+                            twin::decode_e4m3(word >> 8 * SECOND));
 }
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
     return pack_pair(twin::decode(BF16, a) * twin::decode(BF16, b),
@@ -26,13 +32,28 @@ DEVICE u32 shuffle_up(u32 x, int distance) {
 }
 DEVICE bool vote_any(bool x) { return twin::ballot(x); }
 DEVICE int vote_first(bool x) { return __builtin_ffs(twin::ballot(x)) - 1; }
+DEVICE u32 vote_bits(bool x) { return twin::ballot(x); }
+DEVICE int count_bits(u32 x) { return __builtin_popcount(x); }
+DEVICE int highest_bit(u32 x) { return x ? 31 - __builtin_clz(x) : -1; }
 
 // mma.cuh
+template <bool BRAIN = BF16>
 DEVICE void mma_sync(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-    twin::mma_sync(BF16, d, a, b);
+    twin::mma_sync(BRAIN, d, a, b);
 }
 
+// copy.cuh
+using twin::copy_async;
+using twin::copy_commit;
+DEVICE void copy_async_once(u32 to, u64 from, bool present) { copy_async(to, from, present); }
+template <int PENDING> DEVICE void copy_wait() { twin::copy_wait(PENDING); }
+
+// launch.cuh
+DEVICE void wait_for_earlier_kernels() {}
+DEVICE void let_later_kernels_start() {}
+
 // memory.cuh
+using twin::add_global;
 using twin::count_up;
 DEVICE u32 shared_base() { return twin::SHARED_BASE; }
 DEVICE u32 load_shared1(u32 address) {
@@ -45,10 +66,16 @@ DEVICE Words4 load_shared4(u32 address) {
     twin::load_shared(address, &x, sizeof x);
     return x;
 }
+DEVICE void store_shared1(u32 address, u32 x) { twin::store_shared(address, &x, sizeof x); }
 DEVICE void store_shared4(u32 address, Words4 x) { twin::store_shared(address, &x, sizeof x); }
 DEVICE Words4 load_matrices(u32 row_address) {
     Words4 x;
     twin::load_matrices(row_address, x.word);
+    return x;
+}
+DEVICE Words4 load_matrices_transposed(u32 row_address) {
+    Words4 x;
+    twin::load_matrices_transposed(row_address, x.word);
     return x;
 }
 DEVICE void store_matrices(u32 row_address, Words4 x) { twin::store_matrices(row_address, x.word); }

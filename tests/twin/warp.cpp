@@ -55,6 +55,18 @@ void load_matrices(u32 row_address, u32 *words) {
         load_shared(address, words++, 4);
 }
 
+void load_matrices_transposed(u32 row_address, u32 *words) {
+    shared_at(row_address, 16, 16);
+    const auto &rows = exchange("ldmatrix.trans", {row_address});
+    const int lane = self().lane();
+    for (int j = 0; j < 4; j++) {
+        uint16_t halves[2];
+        for (int i = 0; i < 2; i++)
+            load_shared(rows[8 * j + lane % 4 * 2 + i][0] + lane / 4 * 2, &halves[i], 2);
+        words[j] = halves[0] | u32{halves[1]} << 16;
+    }
+}
+
 void store_matrices(u32 row_address, const u32 *words) {
     for (const u32 address : matrix_words("stmatrix", row_address))
         store_shared(address, words++, 4);

@@ -14,75 +14,23 @@
 #ifndef FLASHGEN_FLASHGEN_H
 #define FLASHGEN_FLASHGEN_H
 
-#include <stdint.h>
+#include "flashgen/engine.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-#define FG_API __attribute__((visibility("default")))
-
-/* The library's version, as "major.minor.patch". */
-FG_API const char *fg_version(void);
-
-/* ---- Errors ---- */
-
-typedef int32_t fg_status;
-enum {
-    FG_OK = 0,
-    FG_ERROR_INVALID = 1,     /* an argument is wrong */
-    FG_ERROR_UNSUPPORTED = 2, /* the request makes sense, but flashgen cannot serve it */
-    FG_ERROR_NO_KERNEL = 3,   /* no stored kernel fits, and none can be compiled here */
-    FG_ERROR_COMPILE = 4,     /* a template or NVRTC failed */
-    FG_ERROR_CORRUPT = 5,     /* a stored file is damaged */
-    FG_ERROR_DRIVER = 6,      /* there is no CUDA driver or GPU, or a driver call failed */
-    FG_ERROR_MEMORY = 7,
-    FG_ERROR_IO = 8
-};
-
-FG_API const char *fg_status_name(fg_status status);
-
-/* Why the last call that failed on this thread did. Valid until the thread's next call. */
-FG_API const char *fg_last_error(void);
-
-/* ---- Engines ---- */
-
-/* Holds loaded kernels and the cache settings. Wherever an engine is asked for, NULL means the
- * process's default one, which lasts as long as the process. */
-typedef struct fg_engine fg_engine;
-
-typedef struct fg_engine_options {
-    uint32_t size;
-    int32_t no_disk_cache;
-    int32_t packs_only; /* never compile; $FLASHGEN_PACKS_ONLY=1 does the same */
-    int32_t reserved;
-
-    /* For compiled kernels and tuning records.
-     * NULL: $FLASHGEN_CACHE_DIR, else flashgen in the XDG cache folder. */
-    const char *cache_dir;
-
-    /* A manifest to which each kind of plan is added, for `flashgen pack` and `flashgen tune`.
-     * NULL: $FLASHGEN_USAGE_LOG, else none. */
-    const char *usage_log;
-} fg_engine_options;
-
-/* `options` may be NULL. The packs in $FLASHGEN_PACKS, paths split by colons, are added at once. */
-FG_API fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine);
-
-/* Kernels are unloaded once the engine and all its plans are destroyed. No launch or CUDA graph
- * may use them after that. */
-FG_API void fg_engine_destroy(fg_engine *engine);
-
-/* Verifies a pack and keeps a copy of it. Plans try an engine's packs in the order of their adding,
- * before they compile. A pack is executable code: add only those that you trust. */
-FG_API fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size);
-FG_API fg_status fg_engine_add_pack_file(fg_engine *engine, const char *path);
-
 /* ---- Plans ---- */
 
-enum { FG_PASS_FORWARD = 0, FG_PASS_BACKWARD = 1 };
+enum {
+    FG_PASS_FORWARD = 0, /* with kv_cache, it serves any mix of prefill and decode requests */
+    FG_PASS_BACKWARD = 1,
+    FG_PASS_DECODE = 2, /* forward from a KV cache, for requests of a few queries each */
+    FG_PASS_APPEND = 3, /* writes new keys and values to a KV cache, with rotary embedding */
+    FG_PASS_MERGE = 4   /* joins the results of attending to two sets of keys */
+};
 
-/* The last two are refused as unsupported. */
+/* Q and O are fp16 or bf16. A KV cache may be e4m3, and a bias fp32. */
 enum { FG_DTYPE_F16 = 1, FG_DTYPE_BF16 = 2, FG_DTYPE_F32 = 3, FG_DTYPE_E4M3 = 4 };
 
 enum {
@@ -94,6 +42,21 @@ enum {
 enum {
     FG_LAYOUT_DENSE = 0, /* all sequences have the same lengths */
     FG_LAYOUT_PACKED = 1 /* sequences lie end to end, and cu_seqlens says where */
+};
+
+/* Options that are compiled in. Their values are in fg_args, and they apply in this order. Below,
+ * key j meets query i, which stands at p = i + len_k - len_q, or at i with FG_CAUSAL_TOP_LEFT. */
+enum {
+    FG_SOFTCAP = 1 << 0, /* score = softcap * tanh(score / softcap) */
+    FG_ALIBI = 1 << 1,   /* score -= slope * |p - j| */
+    FG_BIAS = 1 << 2,    /* score += bias; a variant's own score function comes next */
+    FG_WINDOW = 1 << 3,  /* keep p - window_left <= j <= p + window_right */
+    FG_CHUNK = 1 << 4,   /* keep j if floor(j / chunk) = floor(p / chunk) */
+    FG_MASK = 1 << 5,    /* keep j where the mask is not 0 */
+    FG_TREE = 1 << 6,    /* among the last len_q keys, keep those that the tree names */
+    FG_SINKS = 1 << 7,   /* exp(sink) joins each row's sum of exponentials */
+    FG_DROPOUT = 1 << 8,
+    FG_BIAS_GRADIENT = 1 << 9 /* backward, with FG_BIAS */
 };
 
 typedef struct fg_problem {
@@ -112,6 +75,22 @@ typedef struct fg_problem {
 
     const char *tiling; /* such as "128x64" or "128x128,chain=0"; NULL: choose */
     const char *arch;   /* such as "sm_90a"; NULL: the device's */
+
+    int32_t kv_cache; /* keys and values are in a cache; decode and append imply it */
+    int32_t kv_dtype; /* of the cache: FG_DTYPE_E4M3, or 0 for `dtype` */
+
+    /* A request's bits depend on nothing but its own inputs: not on the others in the batch, the
+     * typical shape or tuning records. */
+    int32_t batch_invariant;
+
+    uint32_t features;  /* FG_SOFTCAP and so on */
+    int32_t bias_dtype; /* FG_DTYPE_F32, or 0 for `dtype` */
+
+    int32_t shared_limit; /* bytes of shared memory that a block may use; 0: all there are */
+    const char *family;   /* "sm90" (wgmma) or "sm80" (mma.sync); NULL: the best for the target */
+
+    /* Lua text with a score function, a mask function or both, and what errors call it. */
+    const char *variant, *variant_name;
 } fg_problem;
 
 /* Kernels for one problem on one device. Immutable, so threads and streams may share it. */
@@ -130,12 +109,41 @@ FG_API const char *fg_plan_tiling(const fg_plan *plan);
 
 /* ---- Execution ---- */
 
+/* A tensor that a feature or a variant indexes. An index outside an axis reads the nearest element,
+ * so an axis of length 1 is broadcast. */
+typedef struct fg_tensor {
+    uint32_t size;
+    int32_t rank; /* 1 to 4 */
+    int64_t shape[4];
+    const int64_t *strides; /* in elements and in host memory; NULL: contiguous */
+    const void *data;
+
+    /* Backward, where the plan gives this tensor a gradient: contiguous fp32 of the same shape.
+     * The gradient is added to it. NULL: not wanted. */
+    float *gradient;
+} fg_tensor;
+
+/* The value of one parameter or tensor that a variant declares. */
+typedef struct fg_binding {
+    uint32_t size;
+    int32_t reserved;
+    const char *name;
+    double value;
+    const fg_tensor *tensor;
+} fg_binding;
+
+enum {
+    FG_ROTARY_NONE = 0,
+    FG_ROTARY_HALVES = 1,     /* pairs are elements i and i + rotary_dim / 2 */
+    FG_ROTARY_INTERLEAVED = 2 /* pairs are elements 2i and 2i + 1 */
+};
+
 /* The shape and the tensors of one call. Tensors are device pointers.
  *
  * Each tensor has three strides, {batch, row, head}, in elements and in host memory; its last axis
  * is contiguous. NULL strides mean a contiguous [batch, row, head, dim] tensor, or [batch, head,
  * row] for lse and d_lse. Packed tensors have no batch axis, and ignore that stride. Addresses and
- * strides of 16-bit tensors are multiples of 16 bytes. Inputs may have strides of zero.
+ * strides of all but the float tensors are multiples of 16 bytes. Inputs may have strides of zero.
  *
  * A row that sees no key, or that lies in no packed sequence, gets O = 0, LSE = -inf and zero
  * gradients. */
@@ -153,8 +161,8 @@ typedef struct fg_args {
     const int32_t *cu_seqlens_q, *cu_seqlens_k;
 
     /* Device memory for the call's own use, aligned to 16 bytes. It may hold anything, and must
-     * not be shared by calls that can run at the same time. Backward needs it. Forward gives the
-     * same result without, but may balance its work worse. */
+     * not be shared by calls that can run at the same time. Plain forward gives the same
+     * result without, but may balance its work worse. */
     void *workspace;
     uint64_t workspace_bytes;
 
@@ -172,6 +180,73 @@ typedef struct fg_args {
     const float *d_lse;
     void *dq, *dk, *dv;
     const int64_t *d_o_strides, *d_lse_strides, *dq_strides, *dk_strides, *dv_strides;
+
+    /* Plans with kv_cache take their keys and values from here. len_k is then the most that a
+     * request can hold, and seqused_k[batch], on the device, says how many each does; it is clamped
+     * to 0..len_k, and NULL means len_k. Queries may be dense or packed.
+     *
+     * Without block_table, the cache is [batch, len_k, head, dim]. With it, the cache is [pages,
+     * page_size, head, dim], and key j of a request is row j % page_size of the page
+     * block_table[request * block_table_stride + j / page_size]. A page number outside the cache
+     * reads as zeros and is not written. */
+    void *k_cache, *v_cache;
+    const int64_t *k_cache_strides, *v_cache_strides;
+    const int32_t *seqused_k, *block_table;
+    int64_t pages, page_size;
+    int64_t block_table_stride; /* 0: ceil(len_k / page_size) */
+
+    /* An e4m3 cache holds its values divided by these: [batch, heads_kv], with the row stride
+     * ignored. NULL means 1. */
+    const float *k_scale, *v_scale;
+    const int64_t *k_scale_strides, *v_scale_strides;
+
+    /* Append. k and v have a row for each query, and become the last rows of their request, so
+     * seqused_k counts them already. Rotary embedding turns the first rotary_dim elements of k on
+     * the way, and those of q into q_rotated, which may be q. Any of k, v and q may be NULL. */
+    void *q_rotated;
+    const int64_t *q_rotated_strides;
+    int32_t rotary;
+    int32_t rotary_dim;                  /* even; 0: head_dim */
+    const void *rotary_cos, *rotary_sin; /* contiguous [rotary_rows, rotary_dim / 2] */
+    int64_t rotary_rows;                 /* positions are clamped to these */
+    const int32_t *positions; /* contiguous, one for each query; NULL: its row in the cache */
+    int32_t rotary_dtype;     /* of the tables: the plan's dtype, or 0 or FG_DTYPE_F32 for fp32 */
+
+    /* Merge reads two results and writes o and lse, which may be either of them. An infinite LSE,
+     * of either sign, marks an empty row. It needs no len_k or cu_seqlens. */
+    int32_t reserved;
+    const void *o_a, *o_b;
+    const float *lse_a, *lse_b;
+    const int64_t *o_a_strides, *o_b_strides, *lse_a_strides, *lse_b_strides;
+
+    /* The features. Setting one that the plan lacks is an error. */
+    double softcap;
+    int64_t window_left, window_right; /* negative: no bound */
+    int64_t chunk;
+    const fg_tensor *alibi_slopes; /* fp32 [batch, head] */
+    const fg_tensor *bias;         /* [batch, head, query, key], counted within a sequence */
+    const fg_tensor *mask;         /* bytes, likewise */
+
+    /* uint32 [batch, query, word]. Bit n % 32 of word n / 32 says whether the query sees the n-th
+     * of the last len_q keys. A request with more queries than the tensor has is left unmasked. */
+    const fg_tensor *tree;
+
+    const float *sinks; /* [heads] */
+    float *d_sinks;     /* backward overwrites it; may be NULL */
+
+    /* The share of weights to drop, from 0 to below 1. Which ones depends only on their batch,
+     * head, query and key, and on dropout_seed plus the device's word at dropout_offset, if there
+     * is one. */
+    double dropout;
+    uint64_t dropout_seed;
+    const uint64_t *dropout_offset;
+
+    const fg_binding *bindings; /* an array, in any order */
+    int64_t binding_count;
+
+    /* What fg_tile_map_build wrote for the same mask and lengths. NULL: a plan that needs a tile
+     * map builds one in the workspace, on every call. */
+    const void *tile_map;
 } fg_args;
 
 /* The workspace for this shape, or any that is no larger. Only the shape in `args` is read. */
@@ -181,6 +256,14 @@ FG_API fg_status fg_workspace_size(const fg_plan *plan, const fg_args *args, uin
  * stream's context; a default stream means the thread's context, or else the primary one of the
  * plan's device. It never allocates, compiles or synchronises, so a CUDA graph can capture it. */
 FG_API fg_status fg_execute(const fg_plan *plan, const fg_args *args, void *stream);
+
+/* A mask that reads tensors is summarised in a tile map, which says where it hides everything and
+ * where nothing. One map serves all layers, passes and tilings. Its size is 0 if the plan needs
+ * none. Building reads the shape, the lengths and the features in `args`, and is like fg_execute.
+ */
+FG_API fg_status fg_tile_map_size(const fg_plan *plan, const fg_args *args, uint64_t *bytes);
+FG_API fg_status fg_tile_map_build(const fg_plan *plan, const fg_args *args, void *tile_map,
+                                   uint64_t bytes, void *stream);
 
 #ifdef __cplusplus
 }

@@ -27,7 +27,7 @@ typedef struct fg_kernel_report {
     int32_t shared_bytes;
     uint64_t cubin_bytes;
     double seconds;
-    char spec[128]; /* what is compiled in, such as "forward-bf16-d128-causal" */
+    char spec[192]; /* what is compiled in, such as "forward-bf16-d128-causal" */
     char arch[16];
     char tiling[256];
 } fg_kernel_report;
@@ -65,6 +65,13 @@ typedef struct fg_trial_options {
     int32_t has_scale; /* as in fg_args */
     double scale;
     uint64_t seed;
+    int64_t page_size; /* of a KV cache, whose pages are shuffled; 0: contiguous */
+
+    /* The features' values. Those that are 0, and all tensors, are made up. */
+    double softcap, dropout;
+    int64_t window_left, window_right, chunk;
+    const fg_binding *bindings; /* of a variant's parameters */
+    int64_t binding_count;
 } fg_trial_options;
 
 /* Errors are against float64, of the pass's worst tensor. */

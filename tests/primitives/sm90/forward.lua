@@ -2,7 +2,7 @@
 
 local space = require("space")
 
-local M = { template = "exercise.cu" }
+local M = {}
 
 M.knobs = { space.choice("m", { 64 }), space.choice("n", { 64 }) }
 
@@ -12,6 +12,7 @@ end
 
 function M.layout()
   return {
+    templates = { "exercise.cu" },
     names = {
       products = {
         { form = "shared", n = 64, k = 80 },

@@ -1,0 +1,32 @@
+-- Which kernel family serves a problem, and what its target offers.
+
+---@class Family
+---@field knobs Knob[]
+---@field preferences fun(spec: Spec, shape: Shape): table[]
+---@field worth_trying fun(name: string, t: table, spec: Spec, shape: Shape): (integer|boolean)[]?
+---@field layout fun(spec: Spec, t: table): Layout?, string?
+
+local M = {}
+
+-- KiB of shared memory for a block, by compute capability. Any other GPU has at least 99.
+local SHARED_KIB = { [80] = 163, [87] = 163, [90] = 227, [100] = 227, [103] = 227, [110] = 227 }
+
+--- Fills in what the target decides, and returns the family.
+---@param spec Spec
+---@return Family
+function M.choose(spec)
+  local most = 1024 * (SHARED_KIB[spec.capability] or 99)
+  spec.shared_limit = spec.shared_limit > 0 and math.min(spec.shared_limit, most) or most
+  if spec.force_sm80 then
+    spec.capability = 80
+  end
+  local folder = spec.capability == 90 and "sm90/" or "sm80/"
+  if not spec.cached and spec.pass ~= "merge" then
+    return require(folder .. spec.pass)
+  elseif spec.pass ~= "forward" then
+    return require("serving/" .. spec.pass)
+  end
+  return spec.fp8 and require("serving/decode") or require("serving/mixed")(folder .. "forward")
+end
+
+return M

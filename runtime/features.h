@@ -1,0 +1,12 @@
+// From the features and bindings in fg_args to what kernels read.
+#ifndef FG_FEATURES_H
+#define FG_FEATURES_H
+
+#include "runtime/call.h"
+#include "runtime/kernel.h"
+
+// Validates them, and sets the inputs, the sinks and the dropout in `params`.
+fg_status fg_features_bind(const fg_request *request, const fg_kernel *kernel, const fg_call *call,
+                           fg_params *params);
+
+#endif

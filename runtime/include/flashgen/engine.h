@@ -1,0 +1,73 @@
+/* Errors, engines and packs. flashgen.h includes this. */
+#ifndef FLASHGEN_ENGINE_H
+#define FLASHGEN_ENGINE_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FG_API __attribute__((visibility("default")))
+
+/* The library's version, as "major.minor.patch". */
+FG_API const char *fg_version(void);
+
+/* ---- Errors ---- */
+
+typedef int32_t fg_status;
+enum {
+    FG_OK = 0,
+    FG_ERROR_INVALID = 1,     /* an argument is wrong */
+    FG_ERROR_UNSUPPORTED = 2, /* the request makes sense, but flashgen cannot serve it */
+    FG_ERROR_NO_KERNEL = 3,   /* no stored kernel fits, and none can be compiled here */
+    FG_ERROR_COMPILE = 4,     /* a template or NVRTC failed */
+    FG_ERROR_CORRUPT = 5,     /* a stored file is damaged */
+    FG_ERROR_DRIVER = 6,      /* there is no CUDA driver or GPU, or a driver call failed */
+    FG_ERROR_MEMORY = 7,
+    FG_ERROR_IO = 8
+};
+
+FG_API const char *fg_status_name(fg_status status);
+
+/* Why the last call that failed on this thread did. Valid until the thread's next call. */
+FG_API const char *fg_last_error(void);
+
+/* ---- Engines ---- */
+
+/* Holds loaded kernels and the cache settings. Wherever an engine is asked for, NULL means the
+ * process's default one, which lasts as long as the process. */
+typedef struct fg_engine fg_engine;
+
+typedef struct fg_engine_options {
+    uint32_t size;
+    int32_t no_disk_cache;
+    int32_t packs_only; /* never compile; $FLASHGEN_PACKS_ONLY=1 does the same */
+    int32_t reserved;
+
+    /* For compiled kernels and tuning records.
+     * NULL: $FLASHGEN_CACHE_DIR, else flashgen in the XDG cache folder. */
+    const char *cache_dir;
+
+    /* A manifest to which each kind of plan is added, for `flashgen pack` and `flashgen tune`.
+     * NULL: $FLASHGEN_USAGE_LOG, else none. */
+    const char *usage_log;
+} fg_engine_options;
+
+/* `options` may be NULL. The packs in $FLASHGEN_PACKS, paths split by colons, are added at once. */
+FG_API fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine);
+
+/* Kernels are unloaded once the engine and all its plans are destroyed. No launch or CUDA graph
+ * may use them after that. */
+FG_API void fg_engine_destroy(fg_engine *engine);
+
+/* Verifies a pack and keeps a copy of it. Plans try an engine's packs in the order of their adding,
+ * before they compile. A pack is executable code: add only those that you trust. */
+FG_API fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size);
+FG_API fg_status fg_engine_add_pack_file(fg_engine *engine, const char *path);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,52 @@
+#include "runtime/inputs.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static const char *const TYPE_NAMES[] = {"int32",   "float32",  "uint8",
+                                         "float16", "bfloat16", "int64"};
+
+static bool read_input(json_t *json, fg_input *input) {
+    const char *name, *type;
+    json_t *fallback = NULL;
+    int gradient = 0;
+    if (json_unpack(json, "{s:s s:s s:i s:i s?b s?o}", "name", &name, "type", &type, "rank",
+                    &input->rank, "slot", &input->slot, "gradient", &gradient, "default",
+                    &fallback) != 0) {
+        return false;
+    }
+    size_t kind = 0;
+    while (kind < FG_COUNT(TYPE_NAMES) && strcmp(type, TYPE_NAMES[kind]) != 0) kind++;
+    input->type = (fg_input_type)kind;
+    input->gradient = gradient;
+    input->has_default = json_is_number(fallback);
+    input->default_value = json_number_value(fallback);
+    return kind < (input->rank ? FG_COUNT(TYPE_NAMES) : FG_INPUT_FLOAT + 1) && input->rank >= 0 &&
+           input->rank <= 4 && input->slot >= 0 &&
+           input->slot < (input->rank ? FG_MOST_INPUT_TENSORS : FG_MOST_SCALARS) &&
+           (size_t)snprintf(input->name, sizeof input->name, "%s", name) < sizeof input->name;
+}
+
+bool fg_inputs_from_json(json_t *json, fg_inputs *inputs) {
+    if (json_array_size(json) > FG_COUNT(inputs->of)) return false;
+    inputs->count = (int)json_array_size(json);
+    for (int i = 0; i < inputs->count; i++) {
+        if (!read_input(json_array_get(json, (size_t)i), &inputs->of[i])) return false;
+    }
+    return true;
+}
+
+json_t *fg_inputs_to_json(const fg_inputs *inputs) {
+    json_t *list = json_array();
+    for (const fg_input *in = inputs->of; in < inputs->of + inputs->count; in++) {
+        json_t *input =
+            json_pack("{s:s s:s s:i s:i s:b s:o}", "name", in->name, "type", TYPE_NAMES[in->type],
+                      "rank", in->rank, "slot", in->slot, "gradient", in->gradient, "default",
+                      in->has_default ? json_real(in->default_value) : json_null());
+        if (json_array_append_new(list, input) != 0) {
+            json_decref(list);
+            return NULL;
+        }
+    }
+    return list;
+}

@@ -1,0 +1,16 @@
+// How many blocks a call launches, and what they keep in its workspace.
+#ifndef FG_WORKSPACE_H
+#define FG_WORKSPACE_H
+
+#include "runtime/call.h"
+#include "runtime/plan.h"
+
+// Checks the caller's workspace, and points `params` into it.
+fg_status fg_workspace_bind(const fg_plan *plan, const fg_call *call, fg_params *params);
+
+uint64_t fg_tile_map_bytes(const fg_plan *plan, const fg_call *call);
+
+// At least one, since blocks also zero the counters and clear padding.
+unsigned fg_count_blocks(const fg_plan *plan, const fg_call *call, const fg_launch *launch);
+
+#endif

@@ -1,0 +1,138 @@
+// A variant's functions, and how they and dropout apply to fragments.
+//% include "common/fragment.cuh"
+//% include "common/sequence.cuh"
+
+// One query head of one sequence. Queries and keys are counted from the sequence's start.
+struct Place {
+    int batch, head;
+    int len_q, len_k;
+    int first_q, first_k; // packed: where the sequence starts in its tensors; else 0
+    int shift;            // query i stands at key i + shift
+};
+
+DEVICE Place place_of(const fg_params &params, int batch, int head, Span queries, Span keys) {
+    return {batch,
+            head,
+            queries.length,
+            keys.length,
+            queries.start,
+            keys.start,
+            params.top_left ? 0 : keys.length - queries.length};
+}
+
+struct Range {
+    int low, high; // both included
+};
+
+struct Verdict {
+    bool some, all; // some scores may be visible; all certainly are
+};
+
+// Functions are called for queries and keys past a sequence's end too, and must not fault there.
+//
+// variant_score gives the score of query q + dq and key k + dk, whose product is `dot`. The offsets
+// are constants. `slope` becomes its derivative by dot * params.scale.
+// variant_bounds judges every combination of the heads, queries and keys, which all exist, and
+// ignores place.head. variant_gradients adds to its tensors' gradients, given `d` for the score.
+//% if variant.code ~= "" then
+$(variant.code)
+//% end
+//% if not variant.scored then
+DEVICE float variant_score(const fg_params &params, const Place &, int, int, int, int, float dot,
+                           float &slope) {
+    slope = 1;
+    return rounded_product(dot, params.scale);
+}
+//% end
+//% if not variant.masked then
+DEVICE bool variant_mask(const fg_params &, const Place &, int, int) { return true; }
+DEVICE Verdict variant_bounds(const fg_params &, const Place &, Range, Range, Range) {
+    return {true, true};
+}
+//% end
+
+// Dropout hashes a score's position, so it depends on no tiling. The reference does alike.
+struct Dice {
+    u32 of_queries, of_keys;
+
+    DEVICE static u32 mix(u32 x) {
+        x = (x ^ x >> 16) * 0x85ebca6bu;
+        x = (x ^ x >> 13) * 0xc2b2ae35u;
+        return x ^ x >> 16;
+    }
+
+    DEVICE Dice(const fg_params &params, const Place &place) {
+        const fg_dropout &d = params.dropout;
+        const u64 seed = d.seed + (DROPOUT && d.offset ? load_global<u64>(d.offset) : 0);
+        const u32 low = seed, high = seed >> 32;
+        of_queries = mix(mix(mix(mix(low + 1) ^ high) + place.batch) + place.head);
+        of_keys = mix(mix(mix(mix(high + 2) ^ low) + place.head) + place.batch);
+    }
+
+    DEVICE bool keeps(const fg_params &params, int q, int k) const {
+        return mix(mix(of_queries ^ q) + (k * 0x9e3779b9u ^ of_keys)) >= params.dropout.threshold;
+    }
+};
+
+// Where this thread's share of a fragment of scores lies. Its rows are keys if BY_KEYS.
+template <bool BY_KEYS> struct Site {
+    Place place[2];
+    int row[2];
+    int column; // of element 0
+
+    // For a warp's fragment within one head.
+    DEVICE static Site at(const Place &place, int first_row, int first) {
+        return {{place, place},
+                {first_row + own_row(0), first_row + own_row(1)},
+                first + first_column()};
+    }
+
+    DEVICE int query(int i) const { return BY_KEYS ? column + column_of(i) : row[row_of(i)]; }
+    DEVICE int key(int i) const { return BY_KEYS ? row[row_of(i)] : column + column_of(i); }
+
+    DEVICE float score(const fg_params &params, int i, float dot, float &slope) const {
+        const int r = row_of(i);
+        return BY_KEYS
+                   ? variant_score(params, place[r], column, row[r], column_of(i), 0, dot, slope)
+                   : variant_score(params, place[r], row[r], column, 0, column_of(i), dot, slope);
+    }
+
+    // By the lengths, the causal mask and the variant's. Rows of queries need not exist.
+    DEVICE bool sees(const fg_params &params, int i) const {
+        const Place &p = place[row_of(i)];
+        const int own = row[row_of(i)];
+        bool inside;
+        if (BY_KEYS) {
+            const int begin = own >= p.len_k ? p.len_q
+                              : CAUSAL       ? min(max(own - p.shift, 0), p.len_q)
+                                             : 0;
+            inside = (u32)(query(i) - begin) < (u32)(p.len_q - begin);
+        } else {
+            inside = column_of(i) <
+                     (CAUSAL ? min(max(own + p.shift + 1, 0), p.len_k) : p.len_k) - column;
+        }
+        return inside & variant_mask(params, p, query(i), key(i));
+    }
+
+    // These three take elements FIRST to END - 1, or to the last.
+    template <int FIRST = 0, int END = 0, int N>
+    DEVICE void rescore(const fg_params &params, float (&s)[N]) const {
+        float slope;
+        UNROLL for (int i = FIRST; SCORED && i < (END ? END : N); i++) s[i] =
+            score(params, i, s[i], slope);
+    }
+
+    template <int FIRST = 0, int END = 0, int N>
+    DEVICE void hide(const fg_params &params, float (&s)[N], float value) const {
+        UNROLL for (int i = FIRST; i < (END ? END : N); i++) s[i] = sees(params, i) ? s[i] : value;
+    }
+
+    // Forward's dropout, after the weights have been summed. close_row scales those that are kept.
+    template <int FIRST = 0, int END = 0, int N>
+    DEVICE void drop(const fg_params &params, float (&s)[N]) const {
+        if (!DROPOUT) return;
+        const Dice dice(params, place[0]);
+        UNROLL for (int i = FIRST; i < (END ? END : N); i++) s[i] =
+            dice.keeps(params, query(i), key(i)) ? s[i] : 0;
+    }
+};

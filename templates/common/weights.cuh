@@ -1,0 +1,51 @@
+// Backward's arithmetic on one fragment of scores, for score functions and dropout.
+//% include "common/gradient.cuh"
+//% include "common/variant.cuh"
+
+// Without these, P is just probability() of each product, and dS = P * (dP - delta).
+constexpr bool REWEIGHED = SCORED || DROPOUT;
+
+// In order: `take` each element, `hide` unless the tile is open, `gradient` of each, `finish`.
+template <bool BY_KEYS, int N> struct Weights {
+    // P as dV needs it differs from P as dS does, so it is packed at once.
+    static constexpr bool TWO_FORMS = $(variant.sloped) || DROPOUT;
+    const fg_params &params;
+    Site<BY_KEYS> site;
+    Dice dice;
+    u32 kept[(N + 31) / 32] = {};
+    float even; // P of the element before
+
+    DEVICE Weights(const fg_params &all, const Site<BY_KEYS> &where)
+        : params(all), site(where), dice(all, where.place[0]) {}
+
+    // s[i] goes from a product to P times the score's slope.
+    DEVICE void take(float (&s)[N], u32 (&p)[N / 2], int i, float lse) {
+        float slope, weight = large_probability(params, s[i], lse);
+        if (SCORED) weight = fast_exp2((site.score(params, i, s[i], slope) - lse) * LOG2_E);
+        s[i] = $(variant.sloped) ? weight * slope : weight;
+        if (DROPOUT) {
+            const bool keeps = dice.keeps(params, site.query(i), site.key(i));
+            kept[i / 32] |= (u32)keeps << i % 32;
+            weight = keeps ? weight * params.dropout.factor : 0;
+        }
+        if (TWO_FORMS && i % 2) p[i / 2] = pack_pair(even, weight);
+        even = weight;
+    }
+
+    DEVICE void hide(float (&s)[N], u32 (&p)[N / 2]) const {
+        UNROLL for (int i = 0; i < N; i++) {
+            const bool seen = site.sees(params, i);
+            s[i] = seen ? s[i] : 0;
+            if (TWO_FORMS && !seen) p[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
+        }
+    }
+
+    DEVICE float gradient(const float (&s)[N], int i, float dp, float delta) const {
+        if (DROPOUT) dp = kept[i / 32] >> i % 32 & 1 ? dp * params.dropout.factor : 0;
+        return s[i] * (dp - delta);
+    }
+
+    DEVICE static void finish(const float (&s)[N], u32 (&p)[N / 2]) {
+        if (!TWO_FORMS) pack_fragment(p, s);
+    }
+};
