@@ -14,14 +14,12 @@
 #define PROGRAM "flashgen-worker"
 static const double SETUP_SECONDS = 300;
 
-// $FLASHGEN_WORKER; else beside the library, or in the bin folder next to its own; else on PATH.
+// $FLASHGEN_WORKER; else beside the library, or where it is installed below that; else on PATH.
 static void find_program(char path[PATH_MAX]) {
-    const char *chosen = fg_setting("FLASHGEN_WORKER"),
-               *library = fg_file_of((void (*)(void))fg_worker_stop);
-    const char *slash = strrchr(library, '/'), *const places[] = {"/" PROGRAM, "/../bin/" PROGRAM};
-    for (size_t i = 0; !chosen && slash && i < FG_COUNT(places); i++) {
-        snprintf(path, PATH_MAX, "%.*s%s", (int)(slash - library), library, places[i]);
-        if (access(path, X_OK) == 0) return;
+    const char *chosen = fg_setting("FLASHGEN_WORKER");
+    const char *const places[] = {PROGRAM, "flashgen/" PROGRAM};
+    for (size_t i = 0; !chosen && i < FG_COUNT(places); i++) {
+        if (fg_path_beside_us(places[i], path) && access(path, X_OK) == 0) return;
     }
     snprintf(path, PATH_MAX, "%s", chosen ? chosen : PROGRAM);
 }

@@ -54,7 +54,9 @@ fg_status fg_compiler_open(const char *path, fg_compiler *compiler) {
 }
 
 static bool open_major(int major, fg_compiler *compiler) {
+    char beside[PATH_MAX];
     const char *const folders[][2] = {{"", ""},
+                                      {fg_path_beside_us("", beside) ? beside : NULL, ""},
                                       {fg_setting("CUDA_HOME"), "/lib64/"},
                                       {fg_setting("CONDA_PREFIX"), "/lib/"},
                                       {"/usr/local/cuda", "/lib64/"},
@@ -62,8 +64,9 @@ static bool open_major(int major, fg_compiler *compiler) {
     for (size_t i = 0; i < FG_COUNT(folders); i++) {
         char path[PATH_MAX];
         if (!folders[i][0] || (i > 0 && !*folders[i][0])) continue;
-        snprintf(path, sizeof path, "%s%slibnvrtc.so.%d", folders[i][0], folders[i][1], major);
-        if (fg_compiler_open(path, compiler) == FG_OK) return true;
+        const int length =
+            snprintf(path, sizeof path, "%s%slibnvrtc.so.%d", folders[i][0], folders[i][1], major);
+        if (length < PATH_MAX && fg_compiler_open(path, compiler) == FG_OK) return true;
     }
     return false;
 }

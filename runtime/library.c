@@ -1,6 +1,7 @@
 #include "runtime/library.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +19,19 @@ const char *fg_file_of(void (*function)(void)) {
     memcpy(&address, &function, sizeof address);
     Dl_info info;
     return dladdr(address, &info) && info.dli_fname ? info.dli_fname : "";
+}
+
+static char our_file[PATH_MAX];
+
+// At once, because the loader's name for it may be relative to a folder that the host then leaves.
+__attribute__((constructor)) static void find_our_file(void) {
+    if (!realpath(fg_file_of(find_our_file), our_file)) *our_file = '\0';
+}
+
+bool fg_path_beside_us(const char *name, char path[PATH_MAX]) {
+    const char *slash = strrchr(our_file, '/');
+    return slash &&
+           snprintf(path, PATH_MAX, "%.*s/%s", (int)(slash - our_file), our_file, name) < PATH_MAX;
 }
 
 const char *fg_setting(const char *name) {

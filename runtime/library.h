@@ -2,6 +2,7 @@
 #ifndef FG_LIBRARY_H
 #define FG_LIBRARY_H
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -19,6 +20,9 @@ const char *fg_bind(void *library, void *table, const fg_symbol *symbols, size_t
 
 // The file that holds a loaded function.
 const char *fg_file_of(void (*function)(void));
+
+// The path of `name` in the folder that flashgen itself was loaded from.
+bool fg_path_beside_us(const char *name, char path[PATH_MAX]);
 
 // An environment variable, or NULL if it is unset or empty or the process is set-user-ID.
 const char *fg_setting(const char *name);
