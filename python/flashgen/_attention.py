@@ -1,115 +1,132 @@
-"""The public function: its argument checks and its gradient."""
+"""Attention for training and prefill, and its tile maps."""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
 
-from flashgen import _native, _passes
+from flashgen import _device, _operators, _options
+from flashgen._options import Causal, Features, Tensors
 
-_CAUSAL = {
-    False: _native.NOT_CAUSAL,
-    True: _native.BOTTOM_RIGHT,
-    "bottom_right": _native.BOTTOM_RIGHT,
-    "top_left": _native.TOP_LEFT,
-}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: _passes.Settings
-    ) -> tuple[Tensor, Tensor]:
-        o, lse = _passes.forward(q, k, v, settings)
-        # The offsets are saved too, so that autograd notices if they are changed in place.
-        ctx.save_for_backward(q, k, v, o, lse, *(settings.cu_seqlens or ()))
-        ctx.settings = settings
-        ctx.set_materialize_grads(False)
-        return o, lse
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors[:5]
-        if d_o is None:
-            d_o = torch.zeros_like(saved[3])
-        return *_passes.backward(saved, d_o, d_lse, ctx.settings), None
+def autocast(t: Tensors, *names: str) -> None:
+    """Casts these tensors if autocast is on, by its own rule."""
+    if torch.is_autocast_enabled(_device.TYPE):
+        dtype = torch.get_autocast_dtype(_device.TYPE)
+        for name in names:
+            if name in t and t[name].dtype in (torch.float32, torch.float16, torch.bfloat16):
+                t[name] = t[name].to(dtype)
 
 
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
-    axes = ["tokens", "heads", "d"] if packed else ["batch", "length", "heads", "d"]
-    for name, x in {"q": q, "k": k, "v": v}.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
-        if x.dim() != len(axes):
-            raise ValueError(f"{name} has shape {list(x.shape)}; it must be [{', '.join(axes)}]")
-        if x.dtype not in _passes.DTYPES:
-            raise ValueError(f"{name} has dtype {x.dtype}; allowed: torch.float16, torch.bfloat16")
-        if x.dtype != q.dtype or x.device != q.device:
-            raise ValueError(f"{name} is {x.dtype} on {x.device}, but q is {q.dtype} on {q.device}")
-    if k.shape[:-1] != v.shape[:-1] or 0 in (k.shape[-2], v.shape[-1]):
-        raise ValueError(
-            f"k has shape {list(k.shape)} and v {list(v.shape)}; they need heads and a head dim, "
-            "and may differ only in the latter"
-        )
-    if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1]:
-        raise ValueError(
-            f"q has shape {list(q.shape)} and k {list(k.shape)}; batch and head dim must agree"
-        )
-    if not q.is_cuda:
-        raise ValueError(f"q is on {q.device}; it must be on a CUDA device")
-
-
-def _read_offsets(
-    device: torch.device, for_q: Tensor | None, for_k: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    if for_q is None or for_k is None:
-        raise ValueError("give both cu_seqlens_q and cu_seqlens_k, or neither")
-    for name, x in {"cu_seqlens_q": for_q, "cu_seqlens_k": for_k}.items():
-        if not isinstance(x, Tensor) or x.dtype != torch.int32 or x.device != device:
-            raise ValueError(f"{name} must be an int32 tensor on {device}")
-        if x.dim() != 1 or len(x) == 0 or x.shape != for_q.shape:
-            raise ValueError(f"{name} has shape {list(x.shape)}; both offsets must be [batch + 1]")
-    return for_q.contiguous(), for_k.contiguous()
-
-
+@overload
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *,
-    causal: bool | Literal["bottom_right", "top_left"] = False,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    return_lse: Literal[False] = ...,
+    deterministic: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    cu_seqlens_k: Tensor | None = ...,
+    **features: Unpack[Features],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    return_lse: Literal[True],
+    deterministic: bool = ...,
+    cu_seqlens_q: Tensor | None = ...,
+    cu_seqlens_k: Tensor | None = ...,
+    **features: Unpack[Features],
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: Causal = False,
     scale: float | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
-) -> Any:
+    **features: Unpack[Features],
+) -> Tensor | tuple[Tensor, Tensor]:
     """Computes softmax(scale * q k') v, differentiably.
 
     q is [batch, length, heads, d]. k and v may have another length and any divisor of its heads,
-    and v another head dim. With cu_seqlens_q and cu_seqlens_k, the int32 offsets of packed
-    sequences, the tensors are [tokens, heads, d].
+    and v another head dim. With cu_seqlens_q and cu_seqlens_k, the offsets of packed sequences,
+    the tensors are [tokens, heads, d].
 
     causal=True aligns the mask bottom-right. scale defaults to 1 / sqrt(d). deterministic=True, or
     torch.use_deterministic_algorithms, makes the gradients the same on every run.
 
+    The features apply in this order. Query i stands at key p = i + len_k - len_q, or at i with
+    causal="top_left".
+      softcap          score = softcap * tanh(score / softcap)
+      alibi_slopes     [heads] or [batch, heads]; score -= slope * |p - j|
+      bias             broadcasts to [batch, heads, len_q, len_k]; has a gradient
+      variant, inputs  Lua text or the path of a .lua file, and its parameters and tensors by name
+      window           (left, right) keeps p - left <= j <= p + right; None or -1 is no bound
+      chunk            keeps j if j // chunk == p // chunk
+      mask             boolean, shaped like bias; keeps j where it is true
+      sinks            [heads]; exp(sink) joins each row's sum; has a gradient
+      dropout          the share of weights to drop, drawn from PyTorch's generator
+    tile_map, batch_invariant, tiling, family and shared_limit steer how it is computed.
+
     Returns O, or with return_lse (O, LSE). LSE is float32, [batch, heads, length] or
     [heads, tokens]. A row that sees no key gives O = 0 and LSE = -inf.
     """
-    packed = cu_seqlens_q is not None or cu_seqlens_k is not None
-    if causal not in _CAUSAL:
-        raise ValueError(f"causal is {causal!r}; allowed: {', '.join(map(repr, _CAUSAL))}")
-    if isinstance(scale, Tensor) and scale.requires_grad:
-        raise ValueError("scale requires a gradient; multiply q by it instead")
-    _check_tensors(q, k, v, packed)
-    settings = _passes.Settings(
-        causal=_CAUSAL[causal],
-        scale=None if scale is None else float(scale),
-        deterministic=bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
-        cu_seqlens=_read_offsets(q.device, cu_seqlens_q, cu_seqlens_k) if packed else None,
-    )
-    o, lse = _Attention.apply(q, k, v, settings)
-    return (o, lse) if return_lse else o
+    t = {"q": q, "k": k, "v": v}
+    _options.require_tensors(t)
+    if cu_seqlens_q is not None or cu_seqlens_k is not None:
+        t.update(_options.given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
+    options = _options.read(t, causal, scale, features, deterministic)
+    autocast(t, "q", "k", "v")
+    if options.dropout:
+        # A seed on the device is drawn anew by each replay of a graph, and again by checkpointing.
+        t["dropout_offset"] = torch.randint(2**62, (1,), device=q.device)
+    results = _operators.attention(options, t, return_lse)
+    return (results[0], results[1]) if return_lse else results[0]
+
+
+def tile_map(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: Causal = False,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    **features: Unpack[Features],
+) -> Tensor:
+    """Finds where a mask that reads tensors hides everything, and where nothing.
+
+    Give it the arguments of a call to attention, or with seqused_k or block_table those of
+    attention_with_cache. The values in q, k and v are not read. Calls with the same lengths and
+    mask take the result as tile_map=, and build none of their own. It is empty if they need none.
+    """
+    cached = seqused_k is not None or block_table is not None
+    t = {"q": q, "k_cache": k, "v_cache": v} if cached else {"q": q, "k": k, "v": v}
+    _options.require_tensors(t)
+    if cached and cu_seqlens_k is not None:
+        raise ValueError("cu_seqlens_k is given, but a KV cache takes its lengths from seqused_k")
+    t.update(_options.given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
+    t.update(_options.given(seqused_k=seqused_k, block_table=block_table))
+    options = _options.read(t, causal, None, features)
+    autocast(t, "q", "k", "v")
+    return _operators.tile_map(options, t)

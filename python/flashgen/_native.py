@@ -18,13 +18,16 @@ from ctypes import (
     c_void_p,
 )
 from pathlib import Path
+from typing import Any
 
-FORWARD, BACKWARD = 0, 1
-F16, BF16 = 1, 2
-NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = 0, 1, 2
+FORWARD, BACKWARD, DECODE, APPEND, MERGE = range(5)
+F16, BF16, F32, E4M3, I32, I64, U8 = range(1, 8)
+NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = range(3)
+SOFTCAP, ALIBI, BIAS, WINDOW, CHUNK, MASK, TREE, SINKS, DROPOUT, BIAS_GRADIENT = (
+    1 << bit for bit in range(10)
+)
+HALVES, INTERLEAVED = 1, 2
 _INVALID, _UNSUPPORTED = 1, 2
-
-Strides = c_int64 * 3
 
 
 class Error(RuntimeError):
@@ -37,33 +40,89 @@ class _ArgumentError(Error, ValueError):
     """The library refused an argument."""
 
 
-class Problem(ctypes.Structure):
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+def _strided(names: str) -> list[tuple[str, type]]:
+    strides = " ".join(f"{name}_strides" for name in names.split())
+    return _fields(c_void_p, names) + _fields(POINTER(c_int64), strides)
+
+
+class _Sized(ctypes.Structure):
+    def __init__(self, **fields: object) -> None:
+        super().__init__(ctypes.sizeof(self), **fields)
+
+
+class Problem(_Sized):
     _fields_ = (
         ("size", c_uint32),
-        *((name, c_int32) for name in ("pass_", "dtype", "layout", "causal", "deterministic")),
-        *((name, c_int32) for name in ("head_dim", "head_dim_v")),
-        *((name, c_int64) for name in ("batch", "heads", "heads_kv", "len_q", "len_k")),
-        ("tiling", c_char_p),
-        ("arch", c_char_p),
+        *_fields(c_int32, "pass_ dtype layout causal deterministic head_dim head_dim_v"),
+        *_fields(c_int64, "batch heads heads_kv len_q len_k"),
+        *_fields(c_char_p, "tiling arch"),
+        *_fields(c_int32, "kv_cache kv_dtype batch_invariant"),
+        ("features", c_uint32),
+        *_fields(c_int32, "bias_dtype shared_limit"),
+        *_fields(c_char_p, "family variant variant_name"),
     )
 
 
-def _tensor_fields(*names: str) -> list[tuple[str, type]]:
-    strides: list[tuple[str, type]] = [(f"{name}_strides", POINTER(c_int64)) for name in names]
-    return [*((name, c_void_p) for name in names), *strides]
+class InputReport(_Sized):
+    _fields_ = (("size", c_uint32), *_fields(c_int32, "dtype rank gradient"))
 
 
-class Args(ctypes.Structure):
+class Tensor(_Sized):
+    _fields_ = (
+        ("size", c_uint32),
+        ("rank", c_int32),
+        ("shape", c_int64 * 4),
+        ("strides", POINTER(c_int64)),
+        *_fields(c_void_p, "data gradient"),
+    )
+
+
+class Binding(_Sized):
+    _fields_ = (
+        ("size", c_uint32),
+        ("reserved", c_int32),
+        ("name", c_char_p),
+        ("value", c_double),
+        ("tensor", POINTER(Tensor)),
+    )
+
+
+class Args(_Sized):
     _fields_ = (
         ("size", c_uint32),
         ("has_scale", c_int32),
         ("scale", c_double),
-        *((name, c_int64) for name in ("batch", "heads", "heads_kv", "len_q", "len_k")),
-        *((name, c_void_p) for name in ("cu_seqlens_q", "cu_seqlens_k", "workspace")),
+        *_fields(c_int64, "batch heads heads_kv len_q len_k"),
+        *_fields(c_void_p, "cu_seqlens_q cu_seqlens_k workspace"),
         ("workspace_bytes", c_uint64),
-        *_tensor_fields("q", "k", "v"),
-        *_tensor_fields("o", "lse"),
-        *_tensor_fields("d_o", "d_lse", "dq", "dk", "dv"),
+        *_strided("q k v"),
+        *_strided("o lse"),
+        *_strided("d_o d_lse dq dk dv"),
+        *_strided("k_cache v_cache"),
+        *_fields(c_void_p, "seqused_k block_table"),
+        *_fields(c_int64, "pages page_size block_table_stride"),
+        *_strided("k_scale v_scale"),
+        *_strided("q_rotated"),
+        *_fields(c_int32, "rotary rotary_dim"),
+        *_fields(c_void_p, "rotary_cos rotary_sin"),
+        ("rotary_rows", c_int64),
+        ("positions", c_void_p),
+        *_fields(c_int32, "rotary_dtype reserved"),
+        *_strided("o_a o_b lse_a lse_b"),
+        ("softcap", c_double),
+        *_fields(c_int64, "window_left window_right chunk"),
+        *_fields(POINTER(Tensor), "alibi_slopes bias mask tree"),
+        *_fields(c_void_p, "sinks d_sinks"),
+        ("dropout", c_double),
+        ("dropout_seed", c_uint64),
+        ("dropout_offset", c_void_p),
+        ("bindings", POINTER(Binding)),
+        ("binding_count", c_int64),
+        ("tile_map", c_void_p),
     )
 
 
@@ -93,8 +152,10 @@ def library() -> ctypes.CDLL:
     lib.fg_last_error.restype = lib.fg_plan_tiling.restype = c_char_p
     lib.fg_plan_create.argtypes = [c_void_p, POINTER(Problem), c_int32, POINTER(c_void_p)]
     lib.fg_plan_destroy.argtypes = lib.fg_plan_tiling.argtypes = [c_void_p]
-    lib.fg_workspace_size.argtypes = [c_void_p, POINTER(Args), POINTER(c_uint64)]
-    lib.fg_execute.argtypes = [c_void_p, POINTER(Args), c_void_p]
+    for query in (lib.fg_workspace_size, lib.fg_tile_map_size):
+        query.argtypes = [c_void_p, POINTER(Args), POINTER(c_uint64)]
+    lib.fg_execute.argtypes = [c_void_p] * 3
+    lib.fg_tile_map_build.argtypes = [c_void_p, POINTER(Args), c_void_p, c_uint64, c_void_p]
     return lib
 
 
@@ -110,29 +171,36 @@ class Plan:
     """Owns an fg_plan of the default engine, whose kernels stay loaded for good."""
 
     def __init__(self, problem: Problem, device: int) -> None:
-        self._handle = c_void_p()
+        self.handle = c_void_p()
         self._lib = library()
-        problem.size = ctypes.sizeof(Problem)
-        check(self._lib.fg_plan_create(None, problem, device, byref(self._handle)))
+        check(self._lib.fg_plan_create(None, problem, device, byref(self.handle)))
 
     def __del__(self) -> None:
-        if self._handle:
-            self._lib.fg_plan_destroy(self._handle)
+        if self.handle:
+            self._lib.fg_plan_destroy(self.handle)
 
     @property
     def tiling(self) -> str:
-        return str(self._lib.fg_plan_tiling(self._handle).decode())
+        return str(self._lib.fg_plan_tiling(self.handle).decode())
+
+    def input_dtype(self, name: str) -> int:
+        report = InputReport()
+        check(self._lib.fg_plan_input(self.handle, name.encode(), byref(report)))
+        return int(report.dtype)
 
     def workspace_size(self, args: Args) -> int:
         size = c_uint64()
-        check(self._lib.fg_workspace_size(self._handle, args, byref(size)))
+        check(self._lib.fg_workspace_size(self.handle, args, byref(size)))
         return size.value
 
-    def execute(self, args: Args, stream: int) -> None:
-        check(self._lib.fg_execute(self._handle, args, stream))
+    def tile_map_size(self, args: Args) -> int:
+        size = c_uint64()
+        check(self._lib.fg_tile_map_size(self.handle, args, byref(size)))
+        return size.value
+
+    def build_tile_map(self, args: Args, address: int, size: int, stream: int) -> None:
+        check(self._lib.fg_tile_map_build(self.handle, args, address, size, stream))
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(device: int, tiling: str, *fields: int) -> Plan:
-    """`fields` are those of a Problem, from pass_ on."""
-    return Plan(Problem(0, *fields, tiling=tiling.encode()), device)
+# All that holds a plan for later calls. Tuning empties it, so that they get the new tilings.
+prepared: dict[object, Any] = {}

@@ -1,89 +1,93 @@
-"""The two passes on PyTorch tensors whose shapes have been checked."""
+"""Runs a pass on real tensors, without autograd."""
 
 from __future__ import annotations
 
-import ctypes
-from dataclasses import dataclass
+import functools
+import os
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from flashgen import _native
+from flashgen import _copies, _native, _shapes
+from flashgen._call import ROWS, Call
+from flashgen._options import GRADIENT, Options, Tensors
 
-DTYPES = {torch.float16: _native.F16, torch.bfloat16: _native.BF16}
-
-
-@dataclass(frozen=True)
-class Settings:
-    causal: int = _native.NOT_CAUSAL
-    scale: float | None = None
-    deterministic: bool = False
-    cu_seqlens: tuple[Tensor, Tensor] | None = None
-    tiling: str = ""
+_MOST_PREPARED = 4096
+_WRITTEN = {_native.FORWARD: ("o",), _native.APPEND: ("k_cache", "v_cache")}
 
 
-def _readable(x: Tensor) -> Tensor:
-    """x itself if the kernels can take it as it lies, else a copy."""
-    *outer, inner = x.stride()
-    aligned = x.data_ptr() % 16 == 0 and all(
-        stride % 8 == 0 or size == 1 for stride, size in zip(outer, x.shape, strict=False)
-    )
-    return x if inner == 1 and aligned else x.clone(memory_format=torch.contiguous_format)
+@functools.lru_cache(maxsize=64)
+def _read_file(path: str, *_version: int) -> str:
+    return Path(path).read_bytes().decode(errors="surrogateescape")
 
 
-def _bind(args: _native.Args, name: str, x: Tensor, packed: bool) -> None:
-    strides = (0, *x.stride()) if packed else x.stride()
-    batch, row, head = (strides[0], strides[2], strides[1]) if "lse" in name else strides[:3]
-    setattr(args, name, x.data_ptr())
-    setattr(args, f"{name}_strides", _native.Strides(batch, row, head))
+def _with_variant_text(options: Options) -> Options:
+    status = os.stat(options.variant_file)
+    version = status.st_ino, status.st_size, status.st_mtime_ns
+    return options._replace(variant=_read_file(options.variant_file, *version))
 
 
-def _run(which: int, settings: Settings, tensors: dict[str, Tensor]) -> None:
-    q, k, v = tensors["q"], tensors["k"], tensors["v"]
-    packed = settings.cu_seqlens is not None
-    args = _native.Args(size=ctypes.sizeof(_native.Args), batch=q.shape[0])
-    args.len_q, args.heads = q.shape[-3:-1]
-    args.len_k, args.heads_kv = k.shape[-3:-1]
-    if settings.scale is not None:
-        args.has_scale, args.scale = 1, settings.scale
-    if settings.cu_seqlens is not None:
-        args.batch = len(settings.cu_seqlens[0]) - 1
-        args.cu_seqlens_q, args.cu_seqlens_k = (x.data_ptr() for x in settings.cu_seqlens)
-    for name, x in tensors.items():
-        _bind(args, name, x, packed)
-
-    sequences = max(args.batch, 1) if packed else 1
-    kind = which, DTYPES[q.dtype], packed, settings.causal, settings.deterministic
-    shape = args.batch, args.heads, args.heads_kv, args.len_q // sequences, args.len_k // sequences
-    with torch.cuda.device(q.device):
-        plan = _native.plan(
-            q.device.index, settings.tiling, *kind, q.shape[-1], v.shape[-1], *shape
-        )
-        if size := plan.workspace_size(args):
-            workspace = torch.empty(size, dtype=torch.uint8, device=q.device)
-            args.workspace, args.workspace_bytes = workspace.data_ptr(), size
-        plan.execute(args, torch.cuda.current_stream().cuda_stream)
+def _run_on_copies(
+    which: int, options: Options, t: Tensors, copies: Tensors, wanted: tuple[str, ...]
+) -> list[Tensor]:
+    shape = _shapes.check(t)
+    if options.scale is None and shape.head_dim:
+        options = options._replace(scale=shape.head_dim**-0.5)
+    outputs = run(which, options, copies, wanted)
+    for name in _WRITTEN.get(which, ()):
+        if name in t and copies[name] is not t[name]:
+            t[name].copy_(copies[name][..., : t[name].shape[-1]])
+    return [
+        x[..., : _shapes.result(name, t, shape)[0][-1]].contiguous() if name in ROWS else x
+        for name, x in zip(wanted, outputs, strict=True)
+    ]
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
-    """Returns O and LSE."""
-    o = q.new_empty((*q.shape[:-1], v.shape[-1]))
-    lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
-    inputs = {"q": _readable(q), "k": _readable(k), "v": _readable(v)}
-    _run(_native.FORWARD, settings, {**inputs, "o": o, "lse": lse})
-    return o, lse
+def run(which: int, options: Options, t: Tensors, wanted: tuple[str, ...]) -> list[Tensor]:
+    """Returns the outputs that `wanted` names. A call like an earlier one is not checked again."""
+    if options.variant_file:
+        options = _with_variant_text(options)
+    traits: list[object] = [which, options, wanted]
+    addresses = []
+    for name, x in t.items():
+        address = x.data_ptr()
+        addresses.append(address)
+        traits += name, x.shape, x.stride(), x.dtype, x.device, address % _copies.ALIGNMENT
+    key = tuple(traits)
+
+    call: Call | None = _native.prepared.get(key)
+    if call is None:
+        shape = _shapes.check(t)
+        copies = _copies.conform(t, _shapes.leader(t).dtype)
+        if any(copies[name] is not x for name, x in t.items()):
+            return _run_on_copies(which, options, t, copies, wanted)
+        if len(_native.prepared) >= _MOST_PREPARED:
+            _native.prepared.clear()
+        call = _native.prepared[key] = Call(which, options, t, wanted, shape)
+    return call(addresses)
 
 
-def backward(
-    saved: tuple[Tensor, ...], d_o: Tensor, d_lse: Tensor | None, settings: Settings
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns dQ, dK and dV. `saved` is Q, K, V, O and LSE."""
-    q, k, v, o, lse = saved
-    tensors = {
-        name: _readable(x) for name, x in {"q": q, "k": k, "v": v, "o": o, "d_o": d_o}.items()
-    }
-    if d_lse is not None:
-        tensors["d_lse"] = d_lse
-    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    _run(_native.BACKWARD, settings, {**tensors, "lse": lse, "dq": dq, "dk": dk, "dv": dv})
-    return dq, dk, dv
+def backward(options: Options, t: Tensors, learned: tuple[str, ...]) -> list[Tensor]:
+    """Returns the gradients of Q, K, V and the tensors that `learned` names."""
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    inputs = t
+    ordered = options.deterministic or options.batch_invariant
+    if ordered and "bias" in learned and "cu_seqlens_q" not in t:
+        # Each score gets an element of its own, and PyTorch adds those up in a fixed order.
+        inputs = {**t, "bias": t["bias"].expand(*t["lse"].shape, t["k"].shape[1])}
+    wanted = ("dq", "dk", "dv", *[GRADIENT + name for name in learned])
+    gradients = run(_native.BACKWARD, options, inputs, wanted)
+    for i, name in enumerate(learned, 3):
+        gradients[i] = gradients[i].sum_to_size(t[name].shape).to(t[name].dtype)
+    return gradients
+
+
+def tile_map(options: Options, t: Tensors) -> Tensor:
+    if options.variant_file:
+        options = _with_variant_text(options)
+    _shapes.check(t)
+    t = _copies.conform(t, _shapes.leader(t).dtype)
+    call = Call(_native.FORWARD, options, t, (), _shapes.check(t))
+    return call.build_tile_map([x.data_ptr() for x in t.values()])

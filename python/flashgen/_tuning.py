@@ -139,4 +139,4 @@ def tune(
         return _run(handle, _current_device() if device is None else device, options, progress)
     finally:
         lib.fg_manifest_destroy(handle)
-        _native.plan.cache_clear()
+        _native.prepared.clear()

@@ -12,6 +12,8 @@ from flashgen import Error, _native, _tuning
     [
         (_native.Problem, "fg_problem"),
         (_native.Args, "fg_args"),
+        (_native.Tensor, "fg_tensor"),
+        (_native.Binding, "fg_binding"),
         (_tuning.Event, "fg_tune_event"),
         (_tuning.Options, "fg_tune_options"),
     ],

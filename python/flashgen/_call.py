@@ -1,0 +1,226 @@
+"""A plan with its fg_args, filled in once for all calls that differ only in their addresses."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from ctypes import c_int64
+
+import torch
+from torch import Tensor
+
+from flashgen import _device, _native, _shapes
+from flashgen._options import GRADIENT, INPUT, Options, Tensors
+
+_DTYPES = {
+    torch.float16: _native.F16,
+    torch.bfloat16: _native.BF16,
+    torch.float32: _native.F32,
+    torch.float8_e4m3fn: _native.E4M3,
+    torch.int32: _native.I32,
+    torch.int64: _native.I64,
+    torch.uint8: _native.U8,
+    torch.bool: _native.U8,
+}
+_FEATURES = {
+    "alibi_slopes": _native.ALIBI,
+    "bias": _native.BIAS,
+    "mask": _native.MASK,
+    "tree": _native.TREE,
+    "sinks": _native.SINKS,
+    "d_bias": _native.BIAS_GRADIENT,
+}
+_RANKS = {"alibi_slopes": 2, "bias": 4, "mask": 4, "tree": 3}
+_MOST_DECODE_QUERIES = 16
+_LARGEST = 2**31 - 1  # ctypes would wrap a larger number round
+
+# The tensors whose last axis is a head dim.
+ROWS = frozenset("q k v o d_o dq dk dv k_cache v_cache q_rotated o_a o_b".split())
+
+
+def _clamp(number: int) -> int:
+    return max(-_LARGEST, min(number, _LARGEST))
+
+
+def _c_string(name: str, text: str) -> bytes | None:
+    if "\0" in text:
+        raise ValueError(f"{name} holds a NUL character")
+    return text.encode(errors="surrogateescape") or None
+
+
+def _problem(
+    which: int, o: Options, t: Tensors, names: Sequence[str], s: _shapes.Shape
+) -> _native.Problem:
+    packed, cached = "cu_seqlens_q" in t, "k_cache" in t
+    if cached and which == _native.FORWARD:
+        short = not packed and s.len_q <= _MOST_DECODE_QUERIES
+        which = _native.DECODE if (short if o.decode is None else o.decode) else which
+    features = sum(_FEATURES.get(name, 0) for name in names)
+    features |= _native.WINDOW * (max(o.window_left, o.window_right) >= 0)
+    features |= _native.CHUNK * (o.chunk is not None)
+    features |= _native.SOFTCAP * (o.softcap != 0) | _native.DROPOUT * (o.dropout != 0)
+    sequences = max(s.batch, 1) if packed else 1
+    typical = s._replace(len_q=-(-s.len_q // sequences))
+    if not cached:
+        typical = typical._replace(len_k=-(-s.len_k // sequences))
+    return _native.Problem(
+        pass_=which,
+        dtype=_DTYPES[_shapes.leader(t).dtype],
+        layout=packed,
+        causal=o.causal,
+        deterministic=o.deterministic,
+        **typical._asdict(),
+        tiling=_c_string("tiling", o.tiling),
+        kv_cache=cached,
+        kv_dtype=_DTYPES[t["k_cache"].dtype] if cached else 0,
+        batch_invariant=o.batch_invariant,
+        features=features,
+        bias_dtype=_DTYPES[t["bias"].dtype] if "bias" in t else 0,
+        shared_limit=_clamp(o.shared_limit),
+        family=_c_string("family", o.family),
+        variant=_c_string("variant", o.variant),
+        variant_name=os.fsencode(o.variant_file) or None,
+    )
+
+
+def _numbers(o: Options, t: Tensors, s: _shapes.Shape) -> _native.Args:
+    args = _native.Args(softcap=o.softcap, dropout=o.dropout, chunk=_clamp(o.chunk or 0))
+    args.batch, args.heads, args.heads_kv, args.len_q, args.len_k = s[:5]
+    args.window_left, args.window_right = _clamp(o.window_left), _clamp(o.window_right)
+    if o.scale is not None:
+        args.has_scale, args.scale = 1, o.scale
+    if "block_table" in t:
+        args.pages, args.page_size = t["k_cache"].shape[:2]
+        args.block_table_stride = t["block_table"].stride(0) if s.batch > 1 else 0
+    if "rotary_cos" in t:
+        cos = t["rotary_cos"]
+        args.rotary, args.rotary_dtype = o.rotary, _DTYPES[cos.dtype]
+        args.rotary_rows, args.rotary_dim = cos.shape[0], 2 * cos.shape[1]
+    return args
+
+
+def _strides(name: str, x: Tensor, s: _shapes.Shape) -> Sequence[int]:
+    """Those of batch, row and head."""
+    if name in ROWS:
+        return (0, *x.stride())[-4:-1]
+    if "lse" in name:
+        batch, head, row = (0, *x.stride())[-3:]
+        return batch, row, head
+    batch, head = x.expand(s.batch, s.heads_kv).stride()
+    return batch, 0, head
+
+
+def _describe(x: Tensor, rank: int) -> _native.Tensor:
+    missing = rank - x.dim()
+    return _native.Tensor(
+        rank=rank,
+        shape=(*[1] * missing, *x.shape),
+        strides=(c_int64 * rank)(*[0] * missing, *x.stride()),
+    )
+
+
+class Call:
+    """The tensors must be as the kernels take them. `wanted` names the outputs to allocate."""
+
+    def __init__(
+        self, which: int, options: Options, t: Tensors, wanted: Sequence[str], s: _shapes.Shape
+    ) -> None:
+        first = _shapes.leader(t)
+        self._device, self._index = first.device, first.get_device()
+        self._one_device = torch.cuda.device_count() <= 1
+        self._plan = _native.Plan(_problem(which, options, t, [*t, *wanted], s), self._index)
+        self._args = _numbers(options, t, s)
+        self._lock = threading.Lock()  # the structs are changed in place
+        self._execute = functools.partial(
+            _native.library().fg_execute, self._plan.handle, ctypes.addressof(self._args)
+        )
+
+        self._described = {
+            name: _describe(x, _RANKS.get(name, x.dim()))
+            for name, x in t.items()
+            if name in _RANKS or name.startswith(INPUT)
+        }
+        self._slots = [self._bind(name, x, s) for name, x in t.items()]
+        self._makers = []
+        for name in wanted:
+            shape, dtype = _shapes.result(name, t, s)
+            make = torch.zeros if name.startswith(GRADIENT) else torch.empty
+            self._makers.append(functools.partial(make, shape, dtype=dtype, device=self._device))
+            self._slots.append(self._bind(name, None, s))
+        self._bind_inputs(options, t)
+        self._size_workspace(t)
+
+    def _bind(self, name: str, x: Tensor | None, s: _shapes.Shape) -> tuple[object, str]:
+        """Sets all but the address, and returns the struct and field for that."""
+        if name.removeprefix(GRADIENT) in self._described:
+            described = self._described[name.removeprefix(GRADIENT)]
+            if name in _RANKS:
+                setattr(self._args, name, ctypes.pointer(described))
+            return described, "gradient" if x is None else "data"
+        if x is not None and hasattr(self._args, f"{name}_strides"):
+            setattr(self._args, f"{name}_strides", (c_int64 * 3)(*_strides(name, x, s)))
+        return self._args, name
+
+    def _bind_inputs(self, options: Options, t: Tensors) -> None:
+        bindings = [
+            _native.Binding(name=name.encode(), value=value)
+            for name, value in zip(options.parameters.split(), options.values, strict=True)
+        ]
+        for name, described in self._described.items():
+            if not name.startswith(INPUT):
+                continue
+            own = name.removeprefix(INPUT)
+            declared = self._plan.input_dtype(own)
+            if _DTYPES.get(t[name].dtype) != declared:
+                wanted = " or ".join(str(dtype) for dtype, n in _DTYPES.items() if n == declared)
+                raise ValueError(f"{name} has dtype {t[name].dtype}; the variant declares {wanted}")
+            bindings.append(_native.Binding(name=own.encode(), tensor=ctypes.pointer(described)))
+        if bindings:
+            self._args.bindings = (_native.Binding * len(bindings))(*bindings)
+            self._args.binding_count = len(bindings)
+
+    def _size_workspace(self, t: Tensors) -> None:
+        if "tile_map" in t:
+            self._args.tile_map = t["tile_map"].data_ptr()
+            size, needed = t["tile_map"].numel(), self._plan.tile_map_size(self._args)
+            if size != needed:
+                raise ValueError(
+                    f"tile_map has {size} bytes, but this call's has {needed}; "
+                    "it was built for another mask or shape"
+                )
+        self._workspace_bytes = self._args.workspace_bytes = self._plan.workspace_size(self._args)
+
+    def __call__(self, addresses: list[int]) -> list[Tensor]:
+        if self._one_device or torch.cuda.current_device() == self._index:
+            return self._launch(addresses)
+        with torch.cuda.device(self._index):
+            return self._launch(addresses)
+
+    def _launch(self, addresses: list[int]) -> list[Tensor]:
+        outputs = []
+        for make in self._makers:
+            x = make()
+            outputs.append(x)
+            addresses.append(x.data_ptr())
+        with self._lock:
+            for (struct, field), address in zip(self._slots, addresses, strict=True):
+                setattr(struct, field, address)
+            if self._workspace_bytes:
+                space = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
+                self._args.workspace = space.data_ptr()
+            if status := self._execute(_device.stream(self._index)):
+                _native.check(status)
+        return outputs
+
+    def build_tile_map(self, addresses: list[int]) -> Tensor:
+        with self._lock, torch.cuda.device(self._index):
+            for (struct, field), address in zip(self._slots, addresses, strict=True):
+                setattr(struct, field, address)
+            size = self._plan.tile_map_size(self._args)
+            tile_map = torch.zeros(size, dtype=torch.uint8, device=self._device)
+            stream = _device.stream(self._index)
+            self._plan.build_tile_map(self._args, tile_map.data_ptr(), size, stream)
+        return tile_map

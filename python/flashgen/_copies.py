@@ -1,0 +1,60 @@
+"""Pads, casts and copies the tensors that the kernels cannot take as they are."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from flashgen._call import ROWS
+from flashgen._options import INPUT, Tensors
+
+ALIGNMENT = 16
+_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "positions")
+
+
+def _rows(x: Tensor, step: int) -> Tensor:
+    *outer, inner = x.stride()
+    item, d = x.element_size(), x.shape[-1]
+    if (
+        inner == 1
+        and d % step == 0
+        and x.data_ptr() % ALIGNMENT == 0
+        and all(n == 1 or s * item % ALIGNMENT == 0 for s, n in zip(outer, x.shape, strict=False))
+    ):
+        return x
+    copy = (x.new_zeros if d % step else x.new_empty)((*x.shape[:-1], d + -d % step))
+    copy[..., :d] = x
+    return copy
+
+
+def _tree_words(sees: Tensor) -> Tensor:
+    bits = pad(sees, (0, -sees.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    return (bits.long() << torch.arange(32, device=sees.device)).sum(-1).int()
+
+
+def _conform(name: str, x: Tensor, dtype: torch.dtype, step: int) -> Tensor:
+    if name.startswith(INPUT):
+        return x
+    if name in ROWS:
+        return _rows(x, step)
+    if name == "block_table" and x.stride(1) == 1 and x.stride(0) >= x.shape[1]:
+        return x.int()
+    if name in _INDICES or name == "block_table":
+        return x.int().contiguous()
+    if name in ("alibi_slopes", "k_scale", "v_scale"):
+        return x.float()
+    if name == "sinks":
+        return x.float().contiguous()
+    if name == "bias" or name.startswith("rotary"):
+        x = x if x.dtype == dtype else x.float()
+        return x if name == "bias" else x.contiguous()
+    if name == "tree" and x.dtype == torch.bool:
+        return _tree_words(x)
+    return x.contiguous() if name == "tile_map" else x
+
+
+def conform(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    """Those that are fine come back as themselves."""
+    fp8 = "k_cache" in tensors and tensors["k_cache"].dtype == torch.float8_e4m3fn
+    return {name: _conform(name, x, dtype, 16 if fp8 else 8) for name, x in tensors.items()}

@@ -1,0 +1,283 @@
+"""The passes as PyTorch operators with gradients, and the short way round them for eager calls.
+
+An operator takes its tensors as a list, their names in one string, and then the fields of Options.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from flashgen import _native, _passes, _shapes
+from flashgen._options import INPUT, SCHEMA, Options, Tensors
+
+_Function = Callable[..., Any]
+_VALUES = Options._fields.index("values")
+
+
+def _operator(name: str, leading: str, returns: str, *written: str) -> Callable[[_Function], Any]:
+    schema = f"({leading}Tensor[] tensors, str names, {SCHEMA}) -> {returns}"
+    define: Callable[[_Function], Any] = torch.library.custom_op(
+        f"flashgen::{name}", mutates_args=written, schema=schema
+    )
+    return define
+
+
+def _flatten(options: Options, t: Tensors) -> tuple[Any, ...]:
+    values = list(options.values)
+    return list(t.values()), " ".join(t), *options[:_VALUES], values, *options[_VALUES + 1 :]
+
+
+def _unflatten(tensors: Sequence[Tensor], names: str, *fields: Any) -> tuple[Options, Tensors]:
+    options = Options(*fields)._replace(values=tuple(fields[_VALUES]))
+    return options, dict(zip(names.split(), tensors, strict=True))
+
+
+def _fakes(t: Tensors, *wanted: str) -> list[Tensor]:
+    shape, first = _shapes.check(t), _shapes.leader(t)
+    results = (_shapes.result(name, t, shape) for name in wanted)
+    return [first.new_empty(size, dtype=dtype) for size, dtype in results]
+
+
+def _no_gradients(ctx: Any) -> list[object]:
+    """For all but `tensors`. An empty list counts as one of tensors, so it gets one in return."""
+    return [[] if need == [] else None for need in ctx.needs_input_grad[1:]]
+
+
+def _is_watched(t: Tensors) -> bool:
+    """Whether a compiler, a mode or a tensor subclass needs to see the call as an operator."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return True
+    for x in t.values():
+        if type(x) is not Tensor and type(x) is not torch.nn.Parameter:
+            return True
+    return bool(x.is_meta or x.is_nested or x.is_sparse)
+
+
+def _needs_gradient(t: Tensors) -> str:
+    """The name of a tensor that does, if any."""
+    if torch.is_grad_enabled():
+        for name, x in t.items():
+            if x.requires_grad:
+                return name
+    return ""
+
+
+# ---- Attention ----
+
+
+@_operator("attention", "", "(Tensor, Tensor)")
+def _attention(*flat: Any) -> tuple[Tensor, ...]:
+    return tuple(_passes.run(_native.FORWARD, *_unflatten(*flat), ("o", "lse")))
+
+
+@_attention.register_fake
+def _(*flat: Any) -> tuple[Tensor, ...]:
+    return tuple(_fakes(_unflatten(*flat)[1], "o", "lse"))
+
+
+@_operator("attention_backward", "str learned, ", "Tensor[]")
+def _attention_backward(learned: str, *flat: Any) -> list[Tensor]:
+    return _passes.backward(*_unflatten(*flat), tuple(learned.split()))
+
+
+@_attention_backward.register_fake
+def _(learned: str, *flat: Any) -> list[Tensor]:
+    t = _unflatten(*flat)[1]
+    return [t[name].new_empty(t[name].shape) for name in ("q", "k", "v", *learned.split())]
+
+
+def _remember(ctx: Any, options: Options, t: Tensors, o: Tensor, lse: Tensor) -> None:
+    ctx.options, ctx.names = options, tuple(t)
+    ctx.learned = tuple([name for name in ctx.names[3:] if t[name].requires_grad])
+    for name in ctx.learned:
+        if name not in ("bias", "sinks") and not name.startswith(INPUT):
+            raise ValueError(f"{name} requires a gradient, but has none; detach it")
+    ctx.save_for_backward(*t.values(), o, lse)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
+    t = dict(zip((*ctx.names, "o", "lse"), ctx.saved_tensors, strict=True))
+    t["d_o"] = torch.zeros_like(t["o"]) if d_o is None else d_o
+    if d_lse is not None:
+        t["d_lse"] = d_lse
+    if _is_watched(t):
+        found = _attention_backward(" ".join(ctx.learned), *_flatten(ctx.options, t))
+    else:
+        found = _passes.backward(ctx.options, t, ctx.learned)
+    by_name = dict(zip(("q", "k", "v", *ctx.learned), found, strict=True))
+    return [by_name.get(name) for name in ctx.names]
+
+
+def _setup_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _remember(ctx, *_unflatten(*inputs), *output)
+
+
+def _differentiate_attention(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    return _gradients(ctx, d_o, d_lse), *_no_gradients(ctx)
+
+
+_attention.register_autograd(_differentiate_attention, setup_context=_setup_attention)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: Options, t: Tensors, *_tracked: Tensor) -> tuple[Tensor, Tensor]:
+        o, lse = _passes.run(_native.FORWARD, options, t, ("o", "lse"))
+        _remember(ctx, options, t, o, lse)
+        return o, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx, d_o, d_lse)
+
+
+def attention(options: Options, t: Tensors, with_lse: bool) -> Sequence[Tensor]:
+    """Returns O, and LSE at least if asked."""
+    results: Sequence[Tensor]
+    if _is_watched(t):
+        results = _attention(*_flatten(options, t))
+    elif _needs_gradient(t):
+        results = _Attention.apply(options, t, *t.values())
+    else:
+        results = _passes.run(_native.FORWARD, options, t, ("o", "lse") if with_lse else ("o",))
+    return results
+
+
+# ---- Tile maps ----
+
+
+@_operator("tile_map", "", "Tensor")
+def _tile_map(*flat: Any) -> Tensor:
+    return _passes.tile_map(*_unflatten(*flat))
+
+
+@_tile_map.register_fake
+def _(*flat: Any) -> Tensor:
+    size = torch.library.get_ctx().new_dynamic_size()  # only the plan knows it
+    return flat[0][0].new_empty(size, dtype=torch.uint8)
+
+
+def tile_map(options: Options, t: Tensors) -> Tensor:
+    t = {name: x.detach() for name, x in t.items()}
+    return _tile_map(*_flatten(options, t)) if _is_watched(t) else _passes.tile_map(options, t)
+
+
+# ---- KV caches ----
+
+
+def _refuse_gradients(t: Tensors) -> None:
+    if name := _needs_gradient(t):
+        raise ValueError(
+            f"{name} requires a gradient, but none passes through a KV cache; use torch.no_grad()"
+        )
+
+
+@_operator("attention_into", "Tensor(a!) out, ", "Tensor", "out")
+def _attention_into(out: Tensor, *flat: Any) -> Tensor:
+    options, t = _unflatten(*flat)
+    return _passes.run(_native.FORWARD, options, {**t, "o": out}, ("lse",))[0]
+
+
+@_attention_into.register_fake
+def _(out: Tensor, *flat: Any) -> Tensor:
+    return _fakes({**_unflatten(*flat)[1], "o": out}, "lse")[0]
+
+
+def attention_with_cache(
+    options: Options, t: Tensors, out: Tensor | None, with_lse: bool
+) -> Sequence[Tensor]:
+    """Returns O, and LSE at least if asked."""
+    if out is None:
+        _refuse_gradients(t)
+        return attention(options, t, with_lse)
+    with_out = {**t, "o": out}
+    _refuse_gradients(with_out)
+    if _is_watched(with_out):
+        return out, _attention_into(out, *_flatten(options, t))
+    torch.autograd.graph.increment_version(out)
+    return out, *_passes.run(_native.FORWARD, options, with_out, ("lse",) if with_lse else ())
+
+
+def _rotated(t: Tensors) -> tuple[str, ...]:
+    return ("q_rotated",) if "q" in t else ()
+
+
+@_operator("append", "Tensor(a!) k_cache, Tensor(b!) v_cache, ", "Tensor", "k_cache", "v_cache")
+def _append(k_cache: Tensor, v_cache: Tensor, *flat: Any) -> Tensor:
+    options, t = _unflatten(*flat)
+    t |= {"k_cache": k_cache, "v_cache": v_cache}
+    results = _passes.run(_native.APPEND, options, t, _rotated(t))
+    return results[0] if results else k_cache.new_empty(0)
+
+
+@_append.register_fake
+def _(k_cache: Tensor, v_cache: Tensor, *flat: Any) -> Tensor:
+    t = {**_unflatten(*flat)[1], "k_cache": k_cache, "v_cache": v_cache}
+    results = _fakes(t, *_rotated(t))
+    return results[0] if results else k_cache.new_empty(0)
+
+
+def append(options: Options, t: Tensors, k_cache: Tensor, v_cache: Tensor) -> Tensor | None:
+    """Returns the rotated Q, if there is a Q."""
+    with_caches = {**t, "k_cache": k_cache, "v_cache": v_cache}
+    _refuse_gradients(with_caches)
+    if _is_watched(with_caches):
+        results = [_append(k_cache, v_cache, *_flatten(options, t))]
+    else:
+        torch.autograd.graph.increment_version(k_cache)
+        torch.autograd.graph.increment_version(v_cache)
+        results = _passes.run(_native.APPEND, options, with_caches, _rotated(t))
+    return results[0] if "q" in t else None
+
+
+# ---- Merging ----
+
+
+@_operator("merge", "", "(Tensor, Tensor)")
+def _merge(*flat: Any) -> tuple[Tensor, ...]:
+    return tuple(_passes.run(_native.MERGE, *_unflatten(*flat), ("o", "lse")))
+
+
+@_merge.register_fake
+def _(*flat: Any) -> tuple[Tensor, ...]:
+    return tuple(_fakes(_unflatten(*flat)[1], "o", "lse"))
+
+
+def _setup_merge(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[0])
+
+
+def _differentiate_merge(ctx: Any, d_o: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
+    o_a, lse_a, o_b, lse_b = ctx.saved_tensors
+    lse = torch.stack([lse_a, lse_b]).transpose(-1, -2).unsqueeze(-1)
+    empty = lse.isinf()
+    weights = lse.masked_fill(empty, torch.finfo(lse.dtype).min).softmax(0).masked_fill(empty, 0)
+    d_weights = (torch.stack([o_a, o_b]).masked_fill(empty, 0) * d_o.float()).sum(-1, keepdim=True)
+    centred = d_weights - (weights * d_weights).sum(0) + d_lse.transpose(-1, -2).unsqueeze(-1)
+    d_o_a, d_o_b = (weights * d_o).to(d_o.dtype)
+    d_lse_a, d_lse_b = (weights * centred).squeeze(-1).transpose(-1, -2)
+    return [d_o_a, d_lse_a, d_o_b, d_lse_b], *_no_gradients(ctx)
+
+
+_merge.register_autograd(_differentiate_merge, setup_context=_setup_merge)
+
+
+def merge(t: Tensors) -> Sequence[Tensor]:
+    results: Sequence[Tensor]
+    if _is_watched(t) or _needs_gradient(t):
+        results = _merge(*_flatten(Options(), t))
+    else:
+        results = _passes.run(_native.MERGE, Options(), t, ("o", "lse"))
+    return results

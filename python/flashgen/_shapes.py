@@ -1,0 +1,205 @@
+"""What C cannot see of a call's tensors: their dtypes, their devices, and that their shapes agree.
+
+Nothing here reads a tensor's memory, so it serves for fake tensors too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashgen import _device
+from flashgen._options import GRADIENT, INPUT, Tensors
+
+_HALVES = (torch.float16, torch.bfloat16)
+_REALS = (torch.float32, *_HALVES, torch.float64)
+_INDICES = (torch.int32, torch.int64)
+_DTYPES = {
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table"), _INDICES),
+    **dict.fromkeys(("alibi_slopes", "bias", "sinks", "k_scale", "v_scale"), _REALS),
+    **dict.fromkeys(("rotary_cos", "rotary_sin"), _REALS),
+    **dict.fromkeys(("lse", "d_lse", "lse_a", "lse_b"), (torch.float32,)),
+    "positions": _INDICES,
+    "mask": (torch.bool, torch.uint8),
+    "tree": (torch.int32, torch.uint32, torch.bool),
+    "tile_map": (torch.uint8,),
+    "dropout_offset": (torch.int64,),
+}
+_CALLED = {"o": "out"}
+
+
+class Shape(NamedTuple):
+    """As in fg_args and fg_problem."""
+
+    batch: int
+    heads: int
+    heads_kv: int
+    len_q: int
+    len_k: int
+    head_dim: int
+    head_dim_v: int
+
+
+def leader(tensors: Tensors) -> Tensor:
+    """The first tensor, which has a row for each query, and sets the dtype and the device."""
+    return next(iter(tensors.values()))
+
+
+def _check_kinds(tensors: Tensors) -> None:
+    first_name, first = next(iter(tensors.items()))
+    for name, x in tensors.items():
+        called = _CALLED.get(name, name)
+        if x.layout != torch.strided or x.is_nested:
+            raise ValueError(f"{called} is sparse or nested; it must be an ordinary tensor")
+        if x.device != first.device:
+            raise ValueError(f"{called} is on {x.device}, but {first_name} is on {first.device}")
+        if name.startswith(INPUT) or ("cache" in name and x.dtype == torch.float8_e4m3fn):
+            continue
+        allowed = _DTYPES.get(name, _HALVES)
+        if x.dtype not in allowed:
+            listed = ", ".join(map(str, allowed))
+            raise ValueError(f"{called} has dtype {x.dtype}; allowed: {listed}")
+        if allowed is _HALVES and x.dtype != first.dtype:
+            raise ValueError(f"{called} is {x.dtype}, but {first_name} is {first.dtype}")
+    if first.device.type not in (_device.TYPE, "meta"):
+        raise ValueError(f"{first_name} is on {first.device}; it must be on a CUDA device")
+
+
+def _expect(tensors: Tensors, name: str, *axes: int | str, broadcast: bool = False) -> None:
+    """An axis that is given by name may have any length."""
+    if name not in tensors:
+        return
+    shape = tensors[name].shape
+    if (len(shape) <= len(axes) if broadcast else len(shape) == len(axes)) and all(
+        isinstance(axis, str) or size == axis or (broadcast and size == 1)
+        for size, axis in zip(reversed(shape), reversed(axes), strict=False)
+    ):
+        return
+    raise ValueError(
+        f"{_CALLED.get(name, name)} has shape {list(shape)}; it must "
+        f"{'broadcast to' if broadcast else 'be'} [{', '.join(map(str, axes))}]"
+    )
+
+
+def _count_sequences(t: Tensors) -> int:
+    if "k_cache" not in t and ("cu_seqlens_q" in t) != ("cu_seqlens_k" in t):
+        raise ValueError("give both cu_seqlens_q and cu_seqlens_k, or neither")
+    packed = "cu_seqlens_q" in t
+    _expect(t, next(iter(t)), *(("tokens",) if packed else ("batch", "length")), "heads", "d")
+    if not packed:
+        batch: int = leader(t).shape[0]
+        return batch
+    _expect(t, "cu_seqlens_q", "batch + 1")
+    offsets: int = t["cu_seqlens_q"].shape[0]
+    if offsets == 0:
+        raise ValueError("cu_seqlens_q is empty; it must be [batch + 1]")
+    _expect(t, "cu_seqlens_k", offsets)
+    return offsets - 1
+
+
+def _check_cache(t: Tensors, batch: int, d: int) -> int:
+    """Returns the most keys that a request can hold."""
+    k, v = t["k_cache"], t["v_cache"]
+    _expect(t, "k_cache", "pages or batch", "rows", "heads", d)
+    _expect(t, "v_cache", *k.shape[:-1], "d")
+    if k.dtype != v.dtype:
+        raise ValueError(f"v_cache is {v.dtype}, but k_cache is {k.dtype}")
+    _expect(t, "seqused_k", batch)
+    _expect(t, "block_table", batch, "pages")
+    for name in ("k_scale", "v_scale"):
+        _expect(t, name, batch, k.shape[2], broadcast=True)
+        if name in t and k.dtype != torch.float8_e4m3fn:
+            raise ValueError(f"{name} is given, but the cache is {k.dtype}, not float8_e4m3fn")
+    if "block_table" not in t and k.shape[0] < batch:
+        raise ValueError(f"k_cache holds {k.shape[0]} requests, but there are {batch}")
+    keys: int = k.shape[1] * (t["block_table"].shape[1] if "block_table" in t else 1)
+    return keys
+
+
+def _check_new_rows(t: Tensors, s: Shape) -> None:
+    rows = leader(t).shape[:-2]
+    _expect(t, "k", *rows, s.heads_kv, s.head_dim)
+    _expect(t, "v", *rows, s.heads_kv, s.head_dim_v)
+    _expect(t, "positions", *rows)
+    if ("rotary_cos" in t) != ("rotary_sin" in t):
+        raise ValueError("give both rotary_cos and rotary_sin, or neither")
+    if "rotary_cos" not in t:
+        return
+    cos, sin = t["rotary_cos"], t["rotary_sin"]
+    _expect(t, "rotary_cos", "positions", "pairs")
+    _expect(t, "rotary_sin", *cos.shape)
+    if cos.dtype != sin.dtype:
+        raise ValueError(f"rotary_sin is {sin.dtype}, but rotary_cos is {cos.dtype}")
+    if not 0 < 2 * cos.shape[1] <= s.head_dim:
+        raise ValueError(f"rotary_cos has {cos.shape[1]} pairs; allowed: 1 to {s.head_dim // 2}")
+
+
+def _check_features(t: Tensors, s: Shape) -> None:
+    packed = "cu_seqlens_q" in t
+    keys = "keys" if packed or "k_cache" in t else s.len_k
+    for name in ("mask", "bias"):
+        _expect(t, name, s.batch, s.heads, "queries" if packed else s.len_q, keys, broadcast=True)
+    _expect(t, "alibi_slopes", s.batch, s.heads, broadcast=True)
+    _expect(t, "sinks", s.heads)
+    _expect(t, "tree", s.batch, "queries", "words", broadcast=True)
+    if "tree" in t and t["tree"].dim() < 2:
+        raise ValueError(f"tree has shape {list(t['tree'].shape)}; it needs queries and words")
+    _expect(t, "tile_map", "bytes")
+    for name, x in t.items():
+        if name.startswith(INPUT) and not 1 <= x.dim() <= 4:
+            raise ValueError(f"{name} has {x.dim()} axes; allowed: 1 to 4, or a plain number")
+
+
+def lse_shape(o: Tensor) -> tuple[int, ...]:
+    return (*o.shape[:-3], o.shape[-2], o.shape[-3])
+
+
+def _check_merge(t: Tensors) -> Shape:
+    o = t["o_a"]
+    if o.dim() != 3:
+        _expect(t, "o_a", "batch", "length", "heads", "d")
+    _expect(t, "o_b", *o.shape)
+    _expect(t, "lse_a", *lse_shape(o))
+    _expect(t, "lse_b", *lse_shape(o))
+    batch, length, heads, d = (1, *o.shape)[-4:]
+    return Shape(batch, heads, heads, length, 0, d, d)
+
+
+def check(t: Tensors) -> Shape:
+    _check_kinds(t)
+    if "o_a" in t:
+        return _check_merge(t)
+    batch, q = _count_sequences(t), leader(t)
+    len_q, heads, d = q.shape[-3:]
+    if "k_cache" in t:
+        len_k, v = _check_cache(t, batch, d), t["v_cache"]
+    else:
+        _expect(t, "k", *q.shape[:-3], "length", "heads", d)
+        _expect(t, "v", *t["k"].shape[:-1], "d")
+        len_k, v = t["k"].shape[-3], t["v"]
+    s = Shape(batch, heads, v.shape[-2], len_q, len_k, d, v.shape[-1])
+    if s.heads_kv == 0 or s.head_dim_v == 0:
+        raise ValueError(f"the values have shape {list(v.shape)}; they need heads and a head dim")
+    if "k_cache" in t:
+        _check_new_rows(t, s)
+    for name in ("o", "d_o"):
+        _expect(t, name, *q.shape[:-1], s.head_dim_v)
+    for name in ("lse", "d_lse"):
+        _expect(t, name, *lse_shape(q))
+    _check_features(t, s)
+    return s
+
+
+def result(name: str, t: Tensors, s: Shape) -> tuple[Sequence[int], torch.dtype]:
+    """The shape and dtype of an output, which is contiguous."""
+    q = leader(t)
+    if name == "o":
+        return (*q.shape[:-1], s.head_dim_v), q.dtype
+    if name == "lse":
+        return lse_shape(q), torch.float32
+    if name.startswith(GRADIENT):
+        return t[name.removeprefix(GRADIENT)].shape, torch.float32
+    return t[name.removeprefix("d").removesuffix("_rotated")].shape, q.dtype
