@@ -1,13 +1,17 @@
-// The first batch tries every value of every knob, as close to the default as fits. Later ones try
-// what promises most, judged from the best so far and from what each change did elsewhere.
+// The first batch tries every value of every knob, as close to the default as fits. The second
+// tries every tile that has no timing yet, since the default's switches may not suit it. The rest
+// go to what promises most, judged from the best so far and from what each change did elsewhere.
 #include "autotune/search.h"
 
 #include <math.h>
 
-enum { LEAST_ROUNDS = 2, MOST_ROUNDS = 4 };
+enum { LEAST_ROUNDS = 3, MOST_ROUNDS = 4 };
 
 // As logarithms of time: a smaller gain is noise; and each step away from the best is a small risk.
 static const double TIE = 0.015, STEP_COST = 0.004;
+
+// Quick timings favour tilings that draw more power, by up to this much.
+static const double SCREENING_BIAS = 0.05;
 
 typedef struct search {
     fg_candidate *all;
@@ -30,11 +34,24 @@ static bool in_batch(const search *s, const fg_candidate *c) {
     return false;
 }
 
-// The fastest that is not in the batch, or NULL.
-static fg_candidate *fastest(const search *s) {
+// The tile is the first two knobs.
+static bool same_tile(const fg_candidate *a, const fg_candidate *b) {
+    return a->knobs.of[0].value == b->knobs.of[0].value &&
+           a->knobs.of[1].value == b->knobs.of[1].value;
+}
+
+static bool tile_in_batch(const search *s, const fg_candidate *c) {
+    for (int i = 0; i < s->size; i++) {
+        if (same_tile(s->batch[i], c)) return true;
+    }
+    return false;
+}
+
+// The fastest that is not in the batch, or with `new_tile` whose tile is not. NULL if none is.
+static fg_candidate *fastest(const search *s, bool new_tile) {
     fg_candidate *best = NULL;
     for (fg_candidate *c = s->all; c < s->all + s->count; c++) {
-        if (c->microseconds > 0 && !in_batch(s, c) &&
+        if (c->microseconds > 0 && !(new_tile ? tile_in_batch : in_batch)(s, c) &&
             (!best || c->microseconds < best->microseconds))
             best = c;
     }
@@ -56,6 +73,16 @@ static void cover_values(search *s) {
             if (distance(c, s->all) == steps && (steps == 0 || has_new_value(s, c)))
                 s->batch[s->size++] = c;
         }
+    }
+}
+
+// Spaces list a tile's plainest tiling first, which is the likeliest to fit its registers.
+static void cover_tiles(search *s) {
+    for (fg_candidate *c = s->all; c < s->all + s->count && s->size < FG_BATCH; c++) {
+        bool known = c->tried || tile_in_batch(s, c);
+        for (const fg_candidate *other = s->all; !known && other < s->all + s->count; other++)
+            known = other->microseconds > 0 && same_tile(other, c);
+        if (!known) s->batch[s->size++] = c;
     }
 }
 
@@ -102,11 +129,12 @@ static fg_status explore(search *s, bool exhaustive, const fg_lab *lab, bool *fi
     *finished = true;
     for (int round = 0; *finished; round++) {
         s->size = 0;
-        const fg_candidate *best = fastest(s);
+        const fg_candidate *best = fastest(s, false);
         const bool gaining = !best || log(before / best->microseconds) > TIE;
         if (!exhaustive && (round == MOST_ROUNDS || (round >= LEAST_ROUNDS && !gaining))) break;
         before = best ? best->microseconds : INFINITY;
         if (round == 0) cover_values(s);
+        if (round == 1) cover_tiles(s);
         add_promising(s, best ? best : s->all);
         if (s->size == 0) break;
         FG_TRY(lab->try_batch(lab->user, s->batch, s->size, best ? before : 0));
@@ -115,15 +143,24 @@ static fg_status explore(search *s, bool exhaustive, const fg_lab *lab, bool *fi
     return FG_OK;
 }
 
+// The default and the fastest; then the best of other tiles, while they come close; then the next.
+static void choose_finalists(search *s) {
+    s->size = 0;
+    const fg_candidate *best = fastest(s, false);
+    if (s->all->microseconds > 0) s->batch[s->size++] = s->all;
+    for (fg_candidate *next; s->size < FG_FINALISTS && (next = fastest(s, false));) {
+        fg_candidate *other = s->size >= 2 && s->size < FG_FINALISTS - 1 ? fastest(s, true) : NULL;
+        const bool close = other && log(other->microseconds / best->microseconds) < SCREENING_BIAS;
+        s->batch[s->size++] = close ? other : next;
+    }
+}
+
 fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive, const fg_lab *lab,
                     const fg_candidate **winner, bool *finished) {
     search s = {.all = candidates, .count = count};
     FG_TRY(explore(&s, exhaustive, lab, finished));
 
-    s.size = 0;
-    if (candidates->microseconds > 0) s.batch[s.size++] = candidates;
-    for (fg_candidate *next; s.size < FG_FINALISTS && (next = fastest(&s));)
-        s.batch[s.size++] = next;
+    choose_finalists(&s);
     FG_TRY(lab->compare(lab->user, s.batch, s.size));
 
     *winner = NULL;

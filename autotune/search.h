@@ -7,7 +7,7 @@
 #include "runtime/tiling.h"
 
 // Candidates that are tried together: as many as a large machine compiles at once.
-enum { FG_BATCH = 16, FG_FINALISTS = 4 };
+enum { FG_BATCH = 16, FG_FINALISTS = 5 };
 
 typedef struct fg_candidate {
     const char *tiling;

@@ -103,6 +103,7 @@ static fg_status launch_all(const fg_plan *plan, const fg_call *call, const fg_p
     for (int i = 0; i < kernel->launch_count; i++) {
         const fg_launch *launch = &kernel->launches[i];
         if (!is_needed(plan, call, launch)) continue;
+        FG_TRY(fg_check_blocks(plan, call, launch));
         params[i] = *common;
         params[i].counter_index = launch->dynamic && common->counters ? i : -1;
         params[i].l2_rows = rows_in_l2(plan, launch);

@@ -159,6 +159,14 @@ static uint64_t wanted_blocks(const fg_plan *plan, const fg_call *call, const fg
     return 0;
 }
 
+fg_status fg_check_blocks(const fg_plan *plan, const fg_call *call, const fg_launch *launch) {
+    if (launch->per_processor || launch->grid > FG_GRID_KEYS ||
+        wanted_blocks(plan, call, launch) <= INT32_MAX)
+        return FG_OK;
+    return FG_FAIL(FG_ERROR_UNSUPPORTED,
+                   "batch, heads and the lengths make more than 2^31 - 1 tiles");
+}
+
 unsigned fg_count_blocks(const fg_plan *plan, const fg_call *call, const fg_launch *launch) {
     const uint64_t blocks =
         least(wanted_blocks(plan, call, launch),

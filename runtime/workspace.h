@@ -10,6 +10,9 @@ fg_status fg_workspace_bind(const fg_plan *plan, const fg_call *call, fg_params 
 
 uint64_t fg_tile_map_bytes(const fg_plan *plan, const fg_call *call);
 
+// Refuses a call that needs more blocks than a grid has, from a kernel whose blocks do not loop.
+fg_status fg_check_blocks(const fg_plan *plan, const fg_call *call, const fg_launch *launch);
+
 // At least one, since blocks also zero the counters and clear padding.
 unsigned fg_count_blocks(const fg_plan *plan, const fg_call *call, const fg_launch *launch);
 

@@ -35,6 +35,20 @@ static void a_lone_key_has_exact_gradients(void **state) {
     }
 }
 
+// dP then cancels so closely with its weighted mean that taking the mean from a rounded O would
+// show.
+static void a_dominant_key_among_few_keeps_its_accuracy(void **state) {
+    for (int64_t keys = 2; keys <= 8; keys += 3) {
+        fg_case c = backward(100, keys);
+        c.scale = keys == 5 ? -0.5 : 0.5, c.problem.causal = keys == 8 ? FG_CAUSAL_TOP_LEFT : 0;
+        begin(&c);
+        fg_check_report report;
+        assert_ok(fg_trial_run(&trial));
+        assert_ok(fg_trial_judge(&trial, &report));
+        assert_true(report.passed && report.relative_l2 < 4e-4);
+    }
+}
+
 static void gradients_are_zero_where_nothing_attends(void **state) {
     fg_case c = backward(300, 40);
     c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT, c.with_d_lse = true;
@@ -121,6 +135,7 @@ int main(void) {
     require_device();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_lone_key_has_exact_gradients),
+        cmocka_unit_test(a_dominant_key_among_few_keeps_its_accuracy),
         cmocka_unit_test(gradients_are_zero_where_nothing_attends),
         cmocka_unit_test(an_empty_side_zeroes_the_other),
         cmocka_unit_test(rows_beyond_the_last_offset_are_zero),

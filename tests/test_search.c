@@ -1,4 +1,4 @@
-// The search, on the real tiling spaces with modelled timings.
+// The search, on timings that exhaustive runs recorded. The argument is the fixtures' folder.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,7 +6,9 @@
 
 #include "autotune/numbers.h"
 #include "autotune/search.h"
-#include "gen/generate.h"
+#include "gen/records.h"
+#include "gen/sources.h"
+#include "runtime/file.h"
 #include "tests/support/harness.h"
 
 enum { MOST = 256 };
@@ -21,6 +23,7 @@ typedef struct replay {
     uint64_t seed;
 } replay;
 
+static char *timings;
 static replay lab;
 
 static fg_status try_batch(void *user, fg_candidate **batch, int count, double best) {
@@ -54,41 +57,24 @@ static long search(bool exhaustive, int limit) {
     return winner ? winner - lab.candidates : -1;
 }
 
-// Each value of a knob costs a few percent, and so, less, does each pair of neighbouring knobs.
-static double modelled_time(const char *tiling, uint64_t seed) {
-    fg_knobs knobs;
-    assert_true(fg_tiling_parse(tiling, &knobs));
-    double cost = 0;
-    for (int i = 0; i < knobs.count; i++) {
-        uint64_t alone = (seed * 64 + (uint64_t)i) * 256 + (uint64_t)knobs.of[i].value;
-        uint64_t paired = alone * 256 + (uint64_t)knobs.of[(i + 1) % knobs.count].value;
-        cost += 0.03 * fg_random_normal(&alone) + 0.007 * fg_random_normal(&paired);
-    }
-    return 100 * exp(cost);
-}
-
-static void load(int number) {
-    const fg_problem p = {.size = sizeof p,
-                          .pass = number % 2,
-                          .dtype = FG_DTYPE_BF16,
-                          .causal = 1,
-                          .head_dim = number % 4 < 2 ? 64 : 128,
-                          .arch = "sm_90a"};
-    fg_request request;
-    char *lines;
-    assert_ok(fg_request_from(&p, &request));
-    assert_ok(fg_tiling_space(&request, &lines));
+// Loads the problem whose heading comes next. A line is a time and a tiling; the default is first.
+static bool load_next(const char **at) {
+    *at = strstr(*at, "\n[");
+    if (!*at) return false;
     lab = (replay){.seed = 1};
-    for (char *rest = lines; rest && lab.count < MOST; lab.count++) {
-        snprintf(lab.tilings[lab.count], FG_TILING_BYTES, "%s", strsep(&rest, "\n"));
-        lab.microseconds[lab.count] = modelled_time(lab.tilings[lab.count], (uint64_t)number);
+    for (*at = strchr(*at + 1, '\n'); (*at)[1] >= '0' && (*at)[1] <= '9';
+         *at = strchr(*at + 1, '\n')) {
+        char *tiling;
+        lab.microseconds[lab.count] = strtod(*at, &tiling);
+        snprintf(lab.tilings[lab.count++], FG_TILING_BYTES, "%.*s", (int)strcspn(tiling, "\n"),
+                 tiling);
     }
-    free(lines);
+    return true;
 }
 
 static void picks_are_within_3_percent_of_the_best(void **state) {
-    for (int number = 0; number < 12; number++) {
-        load(number);
+    int problems = 0;
+    for (const char *at = timings; load_next(&at); problems++) {
         double best = INFINITY;
         for (size_t i = 0; i < lab.count; i++)
             best = lab.microseconds[i] > 0 ? fmin(best, lab.microseconds[i]) : best;
@@ -101,10 +87,12 @@ static void picks_are_within_3_percent_of_the_best(void **state) {
         search(true, 1000);
         assert_int_equal(lab.tries, lab.count);
     }
+    assert_int_equal(problems, 5);
 }
 
 static void a_tie_keeps_the_default_unless_it_fails(void **state) {
-    load(0);
+    const char *at = timings;
+    assert_true(load_next(&at));
     for (size_t i = 0; i < lab.count; i++) lab.microseconds[i] = i ? 99 : 100;
     lab.noise = 0.02;
     for (int run = 0; run < 5; run++) assert_int_equal(search(false, 1000), 0);
@@ -115,8 +103,50 @@ static void a_tie_keeps_the_default_unless_it_fails(void **state) {
     assert_int_equal(search(false, 1000), -1);
 }
 
-int main(void) {
+// Shipped records never go stale, so a change to the kernels must leave their tilings sound.
+static void shipped_records_compile_cleanly(void **state) {
+    const fg_source *shipped = fg_source_named("shipped.jsonl");
+    int count = 0;
+    fg_engine *engine; // without records of its own
+    assert_ok(fg_engine_create(
+        &(fg_engine_options){.size = sizeof(fg_engine_options), .no_disk_cache = 1}, &engine));
+    for (fg_lines lines = fg_lines_of((const char *)shipped->text, shipped->size);
+         fg_lines_next(&lines); count++) {
+        fg_record record;
+        assert_ok(fg_record_parse(&lines, &record));
+        char *end;
+        fg_problem p = {.size = sizeof p,
+                        .pass = *record.spec == 'b',
+                        .arch = record.arch,
+                        .dtype = strstr(record.spec, "bf16") ? FG_DTYPE_BF16 : FG_DTYPE_F16,
+                        .causal = strstr(record.spec, "causal") != NULL,
+                        .layout = strstr(record.spec, "packed") != NULL,
+                        .deterministic = strstr(record.spec, "deterministic") != NULL};
+        p.head_dim = (int32_t)strtol(strstr(record.spec, "16-d") + 4, &end, 10);
+        p.head_dim_v = *end == 'v' ? (int32_t)strtol(end + 1, NULL, 10) : 0;
+        fg_request request;
+        assert_ok(fg_request_from(&p, &request));
+        assert_string_equal(request.spec, record.spec);
+        request.bucket = record.bucket;
+        fg_records_apply(engine, &request);
+        assert_string_equal(request.tiling, record.tiling);
+        fg_kernel_report k = {.size = sizeof k};
+        p.tiling = record.tiling;
+        assert_ok(fg_compile(NULL, &p, &k));
+        assert_true(k.spill_bytes == 0 && !k.serialized);
+    }
+    assert_true(count > 0);
+    fg_engine_destroy(engine);
+}
+
+int main(int argc, char **argv) {
+    char path[PATH_MAX];
+    size_t size;
+    if (argc != 2 || !fg_file_path(argv[1], "timings.txt", "", path) ||
+        !(timings = fg_file_read(path, 1 << 20, &size)))
+        return EXIT_FAILURE;
     const struct CMUnitTest tests[] = {cmocka_unit_test(picks_are_within_3_percent_of_the_best),
-                                       cmocka_unit_test(a_tie_keeps_the_default_unless_it_fails)};
+                                       cmocka_unit_test(a_tie_keeps_the_default_unless_it_fails),
+                                       cmocka_unit_test(shipped_records_compile_cleanly)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,5 +1,6 @@
 // The kernels before and after the backward sweeps. Each warp takes strips of the workspace.
 //% include "ptx/mma.cuh"
+//% include "common/mask.cuh"
 
 constexpr int ROW_WARPS = $(row_threads) / 32;
 
@@ -37,9 +38,9 @@ template <class Visit> DEVICE void for_each_strip(const fg_params &params, Visit
 }
 
 // Columns 32c to 32c + 31 of a row, dealt to its quad as two steps of a product.
-DEVICE Words4 load_steps(const fg_view &view, Slice slice, int row, int c) {
+DEVICE Words4 load_steps(const fg_view &view, Slice slice, int row, int c, int width = D_V) {
     const int column = 32 * c + lane_id() % 4 * 8;
-    if (!slice.has(row) || column >= D_V) return {};
+    if (!slice.has(row) || column >= width) return {};
     return load_global<Words4>(slice.address(view, row) + 2 * column);
 }
 
@@ -78,6 +79,44 @@ DEVICE void row_dots(const fg_params &params, const Strip &strip, float (&dot)[2
         own_row(0) % 2 ? sums[r][2 * r + 1] : sums[r][2 * r];
 }
 
+// The products of a strip's rows with the first 8 of `keys`.
+template <int WIDTH>
+DEVICE void multiply_first_keys(float (&sums)[4], const fg_view &left, const Strip &strip,
+                                const fg_view &right, Slice keys) {
+    ROLLED for (int c = 0; c < (WIDTH + 31) / 32; c++) {
+        Words4 x[3] = {load_steps(left, strip.slice, strip.row + own_row(0), c, WIDTH),
+                       load_steps(left, strip.slice, strip.row + own_row(1), c, WIDTH),
+                       load_steps(right, keys, own_row(0), c, WIDTH)};
+        UNROLL for (int i = 0; i < 3; i++) deal_steps(x[i]);
+        UNROLL for (int w = 0; w < 4; w += 2) {
+            mma_sync(sums, {x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]},
+                     {x[2].word[w], x[2].word[w + 1]});
+        }
+    }
+}
+
+// The same sum as rowsum(P * dP). Among very few keys one often takes nearly all the weight, and
+// its dP then cancels with the sum so closely that the rounding of O would show.
+DEVICE void few_key_dots(const fg_params &params, const Strip &strip, Span span, float (&dot)[2]) {
+    const Slice keys = {strip.slice.batch, strip.slice.head / params.group, span};
+    const Mask mask(params, strip.slice.span.length, span.length);
+    float s[4] = {}, dp[4] = {};
+    multiply_first_keys<D_QK>(s, params.q, strip, params.k, keys);
+    multiply_first_keys<D_V>(dp, params.d_o, strip, params.v, keys);
+    UNROLL for (int i = 0; i < 4; i++) s[i] = params.scale < 0 ? -s[i] : s[i];
+    hide_from(s, mask.key_end(strip.row + own_row(0)), mask.key_end(strip.row + own_row(1)), -INF);
+    UNROLL for (int r = 0; r < 2; r++) {
+        const float top = row_max(fmaxf(s[2 * r], s[2 * r + 1]));
+        float total = 0, sum = 0;
+        UNROLL for (int i = 2 * r; i < 2 * r + 2; i++) {
+            if (s[i] == -INF) continue;
+            const float weight = fast_exp2((s[i] - top) * fabsf(params.scale) * LOG2_E);
+            total += weight, sum += weight * dp[i];
+        }
+        dot[r] = row_sum(sum) * fast_reciprocal(row_sum(total));
+    }
+}
+
 // Writes the row statistics, and zeroes the tile counters and the sums of dQ.
 extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
     fg_backward_prepare(const __grid_constant__ fg_params params) {
@@ -95,7 +134,12 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
                            ? load_global<float>(strip.slice.address(params.d_lse, row))
                            : 0;
         }
-        row_dots(params, strip, dot);
+        const Span keys = span_of(params.keys, strip.slice.batch);
+        if (!(SCORED || MASKED || SINKS || DROPOUT) && keys.length > 1 && keys.length <= 8) {
+            few_key_dots(params, strip, keys, dot);
+        } else {
+            row_dots(params, strip, dot);
+        }
 
         const u64 stats = params.row_stats + strip.slot * Stats::BYTES;
         bool large = false;
@@ -126,8 +170,13 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
         const u64 sums = params.dq_sums + (strip.slot * STRIPS + strip.index) * STRIP_SUM_BYTES;
         float dq[D_QK / 2];
         UNROLL for (int c = 0; c < D_QK / 8; c++) {
+            //% if spec.capability == 90 then
             const Words4 chunk = load_global<Words4>(sums + chunk_offset(c));
             UNROLL for (int i = 0; i < 4; i++) dq[4 * c + i] = as_float(chunk.word[i]);
+            //% else
+            UNROLL for (int i = 4 * c; i < 4 * c + 4; i++) dq[i] =
+                load_global<float>(sums + word_offset(i));
+            //% end
         }
         store_rows(params.dq, strip.slice, strip.row, dq, {params.scale, params.scale});
     });

@@ -23,6 +23,9 @@ struct Stats {
 // The fp32 sum of dQ over a strip, in the chunk order of its fragment.
 constexpr u32 STRIP_SUM_BYTES = D_QK / 8 * CHUNK_BYTES;
 
+// Without TMA, lanes add one word at a time, so element i of all lanes lies together instead.
+DEVICE u32 word_offset(int i) { return 4 * (32 * i + lane_id()); }
+
 // The slot of a sequence's first queries, for head 0. Packed sequences each get a spare slot.
 DEVICE i64 first_slot(int batch, Span queries) {
     if (PACKED) return (i64)(queries.start / SLOT_ROWS) + batch;
@@ -33,13 +36,21 @@ DEVICE i64 slot_of(const fg_params &params, Slice queries, int tile) {
     return (first_slot(queries.batch, queries.span) + tile) * params.queries.heads + queries.head;
 }
 
-DEVICE float probability(const fg_params &params, float score, float offset) {
-    return fast_exp2(fmaf(score, params.scale_log2, -offset));
+DEVICE float exponent(const fg_params &params, float score, float offset) {
+    return fmaf(score, params.scale_log2, -offset);
 }
 
 // The same for large scores. It rounds as the forward pass did, so that a row's largest score
 // cancels its LSE exactly.
+DEVICE float large_exponent(const fg_params &params, float score, float lse) {
+    const float x = (rounded_product(score, params.scale) - lse) * LOG2_E;
+    return x > 0 ? 0 : x;
+}
+
+DEVICE float probability(const fg_params &params, float score, float offset) {
+    return fast_exp2(exponent(params, score, offset));
+}
+
 DEVICE float large_probability(const fg_params &params, float score, float lse) {
-    const float p = fast_exp2((rounded_product(score, params.scale) - lse) * LOG2_E);
-    return p > 1 ? 1 : p;
+    return fast_exp2(large_exponent(params, score, lse));
 }

@@ -32,6 +32,7 @@ enum {
 
 /* Q and O are fp16 or bf16. A KV cache may be e4m3, and a bias fp32. */
 enum { FG_DTYPE_F16 = 1, FG_DTYPE_BF16 = 2, FG_DTYPE_F32 = 3, FG_DTYPE_E4M3 = 4 };
+enum { FG_DTYPE_I32 = 5, FG_DTYPE_I64 = 6, FG_DTYPE_U8 = 7 }; /* of a variant's inputs only */
 
 enum {
     FG_CAUSAL_NONE = 0,
@@ -106,6 +107,16 @@ FG_API void fg_plan_destroy(fg_plan *plan);
 
 /* The plan's tiling in full, as fg_problem.tiling takes it. Valid as long as the plan. */
 FG_API const char *fg_plan_tiling(const fg_plan *plan);
+
+typedef struct fg_input_report {
+    uint32_t size;
+    int32_t dtype;
+    int32_t rank;     /* 0: a parameter */
+    int32_t gradient; /* the plan gives it one */
+} fg_input_report;
+
+/* How the plan's variant declares the parameter or tensor of this name. */
+FG_API fg_status fg_plan_input(const fg_plan *plan, const char *name, fg_input_report *report);
 
 /* ---- Execution ---- */
 
