@@ -1,0 +1,31 @@
+//% include "common/prelude.cuh"
+//% include "sm80/sweep.cuh"
+//% include "common/weights.cuh"
+
+// Backward attention with mma.sync, in three launches. The first prepares row statistics. The
+// second sweeps over key tiles and gives dK and dV.
+//% if tiling.fused then
+// It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
+//% else
+// The third sweeps over query tiles and gives dQ. Every sum has a fixed order.
+//% end
+
+//% include "common/backward_rows.cuh"
+//% include "sm80/backward_keys.cuh"
+
+extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blocks))
+    fg_backward_keys(const __grid_constant__ fg_params params) {
+    const KeyGradients sweep = {params};
+    if (threadIdx.x < 32) sweep.clear_all_padding();
+    if (Work::take<KeyGradients>(params, sweep.work_at())) sweep.run();
+}
+//% if not tiling.fused then
+
+//% include "sm80/backward_queries.cuh"
+
+extern "C" __global__ void __launch_bounds__(QueryGradients::THREADS, 1)
+    fg_backward_queries(const __grid_constant__ fg_params params) {
+    const QueryGradients sweep = {{params, shared_base() + QueryGradients::WORK}};
+    if (Work::take<QueryGradients>(params, sweep.work_at)) sweep.accumulate();
+}
+//% end

@@ -1,0 +1,173 @@
+-- The mma.sync backward kernels' tiling space, defaults and layouts.
+
+local block = require("sm80/block")
+local space = require("space")
+
+local M = {}
+
+local ROW_THREADS = 128
+
+M.knobs = {
+  space.range("m", 16, 128, 16), -- queries per streamed tile of the key sweep
+  space.choice("n", { 32, 64, 128, 256 }), -- its resident keys
+  space.choice("warps", { 4, 8 }),
+  space.range("blocks", 1, 3, 1), -- that share a processor's registers
+  space.choice("team", { 1, 2, 4 }), -- warps that share their keys
+  space.choice("parts", { 1, 2, 4 }), -- in which a warp takes its queries
+  space.range("stages", 1, 2, 1), -- buffers for Q and dO
+  space.switch("fused"), -- the key sweep adds up dQ too
+  space.switch("spread"), -- copies and additions are issued between the steps of a product
+  space.choice("dq_m", { 32, 64, 128 }), -- the query sweep, which runs unless fused
+  space.range("dq_n", 16, 128, 16),
+  space.choice("dq_warps", { 2, 4, 8 }),
+}
+
+--- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
+--- is taken.
+---@param spec Spec
+---@param shape Shape
+---@return table[]
+function M.preferences(spec, shape)
+  local width = math.max(spec.d_qk, spec.d_v)
+  local base = { m = 64, n = 128, warps = 8, blocks = 1, team = 2, parts = 1, stages = 2,
+    fused = shape.len_q > 128 and not spec.deterministic, spread = true, dq_m = 128, dq_n = 32,
+    dq_warps = 4 }
+  local wanted
+  if width <= 64 then
+    base.dq_n = 64
+    wanted = { { warps = 4, team = 1, parts = 2 } }
+  elseif width <= 128 then
+    wanted = { {}, { m = 32, stages = 1 } }
+  else
+    base.n, base.team, base.dq_m = 64, 4, 64
+    wanted = { {}, { stages = 1 } }
+  end
+  wanted[#wanted + 1] = { m = 32, n = 32, warps = 4, team = 2, stages = 1 }
+  return space.over(base, wanted)
+end
+
+--- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
+---@param name string
+---@param t table
+---@param spec Spec
+---@return (integer|boolean)[]?
+function M.worth_trying(name, t, spec)
+  return ({
+  })[name]
+end
+
+--- The columns that each of some warps takes.
+---@param width integer
+---@param warps integer
+---@return integer
+local function share(width, warps)
+  return warps == 1 and width or block.round_up(width, 16 * warps) // warps
+end
+
+--- Into how many groups of queries the warps divide dQ, so that each reads the fewest operands.
+---@param spec Spec
+---@param t table
+---@return integer
+local function dq_groups(spec, t)
+  local best, least = 1, math.huge
+  for _, groups in ipairs({ 1, 2, 4, 8 }) do
+    if t.m % (16 * groups) == 0 and groups <= t.warps then
+      local rows, columns = t.m // groups, share(spec.d_qk, t.warps // groups)
+      local cost = rows * columns + 32 * (rows + columns)
+      if cost < least then
+        best, least = groups, cost
+      end
+    end
+  end
+  return best
+end
+
+---@param spec Spec
+---@param t table
+---@param names table what the template sees so far
+---@return table?
+---@return string?
+local function key_sweep(spec, t, names)
+  if t.n * t.team % (16 * t.warps) ~= 0 then
+    return nil, "each team needs a multiple of 16 keys"
+  elseif t.m % (16 * t.team * t.parts) ~= 0 then
+    return nil, "m must be a multiple of 16 * team * parts"
+  end
+  local columns, strips = names.columns, t.n * t.team // (16 * t.warps)
+  local dq = t.fused and t.m // names.dq_groups * columns.dq // 32 or 0
+  local live = strips * (columns.dk + columns.dv) // 2
+    + math.max(strips * t.m // (t.team * t.parts), dq)
+  return block.new(spec, { warps = t.warps, blocks = t.blocks, live = live, regions = {
+    { "K_TILE", block.tile(t.n, spec.d_qk) },
+    { "V_TILE", block.tile(t.n, spec.d_v) },
+    { "Q_TILES", t.stages * block.tile(t.m, spec.d_qk) },
+    { "DO_TILES", t.stages * block.tile(t.m, spec.d_v) },
+    { "P_TILE", t.team > 1 and 2 * t.m * t.n or 0 },
+    { "DS_TILE", (t.team > 1 or t.fused) and 2 * t.m * t.n or 0 },
+    { "STATS", t.stages * names.slots.stats_bytes },
+  } })
+end
+
+---@param spec Spec
+---@param t table
+---@return table?
+---@return string?
+local function query_sweep(spec, t)
+  if t.dq_m % (16 * t.dq_warps) ~= 0 then
+    return nil, "dq_m must be a multiple of 16 * dq_warps"
+  end
+  return block.new(spec, { warps = t.dq_warps, blocks = 1,
+    live = t.dq_m // (16 * t.dq_warps) * (spec.d_qk // 2 + t.dq_n), regions = {
+    { "Q_TILE", block.tile(t.dq_m, spec.d_qk) },
+    { "DO_TILE", block.tile(t.dq_m, spec.d_v) },
+    { "K_TILE", block.tile(t.dq_n, spec.d_qk) },
+    { "V_TILE", block.tile(t.dq_n, spec.d_v) },
+  } })
+end
+
+--- The template's names and the launches for one tiling, or nil and why it is impossible.
+---@param spec Spec
+---@param t table
+---@return Layout?
+---@return string?
+function M.layout(spec, t)
+  if t.fused and spec.deterministic then
+    return nil, "fused=1 adds up dQ in no fixed order"
+  end
+  local slots = {
+    rows = t.m,
+    stats_bytes = block.round_up(12 * t.m + t.m // 16 * 4, 16),
+    sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0,
+  }
+  local names = { slots = slots, row_threads = ROW_THREADS, dq_groups = dq_groups(spec, t) }
+  names.columns = { dk = share(spec.d_qk, t.team), dv = share(spec.d_v, t.team),
+    dq = share(spec.d_qk, t.warps // names.dq_groups) }
+  local why
+  names.keys, why = key_sweep(spec, t, names)
+  if not why and not t.fused then
+    names.queries, why = query_sweep(spec, t)
+  end
+  if why then
+    return nil, why
+  end
+
+  local function strips(name)
+    return { name = name, grid = "strips", threads = ROW_THREADS }
+  end
+  local function sweep(side, rows)
+    return { name = "fg_backward_" .. side, grid = side, threads = names[side].threads,
+      shared_bytes = names[side].shared_bytes, tile_rows = rows, per_processor = 0 }
+  end
+  return {
+    templates = { "sm80/backward.cu" },
+    names = names,
+    slots = slots,
+    launches = {
+      strips("fg_backward_prepare"),
+      sweep("keys", t.n),
+      t.fused and strips("fg_backward_finish") or sweep("queries", t.dq_m),
+    },
+  }
+end
+
+return M

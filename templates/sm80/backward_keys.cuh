@@ -1,0 +1,255 @@
+// The sweep that keeps keys and values resident while Q, dO and the row statistics stream past,
+// last tile first. It takes the query heads of a group in turn, so dK and dV stay in registers.
+// Products are transposed: a fragment's rows are keys and its columns queries.
+//
+// A team of warps shares some keys. Its members divide the queries to compute P and dS, and then
+// the columns of dK and dV. A team of one keeps P and dS in registers.
+//% include "sm80/handover.cuh"
+
+struct KeyGradients {
+    $(keys.constants)
+    static constexpr bool OVER_KEYS = true, FUSED = $(tiling.fused), SPREAD = $(tiling.spread);
+    static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, STAGES = $(tiling.stages);
+    static constexpr int WARPS = $(tiling.warps), THREADS = 32 * WARPS, TEAM = $(tiling.team);
+    static constexpr int KEY_STRIPS = ROWS / 16 * TEAM / WARPS;
+
+    // A warp takes its queries in parts, each of which gives a thread so many scores for a strip.
+    static constexpr int PARTS = $(tiling.parts), PART_STRIPS = STRIPS / TEAM / PARTS;
+    static constexpr int SCORES = 8 * PART_STRIPS;
+
+    // For dQ, the warps divide the queries into so many groups, and each group the columns.
+    static constexpr int DQ_GROUPS = $(dq_groups), DQ_STRIPS = STRIPS / DQ_GROUPS;
+
+    // Columns of each gradient that a warp holds. The last warps' may lie past the end.
+    static constexpr int DK_COLUMNS = $(columns.dk), DV_COLUMNS = $(columns.dv);
+    static constexpr int DQ_COLUMNS = $(columns.dq);
+
+    using KTile = Tile<ROWS, D_QK>;
+    using VTile = Tile<ROWS, D_V>;
+    using QTile = Tile<BM, D_QK>;
+    using DoTile = Tile<BM, D_V>;
+    using Packed = Held<KEY_STRIPS, SCORES / 2>;
+
+    const fg_params &params;
+    int warp = warp_id();
+
+    DEVICE static u32 work_at() { return shared_base() + WORK; }
+    DEVICE Work work() const { return Work::read(params, work_at()); }
+    DEVICE u32 member() const { return (u32)warp % TEAM; }
+    DEVICE u32 key_strip() const { return (u32)warp / TEAM * KEY_STRIPS; }
+
+    DEVICE static KTile k_tile() { return {shared_base() + K_TILE}; }
+    DEVICE static VTile v_tile() { return {shared_base() + V_TILE}; }
+    DEVICE static QTile q_tile(u32 stage) { return QTile{shared_base() + Q_TILES}[stage]; }
+    DEVICE static DoTile do_tile(u32 stage) { return DoTile{shared_base() + DO_TILES}[stage]; }
+    DEVICE static u32 stats(u32 stage) { return shared_base() + STATS + stage * Stats::BYTES; }
+    DEVICE static Handover<STRIPS, false> p_tile() { return {shared_base() + P_TILE}; }
+    DEVICE static Handover<STRIPS, FUSED> ds_tile() { return {shared_base() + DS_TILE}; }
+
+    DEVICE void clear_all_padding() const {
+        clear_padding(params.keys, params.batch, [&](Slice slice, int first, int count) {
+            clear_rows<D_QK>(params.dk, slice, first, count);
+            clear_rows<D_V>(params.dv, slice, first, count);
+        });
+        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
+            clear_rows<D_QK>(params.dq, slice, first, count);
+        });
+    }
+
+    // A query tile of one head of the group.
+    struct Turn {
+        Step step;
+        int head;
+    };
+
+    // The chore of filling a stage.
+    DEVICE auto fill(u32 stage, Turn turn) const {
+        const Slice slice = work().query_slice(turn.head);
+        const int tile = turn.step.tile;
+        const Copy<QTile, THREADS> q(q_tile(stage), Source(params.q, slice), tile * BM);
+        const Copy<DoTile, THREADS> d_o(do_tile(stage), Source(params.d_o, slice), tile * BM);
+        const u64 from = params.row_stats + slot_of(params, slice, tile) * Stats::BYTES;
+        static_assert(Stats::BYTES <= 16 * THREADS);
+        return [=](int part, int parts) {
+            const u32 own = 16 * threadIdx.x;
+            if (part == 0 && own < Stats::BYTES) copy_async(stats(stage) + own, from + own, tile >= 0);
+            q(part, parts), d_o(part, parts);
+        };
+    }
+
+    // Calls visit(key strip, i, value) for each score, with its query's value in an array of Stats.
+    template <class Visit> DEVICE static void by_columns(u32 array, int first_strip, Visit visit) {
+        UNROLL for (int k = 0; k < PART_STRIPS; k++) {
+            const Words4 x = load_shared4(array + 64 * (first_strip + k) + lane_id() % 4 * 16);
+            UNROLL for (int i = 0; i < 8 * KEY_STRIPS; i++) {
+                visit(i / 8, 8 * k + i % 8, as_float(x.word[i % 8 / 4 * 2 + i % 2]));
+            }
+        }
+    }
+
+    DEVICE Site<true> site(const Work &w, Turn turn, int strip, int query_strip) const {
+        return Site<true>::at(w.place(params, turn.head), w.row + 16 * (key_strip() + strip),
+                              turn.step.tile * BM + 16 * query_strip);
+    }
+
+    // Sets the hidden exponents to minus infinity.
+    DEVICE void hide(float (&s)[KEY_STRIPS][SCORES], Turn turn, int query_strip) const {
+        const Work w = work();
+        UNROLL for (int strip = 0; strip < KEY_STRIPS; strip++) {
+            const Site<true> at = site(w, turn, strip, query_strip);
+            auto begin = [&](int r) {
+                if (at.row[r] >= w.keys.length) return BM;
+                return w.mask(params).query_begin(at.row[r]) - (at.column - first_column());
+            };
+            if (MASKED) at.hide(params, s[strip], -INF);
+            if (!MASKED) hide_before(s[strip], begin(0), begin(1), -INF);
+        }
+    }
+
+    // P and dS of the warp's keys, for the queries from a strip on.
+    template <class Chore>
+    DEVICE void weigh(Packed &p, Packed &ds, u32 stage, Turn turn, int first, const Chore &chore) const {
+        float s[KEY_STRIPS][SCORES] = {}, dp[KEY_STRIPS][SCORES] = {};
+        auto find_dp = [&] {
+            multiply<VTile::STEPS>(dp, v_tile().left(16 * key_strip()), do_tile(stage).along(16 * first));
+        };
+        const u32 large = load_shared1(stats(stage) + Stats::LARGE + lane_id() % STRIPS * 4);
+        multiply<KTile::STEPS, KTile::STEPS>(s, k_tile().left(16 * key_strip()), q_tile(stage).along(16 * first), chore);
+
+        if constexpr (REWEIGHED) {
+            const Work w = work();
+            find_dp();
+            UNROLL for (int strip = 0; strip < KEY_STRIPS; strip++) {
+                Weights<true, SCORES> weights(params, site(w, turn, strip, first));
+                by_columns(stats(stage) + Stats::LSE, first, [&](int of, int i, float lse) {
+                    if (of == strip) weights.take(s[strip], p.words[strip], i, lse);
+                });
+                if (!turn.step.open) weights.hide(s[strip], p.words[strip]);
+                by_columns(stats(stage) + Stats::DELTA, first, [&](int of, int i, float delta) {
+                    if (of == strip) dp[strip][i] = weights.gradient(s[strip], i, dp[strip][i], delta);
+                });
+                weights.finish(s[strip], p.words[strip]);
+            }
+        } else {
+            // The branches come before the exponentials, so that those overlap with dP.
+            if (__builtin_expect(vote_any(large), 0)) {
+                by_columns(stats(stage) + Stats::LSE, first, [&](int strip, int i, float lse) {
+                    s[strip][i] = large_exponent(params, s[strip][i], lse);
+                });
+            } else {
+                by_columns(stats(stage) + Stats::OFFSET, first, [&](int strip, int i, float offset) {
+                    s[strip][i] = exponent(params, s[strip][i], offset);
+                });
+            }
+            if (__builtin_expect(!turn.step.open, 0)) hide(s, turn, first);
+            find_dp();
+            by_columns(stats(stage) + Stats::DELTA, first, [&](int strip, int i, float delta) {
+                s[strip][i] = fast_exp2(s[strip][i]);
+                dp[strip][i] = s[strip][i] * (dp[strip][i] - delta);
+            });
+            UNROLL for (int i = 0; i < KEY_STRIPS; i++) pack_fragment(p.words[i], s[i]);
+        }
+        UNROLL for (int i = 0; i < KEY_STRIPS; i++) pack_fragment(ds.words[i], dp[i]);
+    }
+
+    // Computes the warp's share of a turn's dQ, and returns the chore of adding it to the sums.
+    template <class Chore> DEVICE auto find_dq(Turn turn, const Chore &chore) const {
+        constexpr int SHARES = WARPS / DQ_GROUPS, WORDS = DQ_COLUMNS / 2;
+        const u32 strip = (u32)warp % DQ_GROUPS * DQ_STRIPS, share = (u32)warp / DQ_GROUPS;
+        const int words = (D_QK - (int)share * DQ_COLUMNS) / 2; // that exist
+        float dq[DQ_STRIPS][WORDS] = {};
+        const bool idle = (SHARES - 1) * DQ_COLUMNS >= D_QK && words <= 0;
+        multiply<ROWS / 16>(dq, ds_tile().from(0, strip).turned(),
+                            k_tile().down<DQ_COLUMNS>(0, idle ? 0 : share), chore);
+        const i64 slot = slot_of(params, work().query_slice(turn.head), turn.step.tile);
+        const u64 sums = params.dq_sums + slot * (STRIPS * STRIP_SUM_BYTES) +
+                         (strip * STRIP_SUM_BYTES + word_offset(share * WORDS));
+        return [=](int part, int parts) {
+            UNROLL for (int i = 0; i < DQ_STRIPS * WORDS; i++) {
+                const bool exists = (SHARES - 1) * WORDS + i % WORDS < D_QK / 2 || i % WORDS < words;
+                if (i * parts / (DQ_STRIPS * WORDS) != part || !exists) continue;
+                add_global(sums + i / WORDS * STRIP_SUM_BYTES + i % WORDS * 128, dq[i / WORDS][i % WORDS]);
+            }
+        };
+    }
+
+    template <int WIDTH, int N>
+    DEVICE void store(const fg_view &view, const float (&x)[KEY_STRIPS][N], float factor) const {
+        const Work w = work();
+        const int first = member() * 2 * N, columns = TEAM * 2 * N > WIDTH ? min(WIDTH - first, 2 * N) : 2 * N;
+        UNROLL for (int i = 0; i < 2 * KEY_STRIPS; i++) {
+            const int row = w.row + 16 * (key_strip() + i / 2) + own_row(i % 2);
+            store_row(w.key_slice().address(view, row) + 2 * first, x[i / 2], i % 2, factor,
+                      w.key_slice().has(row) ? columns : 0);
+        }
+    }
+
+    DEVICE void run() const {
+        auto tiles = [&] {
+            const Work w = work();
+            return Passing<true, ROWS, BM>{w.place(params), w.row};
+        };
+        const Work w = work();
+        const int begin = w.mask(params).query_begin(w.row), end = shuffle(tiles().tiles(), 0);
+        const int last_key = w.row + 16 * (key_strip() + KEY_STRIPS) - 1;
+        const int open_from = shuffle(
+            last_key < w.keys.length ? (w.mask(params).query_begin(last_key) + (BM - 1u)) / BM : end, 0);
+        Walk walk(shuffle(begin < w.queries.length ? begin / BM : end, 0), end);
+        auto after = [&](Turn turn) -> Turn {
+            if (turn.head + 1 < params.group) return {turn.step, turn.head + 1};
+            return {walk.next(params, tiles), 0};
+        };
+
+        float dk[KEY_STRIPS][DK_COLUMNS / 2] = {}, dv[KEY_STRIPS][DV_COLUMNS / 2] = {};
+        Turn turn = {walk.next(params, tiles), 0};
+        Copy<KTile, THREADS>(k_tile(), Source(params.k, w.key_slice()), w.row)(0, 1);
+        Copy<VTile, THREADS>(v_tile(), Source(params.v, w.key_slice()), w.row)(0, 1);
+        fill(0, turn)(0, 1);
+        finish_copies();
+
+        ROLLED for (u32 stage = 0; turn.step.tile >= 0; stage ^= STAGES - 1) {
+            const Turn next = after(turn);
+            if (!MASKED) turn.step.open = turn.step.tile >= open_from;
+            auto fill_next = [&] { return spread<SPREAD>(fill(stage ^ (STAGES - 1), next)); };
+
+            UNROLL for (int part = 0; part < PARTS; part++) {
+                const int first = (member() * PARTS + part) * PART_STRIPS;
+                Packed p, ds;
+                if (STAGES > 1 && part == 0) {
+                    weigh(p, ds, stage, turn, first, fill_next());
+                } else {
+                    weigh(p, ds, stage, turn, first, NoChore());
+                }
+                if (TEAM > 1) p_tile().from(key_strip(), first).store(p);
+                if (TEAM > 1 || FUSED) ds_tile().from(key_strip(), first).store(ds);
+                if constexpr (TEAM == 1) {
+                    multiply<PART_STRIPS>(dv, p, do_tile(stage).down(16 * first));
+                    multiply<PART_STRIPS>(dk, ds, q_tile(stage).down(16 * first));
+                }
+            }
+            if (TEAM > 1 || FUSED || STAGES == 1) sync_block();
+
+            auto add_up = [&](const auto &chore) {
+                if (TEAM == 1) return chore(0, 1);
+                multiply<STRIPS, STRIPS>(dv, p_tile().from(key_strip(), 0),
+                                         do_tile(stage).down<DV_COLUMNS>(0, member()),
+                                         [&](int part, int parts) { chore(part, 2 * parts); });
+                multiply<STRIPS, STRIPS>(dk, ds_tile().from(key_strip(), 0),
+                                         q_tile(stage).down<DK_COLUMNS>(0, member()),
+                                         [&](int part, int parts) { chore(parts + part, 2 * parts); });
+            };
+            if constexpr (FUSED && STAGES > 1) {
+                add_up(spread<SPREAD>(find_dq(turn, NoChore())));
+            } else {
+                add_up(NoChore());
+                if (TEAM > 1 && STAGES == 1) sync_block();
+                if constexpr (FUSED) find_dq(turn, fill_next())(0, 1);
+                if (!FUSED && STAGES == 1) fill_next()(0, 1);
+            }
+            finish_copies();
+            turn = next;
+        }
+        store<D_QK>(params.dk, dk, params.scale);
+        store<D_V>(params.dv, dv, 1);
+    }
+};

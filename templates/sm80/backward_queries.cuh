@@ -1,0 +1,99 @@
+// dQ in a sweep of its own, with Q and dO resident while values and keys stream past. It computes
+// S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
+//% include "sm80/query_sweep.cuh"
+
+struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, $(tiling.spread)> {
+    $(queries.constants)
+    static constexpr int BN = $(tiling.dq_n), SCORES = BN / 2;
+    using QTile = Tile<ROWS, D_QK>;
+    using DoTile = Tile<ROWS, D_V>;
+    using KTile = Tile<BN, D_QK>;
+    using VTile = Tile<BN, D_V>;
+
+    // The statistics of a thread's rows.
+    struct Rows {
+        float lse[WARP_STRIPS][2], delta[WARP_STRIPS][2];
+        bool large;
+
+        DEVICE Rows(const fg_params &params, const Work &w) {
+            const Slice slice = w.query_slice();
+            large = !(fabsf(params.scale_log2) < INF);
+            UNROLL for (int i = 0; i < 2 * WARP_STRIPS; i++) {
+                const u32 row = first_row(w, i / 2) + own_row(i % 2);
+                const u64 at = params.row_stats + slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
+                               Stats::place(row % SLOT_ROWS);
+                const float own = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
+                lse[i / 2][i % 2] = own;
+                delta[i / 2][i % 2] = slice.has(row) ? load_global<float>(at + Stats::DELTA) : 0;
+                large |= own != INF && !(fabsf(own * LOG2_E) <= FUSED_LIMIT);
+            }
+            large = vote_any(large);
+        }
+    };
+
+    // Turns dP into dS.
+    DEVICE void weigh(float (&dp)[WARP_STRIPS][SCORES], float (&s)[WARP_STRIPS][SCORES], const Rows &rows,
+                      Step step) const {
+        auto for_each = [](auto visit) {
+            UNROLL for (int i = 0; i < WARP_STRIPS * SCORES; i++) visit(i / SCORES, i % SCORES, row_of(i));
+        };
+        if constexpr (REWEIGHED) {
+            const Work w = work();
+            UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
+                Weights<false, SCORES> weights(params, site(w, strip, step.tile * BN));
+                u32 unused[SCORES / 2] = {};
+                UNROLL for (int i = 0; i < SCORES; i++) {
+                    weights.take(s[strip], unused, i, rows.lse[strip][row_of(i)]);
+                }
+                if (!step.open) weights.hide(s[strip], unused);
+                UNROLL for (int i = 0; i < SCORES; i++) {
+                    dp[strip][i] = weights.gradient(s[strip], i, dp[strip][i], rows.delta[strip][row_of(i)]);
+                }
+            }
+            return;
+        }
+        if (__builtin_expect(rows.large, 0)) {
+            for_each([&](int strip, int i, int r) {
+                s[strip][i] = large_exponent(params, s[strip][i], rows.lse[strip][r]);
+            });
+        } else {
+            for_each([&](int strip, int i, int r) {
+                s[strip][i] = exponent(params, s[strip][i], rows.lse[strip][r] * LOG2_E);
+            });
+        }
+        hide(s, step);
+        for_each([&](int strip, int i, int r) {
+            dp[strip][i] = fast_exp2(s[strip][i]) * (dp[strip][i] - rows.delta[strip][r]);
+        });
+    }
+
+    DEVICE void accumulate() const {
+        const QTile q = {shared_base() + Q_TILE};
+        const DoTile d_o = {shared_base() + DO_TILE};
+        Work w = work();
+        load_resident(w, q, params.q);
+        load_resident(w, d_o, params.d_o);
+        const Rows rows(params, w);
+        float dp[WARP_STRIPS][SCORES], dq[WARP_STRIPS][D_QK / 2] = {};
+
+        auto find_dp = [&](VTile v, const auto &chore) {
+            set_zero(dp);
+            multiply<VTile::STEPS>(dp, d_o.left(warp_row()), v.along(0), chore);
+        };
+        auto add_up = [&](KTile k, const auto &chore, Step step) {
+            float s[WARP_STRIPS][SCORES] = {};
+            multiply<KTile::STEPS>(s, q.left(warp_row()), k.along(0), chore);
+            weigh(dp, s, rows, step);
+            Held<WARP_STRIPS, SCORES / 2> ds;
+            UNROLL for (int i = 0; i < WARP_STRIPS; i++) pack_fragment(ds.words[i], dp[i]);
+            multiply<BN / 16>(dq, ds, k.down(0));
+        };
+        run(VTile{shared_base() + V_TILE}, Source(params.v, w.key_slice()),
+            KTile{shared_base() + K_TILE}, Source(params.k, w.key_slice()), [] {}, find_dp, add_up);
+
+        w = work();
+        UNROLL for (int i = 0; i < WARP_STRIPS; i++) {
+            store_rows(params.dq, w.query_slice(), first_row(w, i), dq[i], {params.scale, params.scale});
+        }
+    }
+};

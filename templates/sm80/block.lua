@@ -1,0 +1,53 @@
+-- The shape of one thread block of the mma.sync family: its registers and shared memory.
+
+local M = {}
+
+-- Besides its fragments, a thread holds operands, addresses and counters.
+local OTHER_REGISTERS = 24
+local WORK_BYTES = 32
+
+---@param x integer
+---@param step integer
+---@return integer
+function M.round_up(x, step)
+  return (x + step - 1) // step * step
+end
+
+--- Bytes of a tile with 16-bit elements, padded to whole boxes of 64 columns.
+---@param rows integer
+---@param width integer
+---@return integer
+function M.tile(rows, width)
+  return rows * M.round_up(width, 64) * 2
+end
+
+--- Lays a block out, or returns nil and why it cannot fit. `needs` has
+---   warps    of the block
+---   blocks   that share a processor's registers
+---   live     the registers that a thread needs for fragments alone
+---   regions  { NAME, bytes } in shared memory, tiles first since they need 128-byte alignment
+---@param spec Spec
+---@param needs {warps: integer, blocks: integer, live: integer, regions: table[]}
+---@return {threads: integer, shared_bytes: integer, constants: string}?
+---@return string?
+function M.new(spec, needs)
+  local registers = math.min(255, 2048 // (needs.warps * needs.blocks) // 8 * 8)
+  if needs.live + OTHER_REGISTERS > registers then
+    return nil, ("its fragments need %d of a thread's %d registers"):format(needs.live, registers)
+  end
+  local lines, offset = { "// Offsets in shared memory." }, 0
+  for _, region in ipairs(needs.regions) do
+    lines[#lines + 1] = ("static constexpr u32 %s = %d;"):format(region[1], offset)
+    offset = offset + region[2]
+  end
+  lines[#lines + 1] = ("static constexpr u32 WORK = %d;"):format(offset)
+  offset = offset + WORK_BYTES
+  if offset > spec.shared_limit then
+    return nil, ("it needs %d bytes of shared memory, and a block has %d"):format(offset,
+      spec.shared_limit)
+  end
+  return { threads = 32 * needs.warps, shared_bytes = offset,
+    constants = table.concat(lines, "\n    ") }
+end
+
+return M

@@ -1,0 +1,128 @@
+//% include "common/prelude.cuh"
+//% include "sm80/query_sweep.cuh"
+//% include "common/softmax.cuh"
+//% if spec.cached then
+//% include "serving/cache.cuh"
+
+// The keys or the values of one head of one request. A page that does not exist reads as zeros.
+struct CacheSource {
+    const fg_cache &cache;
+    const fg_view &view;
+    Slice slice;
+
+    DEVICE bool find(int first, int ahead, u64 &address) const {
+        const int key = first + copied_row() + ahead;
+        const Slot slot = slot_of(cache, slice.batch, key, slice.has(key));
+        address = slot.address(view, slice.head) + 16 * copied_chunk();
+        return slot.exists(cache);
+    }
+};
+//% end
+
+// Forward attention with mma.sync.
+struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages), $(tiling.spread)> {
+    $(forward.constants)
+    static constexpr int BN = $(tiling.n), SCORES = BN / 2;
+    static constexpr bool Q_IN_REGISTERS = $(tiling.q_regs), INTEGER_MAX = $(tiling.imax);
+    using QTile = Tile<ROWS, D_QK>;
+    using KTile = Tile<BN, D_QK>;
+    using VTile = Tile<BN, D_V>;
+
+    DEVICE void clear_all_padding() const {
+        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
+            clear_rows<D_V>(params.o, slice, first, count);
+            if (params.lse.address && slice.has(first + lane_id()))
+                store_global(slice.address(params.lse, first + lane_id()), -INF);
+        });
+    }
+
+    // Multiplies the queries by params.q_factor, where they lie.
+    DEVICE void rescale_q(QTile tile) const {
+        const u32 factors = pack_pair(params.q_factor, params.q_factor);
+        ROLLED for (u32 at = 16 * threadIdx.x; at < QTile::BYTES; at += 16 * THREADS) {
+            Words4 x = load_shared4(tile.address + at);
+            UNROLL for (int i = 0; i < 4; i++) x.word[i] = multiply_pairs(x.word[i], factors);
+            store_shared4(tile.address + at, x);
+        }
+        sync_block();
+    }
+
+    DEVICE void store(const Work &w, int strip, const float (&o)[D_V / 2], const RowSums &rows) const {
+        float lse[2], factor[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            factor[r] = rows.finish(r, natural_scale(params), lse[r]);
+            factor[r] *= close_row(params, w.head, lse[r]);
+        }
+        store_rows(params.o, w.query_slice(), first_row(w, strip), o, factor);
+        const int r = lane_id() % 4, row = first_row(w, strip) + own_row(r);
+        if (params.lse.address && r < 2 && w.query_slice().has(row)) {
+            store_global(w.query_slice().address(params.lse, row), r ? lse[1] : lse[0]);
+        }
+    }
+
+    DEVICE void attend() const {
+        const QTile q = {shared_base() + Q_TILE};
+        Held<WARP_STRIPS, 4 * QTile::STEPS> held_q;
+        Softmax softmax[WARP_STRIPS];
+        float s[WARP_STRIPS][SCORES], o[WARP_STRIPS][D_V / 2] = {};
+        UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) softmax[strip].rows.reset();
+
+        auto take_q = [&] {
+            if (params.q_factor != 1) rescale_q(q);
+            if (Q_IN_REGISTERS) held_q.load(q.left(warp_row()));
+        };
+        auto score = [&](KTile k, const auto &chore) {
+            set_zero(s);
+            if constexpr (Q_IN_REGISTERS) {
+                multiply<QTile::STEPS>(s, held_q, k.along(0), chore);
+            } else {
+                multiply<QTile::STEPS>(s, q.left(warp_row()), k.along(0), chore);
+            }
+        };
+        auto accumulate = [&](VTile v, const auto &chore, Step step) {
+            const float scale = binary_scale(params);
+            const Work w = SCORED || DROPOUT ? work() : Work{};
+            const int key = step.tile * BN;
+            UNROLL for (int i = 0; i < WARP_STRIPS; i++) site(w, i, key).rescore(params, s[i]);
+            hide(s, step);
+            UNROLL for (int i = 0; i < WARP_STRIPS; i++) {
+                softmax[i].follow<0, SCORES, INTEGER_MAX>(s[i], scale);
+                if (__builtin_expect(softmax[i].moved, 0)) scale_rows(o[i], softmax[i].correction);
+            }
+            auto weights = [&](int strip, int k) {
+                float square[8];
+                UNROLL for (int i = 0; i < 8; i++) square[i] = s[strip][8 * k + i];
+                softmax[strip].exponentiate<0, 8>(square, scale);
+                site(w, strip, key + 16 * k).drop(params, square);
+                Words4 p;
+                pack_fragment(p.word, square);
+                return p;
+            };
+            multiply<BN / 16>(o, weights, v.down(0), chore);
+        };
+
+        Work w = work();
+        load_resident(w, q, params.q);
+        //% if spec.cached then
+        const CacheSource k = {params.cache, params.cache.k, w.key_slice()};
+        const CacheSource v = {params.cache, params.cache.v, w.key_slice()};
+        //% else
+        const Source k(params.k, w.key_slice()), v(params.v, w.key_slice());
+        //% end
+        run(KTile{shared_base() + K_TILES}, k, VTile{shared_base() + V_TILES}, v, take_q, score,
+            accumulate);
+        w = work();
+        UNROLL for (int i = 0; i < WARP_STRIPS; i++) store(w, i, o[i], softmax[i].rows);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(Forward::THREADS, $(tiling.blocks))
+    fg_forward(const __grid_constant__ fg_params params) {
+    const Forward sweep = {{params, shared_base() + Forward::WORK}};
+    if (threadIdx.x < 32) sweep.clear_all_padding();
+    if (!Work::take<Forward>(params, sweep.work_at)) return;
+    //% if spec.cached then
+    if (sweep.work().queries.length <= $(short_queries)) return;
+    //% end
+    sweep.attend();
+}

@@ -1,0 +1,104 @@
+// Tiles of 16-bit elements in shared memory: how they are filled, and read as operands.
+//% include "ptx/copy.cuh"
+
+// The 16 x 16 squares of a tile from some row and column on, as this lane addresses them. A square
+// comes as four 8 x 8 matrices: down and then across, or the other way round if ACROSS. With ALIGNED,
+// the column is a multiple of 64, or of a power of two that the squares do not exceed in width.
+template <u32 BOX_BYTES, bool ACROSS, bool TRANSPOSED, bool ALIGNED = true> struct Squares {
+    u32 rows; // the address of the first
+    u32 column;
+
+    DEVICE u32 own_address(u32 from_column) const {
+        const u32 lane = lane_id(), row = ACROSS ? lane % 8 + lane / 16 * 8 : lane % 16;
+        const u32 chunk = from_column % 64 / 8 + (ACROSS ? lane / 8 % 2 : lane / 16);
+        return rows + from_column / 64 * BOX_BYTES + 128 * row + 16 * (chunk ^ lane % 8);
+    }
+
+    DEVICE Words4 load(int down, int across) const {
+        const u32 within = across % 4;
+        const u32 own = ALIGNED ? own_address(column) ^ 32 * within : own_address(column + 16 * within);
+        const u32 address = own + (across / 4 * BOX_BYTES + down * 16 * 128);
+        return TRANSPOSED ? load_matrices_transposed(address) : load_matrices(address);
+    }
+
+    // Square i of a product's k-th step.
+    DEVICE Words4 operator()(int i, int k) const { return TRANSPOSED ? load(k, i) : load(i, k); }
+};
+
+// A tile is a row of boxes, each 64 columns wide. Within a box, 16-byte chunk c of row r lies at
+// place c ^ r % 8, so that neither copies nor ldmatrix meet a bank twice.
+template <int ROWS_, int WIDTH_> struct Tile {
+    static constexpr int ROWS = ROWS_, WIDTH = WIDTH_, BOXES = (WIDTH + 63) / 64;
+    static constexpr int STEPS = (WIDTH + 15) / 16; // of a product along the rows
+    static constexpr u32 BOX_BYTES = 128 * ROWS, BYTES = BOXES * BOX_BYTES;
+    u32 address;
+
+    DEVICE Tile operator[](u32 stage) const { return {address + stage * BYTES}; }
+
+    // The left and the right operand of a product that sums along the rows from `row` on.
+    DEVICE Squares<BOX_BYTES, false, false> left(int row) const { return {address + 128 * row, 0}; }
+    DEVICE Squares<BOX_BYTES, true, false> along(int row) const { return {address + 128 * row, 0}; }
+
+    // The right operand of one that sums down the columns, for the share-th COLUMNS of them.
+    template <int COLUMNS = 64> DEVICE auto down(int row, u32 share = 0) const {
+        constexpr bool ALIGNED = COLUMNS % 64 == 0 || 64 % COLUMNS == 0;
+        return Squares<BOX_BYTES, false, true, ALIGNED>{address + 128 * row, share * COLUMNS};
+    }
+};
+
+// Eight threads copy one row of a box.
+DEVICE u32 copied_row() { return threadIdx.x / 8; }
+DEVICE u32 copied_chunk() { return threadIdx.x % 8; }
+
+// The rows of one head of one sequence in global memory.
+struct Source {
+    u64 own; // this thread's first chunk
+    u64 stride;
+    int rows;
+
+    DEVICE Source(const fg_view &view, Slice slice)
+        : own(slice.address(view, copied_row()) + 16 * copied_chunk()), stride(view.row),
+          rows(slice.span.length) {}
+
+    // Whether this thread's row exists, counting from first + ahead, and where its chunk lies.
+    DEVICE bool find(int first, int ahead, u64 &address) const {
+        address = own + (u32)first * stride + ahead * stride;
+        return first + copied_row() + ahead < (u32)rows;
+    }
+};
+
+// A thread's share of filling a tile, in passes that can be spread over a product. Rows that do not
+// exist become zeros, and so do the columns that round a row up to whole steps.
+template <class To, int THREADS> struct Copy {
+    static constexpr int PASS_ROWS = THREADS / 8, PASSES = (To::ROWS + PASS_ROWS - 1) / PASS_ROWS;
+    To tile;
+    u64 from[PASSES];
+    bool present[PASSES];
+
+    template <class From> DEVICE Copy(To to, const From &source, int first) : tile(to) {
+        UNROLL for (int i = 0; i < PASSES; i++) {
+            present[i] = source.find(first, i * PASS_ROWS, from[i]);
+        }
+    }
+
+    // The part-th of so many parts.
+    DEVICE void operator()(int part, int parts) const {
+        const u32 row = copied_row(), chunk = copied_chunk();
+        const u32 own = 128 * row + 16 * (chunk ^ row % 8);
+        UNROLL for (int i = 0; i < PASSES * To::BOXES; i++) {
+            const int pass = i / To::BOXES, box = i % To::BOXES;
+            const int rows = To::ROWS - pass * PASS_ROWS, chunks = To::WIDTH / 8 - 8 * box;
+            if (i * parts / (PASSES * To::BOXES) != part) continue;
+            if ((rows < PASS_ROWS && row >= rows) || chunk >= round_up(chunks, 2)) continue;
+            copy_async(own + tile.address + (box * To::BOX_BYTES + pass * PASS_ROWS * 128),
+                       from[pass] + 128 * box, present[pass] && chunk < chunks);
+        }
+    }
+};
+
+// Waits until the copies of all threads have landed, and all have finished what they were reading.
+DEVICE void finish_copies() {
+    copy_commit();
+    copy_wait<0>();
+    sync_block();
+}
