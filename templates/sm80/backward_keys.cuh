@@ -72,7 +72,8 @@ struct KeyGradients {
         static_assert(Stats::BYTES <= 16 * THREADS);
         return [=](int part, int parts) {
             const u32 own = 16 * threadIdx.x;
-            if (part == 0 && own < Stats::BYTES) copy_async(stats(stage) + own, from + own, tile >= 0);
+            if (part == 0 && own < Stats::BYTES)
+                copy_async(stats(stage) + own, from + own, tile >= 0);
             q(part, parts), d_o(part, parts);
         };
     }
@@ -108,13 +109,16 @@ struct KeyGradients {
 
     // P and dS of the warp's keys, for the queries from a strip on.
     template <class Chore>
-    DEVICE void weigh(Packed &p, Packed &ds, u32 stage, Turn turn, int first, const Chore &chore) const {
+    DEVICE void weigh(Packed &p, Packed &ds, u32 stage, Turn turn, int first,
+                      const Chore &chore) const {
         float s[KEY_STRIPS][SCORES] = {}, dp[KEY_STRIPS][SCORES] = {};
         auto find_dp = [&] {
-            multiply<VTile::STEPS>(dp, v_tile().left(16 * key_strip()), do_tile(stage).along(16 * first));
+            multiply<VTile::STEPS>(dp, v_tile().left(16 * key_strip()),
+                                   do_tile(stage).along(16 * first));
         };
         const u32 large = load_shared1(stats(stage) + Stats::LARGE + lane_id() % STRIPS * 4);
-        multiply<KTile::STEPS, KTile::STEPS>(s, k_tile().left(16 * key_strip()), q_tile(stage).along(16 * first), chore);
+        multiply<KTile::STEPS, KTile::STEPS>(s, k_tile().left(16 * key_strip()),
+                                             q_tile(stage).along(16 * first), chore);
 
         if constexpr (REWEIGHED) {
             const Work w = work();
@@ -126,7 +130,8 @@ struct KeyGradients {
                 });
                 if (!turn.step.open) weights.hide(s[strip], p.words[strip]);
                 by_columns(stats(stage) + Stats::DELTA, first, [&](int of, int i, float delta) {
-                    if (of == strip) dp[strip][i] = weights.gradient(s[strip], i, dp[strip][i], delta);
+                    if (of == strip)
+                        dp[strip][i] = weights.gradient(s[strip], i, dp[strip][i], delta);
                 });
                 weights.finish(s[strip], p.words[strip]);
             }
@@ -137,9 +142,10 @@ struct KeyGradients {
                     s[strip][i] = large_exponent(params, s[strip][i], lse);
                 });
             } else {
-                by_columns(stats(stage) + Stats::OFFSET, first, [&](int strip, int i, float offset) {
-                    s[strip][i] = exponent(params, s[strip][i], offset);
-                });
+                by_columns(stats(stage) + Stats::OFFSET, first,
+                           [&](int strip, int i, float offset) {
+                               s[strip][i] = exponent(params, s[strip][i], offset);
+                           });
             }
             if (__builtin_expect(!turn.step.open, 0)) hide(s, turn, first);
             find_dp();
@@ -166,9 +172,11 @@ struct KeyGradients {
                          (strip * STRIP_SUM_BYTES + word_offset(share * WORDS));
         return [=](int part, int parts) {
             UNROLL for (int i = 0; i < DQ_STRIPS * WORDS; i++) {
-                const bool exists = (SHARES - 1) * WORDS + i % WORDS < D_QK / 2 || i % WORDS < words;
+                const bool exists =
+                    (SHARES - 1) * WORDS + i % WORDS < D_QK / 2 || i % WORDS < words;
                 if (i * parts / (DQ_STRIPS * WORDS) != part || !exists) continue;
-                add_global(sums + i / WORDS * STRIP_SUM_BYTES + i % WORDS * 128, dq[i / WORDS][i % WORDS]);
+                add_global(sums + i / WORDS * STRIP_SUM_BYTES + i % WORDS * 128,
+                           dq[i / WORDS][i % WORDS]);
             }
         };
     }
@@ -176,7 +184,8 @@ struct KeyGradients {
     template <int WIDTH, int N>
     DEVICE void store(const fg_view &view, const float (&x)[KEY_STRIPS][N], float factor) const {
         const Work w = work();
-        const int first = member() * 2 * N, columns = TEAM * 2 * N > WIDTH ? min(WIDTH - first, 2 * N) : 2 * N;
+        const int first = member() * 2 * N,
+                  columns = TEAM * 2 * N > WIDTH ? min(WIDTH - first, 2 * N) : 2 * N;
         UNROLL for (int i = 0; i < 2 * KEY_STRIPS; i++) {
             const int row = w.row + 16 * (key_strip() + i / 2) + own_row(i % 2);
             store_row(w.key_slice().address(view, row) + 2 * first, x[i / 2], i % 2, factor,
@@ -192,8 +201,10 @@ struct KeyGradients {
         const Work w = work();
         const int begin = w.mask(params).query_begin(w.row), end = shuffle(tiles().tiles(), 0);
         const int last_key = w.row + 16 * (key_strip() + KEY_STRIPS) - 1;
-        const int open_from = shuffle(
-            last_key < w.keys.length ? (w.mask(params).query_begin(last_key) + (BM - 1u)) / BM : end, 0);
+        const int open_from = shuffle(last_key < w.keys.length
+                                          ? (w.mask(params).query_begin(last_key) + (BM - 1u)) / BM
+                                          : end,
+                                      0);
         Walk walk(shuffle(begin < w.queries.length ? begin / BM : end, 0), end);
         auto after = [&](Turn turn) -> Turn {
             if (turn.head + 1 < params.group) return {turn.step, turn.head + 1};
@@ -234,9 +245,9 @@ struct KeyGradients {
                 multiply<STRIPS, STRIPS>(dv, p_tile().from(key_strip(), 0),
                                          do_tile(stage).down<DV_COLUMNS>(0, member()),
                                          [&](int part, int parts) { chore(part, 2 * parts); });
-                multiply<STRIPS, STRIPS>(dk, ds_tile().from(key_strip(), 0),
-                                         q_tile(stage).down<DK_COLUMNS>(0, member()),
-                                         [&](int part, int parts) { chore(parts + part, 2 * parts); });
+                multiply<STRIPS, STRIPS>(
+                    dk, ds_tile().from(key_strip(), 0), q_tile(stage).down<DK_COLUMNS>(0, member()),
+                    [&](int part, int parts) { chore(parts + part, 2 * parts); });
             };
             if constexpr (FUSED && STAGES > 1) {
                 add_up(spread<SPREAD>(find_dq(turn, NoChore())));

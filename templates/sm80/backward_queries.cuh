@@ -2,7 +2,8 @@
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
 //% include "sm80/query_sweep.cuh"
 
-struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, $(tiling.spread)> {
+struct QueryGradients
+    : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, $(tiling.spread)> {
     $(queries.constants)
     static constexpr int BN = $(tiling.dq_n), SCORES = BN / 2;
     using QTile = Tile<ROWS, D_QK>;
@@ -20,7 +21,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
             large = !(fabsf(params.scale_log2) < INF);
             UNROLL for (int i = 0; i < 2 * WARP_STRIPS; i++) {
                 const u32 row = first_row(w, i / 2) + own_row(i % 2);
-                const u64 at = params.row_stats + slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
+                const u64 at = params.row_stats +
+                               slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
                                Stats::place(row % SLOT_ROWS);
                 const float own = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
                 lse[i / 2][i % 2] = own;
@@ -32,10 +34,11 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
     };
 
     // Turns dP into dS.
-    DEVICE void weigh(float (&dp)[WARP_STRIPS][SCORES], float (&s)[WARP_STRIPS][SCORES], const Rows &rows,
-                      Step step) const {
+    DEVICE void weigh(float (&dp)[WARP_STRIPS][SCORES], float (&s)[WARP_STRIPS][SCORES],
+                      const Rows &rows, Step step) const {
         auto for_each = [](auto visit) {
-            UNROLL for (int i = 0; i < WARP_STRIPS * SCORES; i++) visit(i / SCORES, i % SCORES, row_of(i));
+            UNROLL for (int i = 0; i < WARP_STRIPS * SCORES; i++)
+                visit(i / SCORES, i % SCORES, row_of(i));
         };
         if constexpr (REWEIGHED) {
             const Work w = work();
@@ -47,7 +50,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
                 }
                 if (!step.open) weights.hide(s[strip], unused);
                 UNROLL for (int i = 0; i < SCORES; i++) {
-                    dp[strip][i] = weights.gradient(s[strip], i, dp[strip][i], rows.delta[strip][row_of(i)]);
+                    dp[strip][i] =
+                        weights.gradient(s[strip], i, dp[strip][i], rows.delta[strip][row_of(i)]);
                 }
             }
             return;
@@ -88,12 +92,14 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
             UNROLL for (int i = 0; i < WARP_STRIPS; i++) pack_fragment(ds.words[i], dp[i]);
             multiply<BN / 16>(dq, ds, k.down(0));
         };
-        run(VTile{shared_base() + V_TILE}, Source(params.v, w.key_slice()),
+        run(
+            VTile{shared_base() + V_TILE}, Source(params.v, w.key_slice()),
             KTile{shared_base() + K_TILE}, Source(params.k, w.key_slice()), [] {}, find_dp, add_up);
 
         w = work();
         UNROLL for (int i = 0; i < WARP_STRIPS; i++) {
-            store_rows(params.dq, w.query_slice(), first_row(w, i), dq[i], {params.scale, params.scale});
+            store_rows(params.dq, w.query_slice(), first_row(w, i), dq[i],
+                       {params.scale, params.scale});
         }
     }
 };

@@ -20,7 +20,8 @@ struct CacheSource {
 //% end
 
 // Forward attention with mma.sync.
-struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages), $(tiling.spread)> {
+struct Forward
+    : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages), $(tiling.spread)> {
     $(forward.constants)
     static constexpr int BN = $(tiling.n), SCORES = BN / 2;
     static constexpr bool Q_IN_REGISTERS = $(tiling.q_regs), INTEGER_MAX = $(tiling.imax);
@@ -47,7 +48,8 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
         sync_block();
     }
 
-    DEVICE void store(const Work &w, int strip, const float (&o)[D_V / 2], const RowSums &rows) const {
+    DEVICE void store(const Work &w, int strip, const float (&o)[D_V / 2],
+                      const RowSums &rows) const {
         float lse[2], factor[2];
         UNROLL for (int r = 0; r < 2; r++) {
             factor[r] = rows.finish(r, natural_scale(params), lse[r]);

@@ -30,6 +30,7 @@ template <int QUERY_STRIPS, bool TURNABLE> struct Handover {
     DEVICE auto turned() const {
         const u32 matrix = lane_id() / 8 % 2 * 2 + lane_id() / 16;
         const Handover own = {address + matrix * MATRIX_BYTES + lane_id() % 8 * 16};
-        return [=](int strip, int k) { return load_matrices_transposed(own.from(k, strip).address); };
+        return
+            [=](int strip, int k) { return load_matrices_transposed(own.from(k, strip).address); };
     }
 };

@@ -1,6 +1,7 @@
 // The sweep that keeps queries resident while keys and values stream past, last tile first. Each
 // warp has its own strips of queries. A step has two halves, of which the first reads only the
-// Early tile and the second only the Late one. With one stage, each is filled during the other half.
+// Early tile and the second only the Late one. With one stage, each is filled during the other
+// half.
 //% include "sm80/sweep.cuh"
 
 template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD> struct QuerySweep {
@@ -15,7 +16,9 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD> struct QueryS
 
     // The first row of the warp within the tile, and of one of its strips within the sequence.
     DEVICE static int warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
-    DEVICE static int first_row(const Work &w, int strip) { return w.row + warp_row() + 16 * strip; }
+    DEVICE static int first_row(const Work &w, int strip) {
+        return w.row + warp_row() + 16 * strip;
+    }
 
     DEVICE Site<false> site(const Work &w, int strip, int key) const {
         return Site<false>::at(w.place(params), first_row(w, strip), key);
@@ -31,12 +34,14 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD> struct QueryS
             if (MASKED) {
                 site(w, strip, key).hide(params, s[strip], -INF);
             } else {
-                hide_from(s[strip], mask.key_end(own_row(0)) - key, mask.key_end(own_row(1)) - key, -INF);
+                hide_from(s[strip], mask.key_end(own_row(0)) - key, mask.key_end(own_row(1)) - key,
+                          -INF);
             }
         }
     }
 
-    template <class To> DEVICE static void load_resident(const Work &w, To tile, const fg_view &view) {
+    template <class To>
+    DEVICE static void load_resident(const Work &w, To tile, const fg_view &view) {
         Copy<To, THREADS>(tile, Source(view, w.query_slice()), w.row)(0, 1);
     }
 

@@ -10,7 +10,8 @@
 // The shuffle tells the compiler that this is the same in all lanes.
 DEVICE int warp_id() { return shuffle(threadIdx.x / 32, 0); }
 
-// A block's resident tile. It is kept in shared memory, which leaves the registers to the main loop.
+// A block's resident tile. It is kept in shared memory, which leaves the registers to the main
+// loop.
 struct Work {
     int batch, head, row;
     int key_head;
@@ -34,7 +35,10 @@ struct Work {
 
     DEVICE static Work read(const fg_params &params, u32 at) {
         const Words4 a = load_shared4(at), b = PACKED || CACHED ? load_shared4(at + 16) : Words4{};
-        return {(int)a.word[0], (int)a.word[1], (int)a.word[2], (int)a.word[3],
+        return {(int)a.word[0],
+                (int)a.word[1],
+                (int)a.word[2],
+                (int)a.word[3],
                 PACKED ? Span{(int)b.word[0], (int)b.word[1]} : span_of(params.queries, 0),
                 PACKED || CACHED ? Span{(int)b.word[2], (int)b.word[3]} : span_of(params.keys, 0)};
     }

@@ -2,8 +2,9 @@
 //% include "ptx/copy.cuh"
 
 // The 16 x 16 squares of a tile from some row and column on, as this lane addresses them. A square
-// comes as four 8 x 8 matrices: down and then across, or the other way round if ACROSS. With ALIGNED,
-// the column is a multiple of 64, or of a power of two that the squares do not exceed in width.
+// comes as four 8 x 8 matrices: down and then across, or the other way round if ACROSS. With
+// ALIGNED, the column is a multiple of 64, or of a power of two that the squares do not exceed in
+// width.
 template <u32 BOX_BYTES, bool ACROSS, bool TRANSPOSED, bool ALIGNED = true> struct Squares {
     u32 rows; // the address of the first
     u32 column;
@@ -16,7 +17,8 @@ template <u32 BOX_BYTES, bool ACROSS, bool TRANSPOSED, bool ALIGNED = true> stru
 
     DEVICE Words4 load(int down, int across) const {
         const u32 within = across % 4;
-        const u32 own = ALIGNED ? own_address(column) ^ 32 * within : own_address(column + 16 * within);
+        const u32 own =
+            ALIGNED ? own_address(column) ^ 32 * within : own_address(column + 16 * within);
         const u32 address = own + (across / 4 * BOX_BYTES + down * 16 * 128);
         return TRANSPOSED ? load_matrices_transposed(address) : load_matrices(address);
     }
