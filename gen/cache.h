@@ -3,10 +3,11 @@
 #ifndef FG_CACHE_H
 #define FG_CACHE_H
 
-#include "runtime/kernel.h"
+#include "runtime/engine.h"
 
-// `dir` may be NULL.
-bool fg_cache_load(const char *dir, const char *key, fg_kernel *kernel);
-void fg_cache_store(const char *dir, const fg_kernel *kernel);
+bool fg_cache_load(const fg_engine *engine, const char *key, fg_kernel *kernel);
+
+// Makes room for the kernel too, within the engine's limit.
+void fg_cache_store(const fg_engine *engine, const fg_kernel *kernel);
 
 #endif

@@ -6,13 +6,24 @@
 #include <string.h>
 #include <xxhash.h>
 
-typedef struct options {
-    char arch[FG_ARCH_BYTES + 8];
-    const char *list[8];
-    int count;
-} options;
+#include "gen/compiler_guard.h"
 
-static void choose_options(const fg_compiler *compiler, const char *arch, options *o) {
+fg_status fg_compiler_targets(const fg_compiler *compiler, const char *arch) {
+    int count, known[256];
+    if (compiler->nvrtcGetNumSupportedArchs(&count) != NVRTC_SUCCESS ||
+        count > (int)FG_COUNT(known) || compiler->nvrtcGetSupportedArchs(known) != NVRTC_SUCCESS) {
+        return FG_OK; // compiling will tell
+    }
+    for (int i = 0; i < count; i++) {
+        if (known[i] == strtol(arch + strlen("sm_"), NULL, 10)) return FG_OK;
+    }
+    return FG_FAIL(FG_ERROR_UNSUPPORTED,
+                   "NVRTC %d.%d (%s) does not know %s; set FLASHGEN_NVRTC to one that does",
+                   compiler->version / 1000, compiler->version % 1000 / 10, compiler->path, arch);
+}
+
+void fg_compiler_choose_options(const fg_compiler *compiler, const char *arch,
+                                fg_compiler_options *o) {
     snprintf(o->arch, sizeof o->arch, "-arch=%s", arch);
     o->count = 0;
     o->list[o->count++] = o->arch;
@@ -24,6 +35,8 @@ static void choose_options(const fg_compiler *compiler, const char *arch, option
         o->list[o->count++] = "--no-cache";
         o->list[o->count++] = "--minimal";
     }
+    o->shaping = o->count;
+    if (compiler->version >= 12090) o->list[o->count++] = "--modify-stack-limit=false";
 }
 
 static XXH128_hash_t hash_on(XXH128_hash_t before, const char *text) {
@@ -33,10 +46,10 @@ static XXH128_hash_t hash_on(XXH128_hash_t before, const char *text) {
 
 void fg_compiler_key(const fg_compiler *compiler, const char *source, const char *descriptor,
                      fg_kernel *kernel) {
-    options o;
-    choose_options(compiler, kernel->arch, &o);
+    fg_compiler_options o;
+    fg_compiler_choose_options(compiler, kernel->arch, &o);
     XXH128_hash_t hash = {compiler->fingerprint, (uint64_t)compiler->version};
-    for (int i = 0; i < o.count; i++) hash = hash_on(hash, o.list[i]);
+    for (int i = 0; i < o.shaping; i++) hash = hash_on(hash, o.list[i]);
     hash = hash_on(hash_on(hash, source), descriptor);
     snprintf(kernel->key, sizeof kernel->key, "%016" PRIx64 "%016" PRIx64, (uint64_t)hash.high64,
              (uint64_t)hash.low64);
@@ -72,9 +85,10 @@ static char *fetch(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, s
 
 static fg_status compile(const fg_compiler *c, nvrtcProgram program, fg_kernel *kernel,
                          char **ptx) {
-    options o;
-    choose_options(c, kernel->arch, &o);
-    const nvrtcResult result = c->nvrtcCompileProgram(program, o.count, o.list);
+    fg_compiler_options o;
+    fg_compiler_choose_options(c, kernel->arch, &o);
+    nvrtcResult result;
+    FG_TRY(fg_compiler_call(c, program, o.count, o.list, &result));
     size_t size;
     char *log = fetch(program, c->nvrtcGetProgramLogSize, c->nvrtcGetProgramLog, &size);
     if (!log) return FG_OUT_OF_MEMORY();
@@ -84,6 +98,7 @@ static fg_status compile(const fg_compiler *c, nvrtcProgram program, fg_kernel *
                      c->nvrtcGetErrorString(result), log);
     }
     free(log);
+    if (result == NVRTC_ERROR_OUT_OF_MEMORY) return FG_ERROR_MEMORY;
     if (result != NVRTC_SUCCESS) return FG_ERROR_COMPILE;
 
     kernel->compiler_version = c->version;
@@ -96,14 +111,20 @@ static fg_status compile(const fg_compiler *c, nvrtcProgram program, fg_kernel *
 
 fg_status fg_compiler_run(const fg_compiler *compiler, const char *source, fg_kernel *kernel,
                           char **ptx) {
+    FG_TRY(fg_compiler_targets(compiler, kernel->arch));
+    FG_TRY(fg_compiler_prime(compiler));
+    FG_TRY(fg_compiler_enter());
     nvrtcProgram program;
+    fg_status status;
     const nvrtcResult result =
         compiler->nvrtcCreateProgram(&program, source, "flashgen.cu", 0, NULL, NULL);
-    if (result != NVRTC_SUCCESS) {
-        return FG_FAIL(FG_ERROR_COMPILE, "nvrtcCreateProgram failed with %s",
-                       compiler->nvrtcGetErrorString(result));
+    if (result == NVRTC_SUCCESS) {
+        status = compile(compiler, program, kernel, ptx);
+        compiler->nvrtcDestroyProgram(&program);
+    } else {
+        status = FG_FAIL(FG_ERROR_COMPILE, "nvrtcCreateProgram failed with %s",
+                         compiler->nvrtcGetErrorString(result));
     }
-    const fg_status status = compile(compiler, program, kernel, ptx);
-    compiler->nvrtcDestroyProgram(&program);
+    fg_compiler_leave();
     return status;
 }

@@ -8,7 +8,7 @@
 
 // clang-format off
 #define FG_NVRTC_FUNCTIONS(X)                                                                      \
-    X(nvrtcVersion) X(nvrtcGetErrorString)                                                         \
+    X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs)  \
     X(nvrtcCreateProgram) X(nvrtcCompileProgram) X(nvrtcDestroyProgram)                            \
     X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog)                                                \
     X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
@@ -25,6 +25,19 @@ fg_status fg_compiler_open(const char *path, fg_compiler *compiler);
 
 // The process's NVRTC: $FLASHGEN_NVRTC, else the first that is found.
 fg_status fg_compiler_get(const fg_compiler **compiler);
+
+// Whether it knows the architecture, such as sm_90a.
+fg_status fg_compiler_targets(const fg_compiler *compiler, const char *arch);
+
+typedef struct fg_compiler_options {
+    char arch[FG_ARCH_BYTES + 8];
+    const char *list[8];
+    int count;
+    int shaping; // so many, from the first, can change the cubin
+} fg_compiler_options;
+
+void fg_compiler_choose_options(const fg_compiler *compiler, const char *arch,
+                                fg_compiler_options *options);
 
 // Sets kernel->key from everything that decides the cubin and how it is launched.
 void fg_compiler_key(const fg_compiler *compiler, const char *source, const char *descriptor,

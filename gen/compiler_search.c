@@ -1,26 +1,29 @@
 // Finding and identifying NVRTC.
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 
 #include "gen/compiler.h"
+#include "runtime/file.h"
+#include "runtime/process.h"
 
 enum { OLDEST_MAJOR = 12, NEWEST_MAJOR = 13, FINGERPRINTED_BYTES = 16 << 10 };
 
 // The head of the file holds the build ID and the sizes of all segments.
-static uint64_t fingerprint(const char *path) {
+static bool take_fingerprint(fg_compiler *compiler) {
     char head[FINGERPRINTED_BYTES];
-    struct stat status = {0};
-    FILE *file = fopen(path, "rbe");
-    if (!file) return 0;
+    struct stat status;
+    FILE *file = fopen(compiler->path, "rbe");
+    if (!file) return false;
     const size_t size = fread(head, 1, sizeof head, file);
-    fstat(fileno(file), &status);
+    const bool read = !ferror(file) && fstat(fileno(file), &status) == 0;
     fclose(file);
-    return XXH3_64bits_withSeed(head, size, (uint64_t)status.st_size);
+    if (read) compiler->fingerprint = XXH3_64bits_withSeed(head, size, (uint64_t)status.st_size);
+    return read;
 }
 
 // NVRTC opens its builtins by bare name, and some builds do not look beside themselves.
@@ -48,7 +51,10 @@ fg_status fg_compiler_open(const char *path, fg_compiler *compiler) {
     }
     compiler->version = 1000 * major + 10 * minor;
     compiler->path = fg_file_of((void (*)(void))compiler->nvrtcVersion);
-    compiler->fingerprint = fingerprint(compiler->path);
+    // A library that was removed after it was loaded still works, and is known by its version.
+    compiler->fingerprint = 0;
+    if (!take_fingerprint(compiler) && errno != ENOENT)
+        return fg_file_failure("read", compiler->path);
     preload_builtins(compiler);
     return FG_OK;
 }
@@ -90,14 +96,12 @@ static fg_status search(fg_compiler *compiler) {
 }
 
 fg_status fg_compiler_get(const fg_compiler **compiler) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static fg_compiler table;
-    static bool opened;
-
-    pthread_mutex_lock(&lock);
-    const fg_status status = opened ? FG_OK : search(&table);
-    opened = status == FG_OK;
-    pthread_mutex_unlock(&lock);
+    static atomic_bool opened;
     *compiler = &table;
-    return status;
+    if (opened) return FG_OK;
+    fg_compiler found;
+    FG_TRY(search(&found));
+    fg_publish(&opened, &table, &found, sizeof table);
+    return FG_OK;
 }

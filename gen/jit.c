@@ -1,18 +1,58 @@
 // From a request to a compiled kernel, through the tuning records and the caches.
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "gen/cache.h"
-#include "gen/compiler.h"
+#include "gen/compiler_guard.h"
 #include "gen/records.h"
 #include "runtime/engine.h"
+#include "runtime/json.h"
+
+// A kernel that a thread is fetching, so that the engine's other threads wait for it. Processes do
+// not wait for each other: one that is stopped would hold up the rest.
+typedef struct claim {
+    struct claim *next;
+    const fg_engine *engine;
+    const char *key;
+} claim;
+
+// Under fg_lock.
+static claim *claims;
+static unsigned claims_generation;
+
+static bool is_claimed(const claim *wanted) {
+    const claim *c = claims;
+    while (c && (c->engine != wanted->engine || strcmp(c->key, wanted->key) != 0)) c = c->next;
+    return c;
+}
+
+static void stake(claim *c) {
+    fg_lock();
+    if (claims_generation != fg_generation()) claims = NULL, claims_generation = fg_generation();
+    while (is_claimed(c)) fg_sleep_until(INFINITY);
+    c->next = claims;
+    claims = c;
+    fg_unlock();
+}
+
+static void withdraw(const claim *c) {
+    fg_lock();
+    claim **link = &claims;
+    while (*link && *link != c) link = &(*link)->next;
+    if (*link) *link = c->next;
+    fg_wake();
+    fg_unlock();
+}
 
 // Everything about the kernel that is known before it is compiled.
 static fg_status describe(const fg_generated *generated, const fg_compiler **compiler,
                           fg_kernel *kernel) {
     FG_TRY(fg_compiler_get(compiler));
-    json_t *json = json_loads(generated->descriptor, 0, NULL);
+    json_t *json;
+    FG_TRY(fg_json_parse(generated->descriptor, strlen(generated->descriptor), FG_ERROR_COMPILE,
+                         "the launch descriptor", &json));
     const fg_status status = fg_kernel_from_json(json, kernel);
     json_decref(json);
     if (status == FG_OK)
@@ -20,20 +60,34 @@ static fg_status describe(const fg_generated *generated, const fg_compiler **com
     return status;
 }
 
+static fg_status fetch(fg_engine *engine, const fg_compiler *compiler, const char *source,
+                       fg_kernel *kernel, fg_module **module, bool *compiled) {
+    *module = fg_engine_find(engine, kernel->key);
+    if (*module) return FG_OK;
+    fg_kernel stored;
+    if (fg_cache_load(engine, kernel->key, &stored)) {
+        fg_log(engine, FG_LOG_DEBUG, "%s, tiling %s: from the cache", stored.spec, stored.tiling);
+        return fg_engine_adopt(engine, &stored, module);
+    }
+    const double start = fg_seconds();
+    FG_TRY(fg_compiler_run(compiler, source, kernel, NULL));
+    *compiled = true;
+    fg_log(engine, FG_LOG_INFO, "%s, tiling %s: compiled for %s in %d ms", kernel->spec,
+           kernel->tiling, kernel->arch, (int)(1000 * (fg_seconds() - start)));
+    fg_cache_store(engine, kernel);
+    return fg_engine_adopt(engine, kernel, module);
+}
+
 static fg_status find_or_compile(fg_engine *engine, const fg_generated *generated,
                                  fg_module **module, bool *compiled) {
     const fg_compiler *compiler;
-    fg_kernel kernel, stored;
+    fg_kernel kernel;
     FG_TRY(describe(generated, &compiler, &kernel));
-    *module = fg_engine_find(engine, kernel.key);
-    if (*module) return FG_OK;
-    if (fg_cache_load(engine->cache_dir, kernel.key, &stored)) {
-        return fg_engine_adopt(engine, &stored, module);
-    }
-    FG_TRY(fg_compiler_run(compiler, generated->source, &kernel, NULL));
-    *compiled = true;
-    fg_cache_store(engine->cache_dir, &kernel);
-    return fg_engine_adopt(engine, &kernel, module);
+    claim ours = {.engine = engine, .key = kernel.key};
+    stake(&ours);
+    const fg_status status = fetch(engine, compiler, generated->source, &kernel, module, compiled);
+    withdraw(&ours);
+    return status;
 }
 
 static fg_status generate_tuned(const fg_engine *engine, const fg_request *request,
@@ -50,6 +104,20 @@ fg_status fg_provide(fg_engine *engine, const fg_request *request, fg_module **m
     const fg_status status = find_or_compile(engine, &generated, module, compiled);
     fg_generated_release(&generated);
     return status;
+}
+
+fg_status fg_can_provide(const fg_request *request, int *version) {
+    char tiling[FG_TILING_BYTES];
+    const fg_compiler *compiler;
+    FG_TRY(fg_complete_tiling(request, tiling));
+    FG_TRY(fg_compiler_get(&compiler));
+    *version = compiler->version;
+    return fg_compiler_targets(compiler, request->arch);
+}
+
+void fg_prepare_provider(void) {
+    const fg_compiler *compiler;
+    if (fg_compiler_get(&compiler) == FG_OK) fg_compiler_prime(compiler);
 }
 
 // A problem without an architecture is aimed at the current device, or at sm_90a if there is none.

@@ -1,7 +1,8 @@
 #include "gen/lua_api.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
+
+#include "runtime/process.h"
 
 static bool open_lua(const char *name, fg_lua *lua) {
 #define SYMBOL(function) {FG_SPELL(function), offsetof(fg_lua, function)},
@@ -23,16 +24,18 @@ static bool open_lua(const char *name, fg_lua *lua) {
 fg_status fg_lua_get(const fg_lua **lua) {
     static const char *const names[] = {"liblua5.4.so.0", "liblua-5.4.so", "liblua.so.5.4",
                                         "liblua5.4.so"};
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static fg_lua table;
-    static bool opened;
-
-    pthread_mutex_lock(&lock);
-    for (size_t i = 0; !opened && i < FG_COUNT(names); i++) opened = open_lua(names[i], &table);
-    const bool found = opened;
-    pthread_mutex_unlock(&lock);
+    static atomic_bool opened;
     *lua = &table;
-    if (found) return FG_OK;
+    for (size_t i = 0; !opened && i < FG_COUNT(names); i++) {
+        char beside[PATH_MAX];
+        fg_lua found;
+        if ((fg_path_beside_us(names[i], beside) && open_lua(beside, &found)) ||
+            open_lua(names[i], &found)) {
+            fg_publish(&opened, &table, &found, sizeof table);
+        }
+    }
+    if (opened) return FG_OK;
     return FG_FAIL(FG_ERROR_NO_KERNEL,
                    "Lua 5.4 (%s) was not found; on Debian and Ubuntu, install "
                    "the package liblua5.4-0",

@@ -1,8 +1,6 @@
 #include "gen/parallel.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <stdatomic.h>
+#include "runtime/process.h"
 
 enum { MOST_THREADS = 128 };
 
@@ -21,13 +19,11 @@ static void *take_work(void *argument) {
 
 void fg_parallel(size_t count, void (*work)(void *user, size_t i), void *user) {
     loop l = {work, user, count, 0};
-    cpu_set_t cores;
-    const size_t usable =
-        sched_getaffinity(0, sizeof cores, &cores) == 0 ? (size_t)CPU_COUNT(&cores) : 1;
+    const size_t usable = fg_cores();
     pthread_t threads[MOST_THREADS];
     size_t started = 0;
     while (started < MOST_THREADS && started + 1 < usable && started + 1 < count &&
-           pthread_create(&threads[started], NULL, take_work, &l) == 0) {
+           fg_thread_start(&threads[started], take_work, &l)) {
         started++;
     }
     take_work(&l);

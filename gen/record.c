@@ -6,9 +6,10 @@
 #include <strings.h>
 
 #include "gen/compiler.h"
+#include "runtime/json.h"
 #include "runtime/tiling.h"
 
-enum { SCHEMA = 1 };
+enum { SCHEMA = 1, LONGEST_LINE = 16 << 10 };
 
 typedef enum field_type { TEXT, NUMBER, REAL, FLAG } field_type;
 
@@ -135,10 +136,10 @@ fg_status fg_record_parse(const fg_lines *lines, fg_record *record) {
     if (memchr(lines->line, 0, lines->length)) {
         return FG_FAIL(FG_ERROR_INVALID, "it is not UTF-8 text; if it is UTF-16, save it as UTF-8");
     }
-    json_error_t error;
-    json_t *object = json_loadb(lines->line, lines->length, JSON_REJECT_DUPLICATES, &error);
-    if (!object)
-        return FG_FAIL(FG_ERROR_INVALID, "each line must be one JSON object: %s", error.text);
+    if (lines->length > LONGEST_LINE)
+        return FG_FAIL(FG_ERROR_INVALID, "the line is longer than %d bytes", LONGEST_LINE);
+    json_t *object;
+    FG_TRY(fg_json_parse(lines->line, lines->length, FG_ERROR_INVALID, "the line", &object));
     const fg_status status = read_object(object, record);
     json_decref(object);
     return status;
@@ -157,18 +158,28 @@ char *fg_record_format(const fg_record *record) {
                                       : f->type == REAL   ? json_real(*(const double *)from)
                                                           : json_true());
     }
-    char *line = failed ? NULL : json_dumps(object, JSON_REAL_PRECISION(5));
+    char *line = failed ? NULL : fg_json_format(object, JSON_REAL_PRECISION(5));
     json_decref(object);
     return line;
 }
 
+static int compare_problems(const fg_record *a, const fg_record *b) {
+    int order = memcmp(&a->bucket, &b->bucket, sizeof a->bucket);
+    if (!order) order = strcasecmp(a->spec, b->spec);
+    return order ? order : strcasecmp(a->arch, b->arch);
+}
+
+int fg_record_compare(const fg_record *a, const fg_record *b) {
+    const int order = compare_problems(a, b);
+    return order ? order : strcasecmp(a->gpu, b->gpu);
+}
+
 bool fg_record_same_problem(const fg_record *a, const fg_record *b) {
-    return strcasecmp(a->spec, b->spec) == 0 && strcasecmp(a->arch, b->arch) == 0 &&
-           fg_bucket_same(a->bucket, b->bucket);
+    return compare_problems(a, b) == 0;
 }
 
 bool fg_record_same_key(const fg_record *a, const fg_record *b) {
-    return fg_record_same_problem(a, b) && strcasecmp(a->gpu, b->gpu) == 0;
+    return fg_record_compare(a, b) == 0;
 }
 
 bool fg_record_holds(const fg_record *record, const fg_request *request) {

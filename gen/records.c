@@ -4,13 +4,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
+#include <strings.h>
 
 #include "gen/sources.h"
 #include "runtime/file.h"
 
 #define RECORDS "records.jsonl"
-enum { LARGEST_FILE = 256 << 20 };
+enum { LARGEST_FILE = 32 << 20 };
+
+// A key has one record, or one for each GPU. Checking one runs the templates.
+enum { MOST_CANDIDATES = 32 };
+
+static const double LOCK_SECONDS = 10;
 
 fg_status fg_records_path(const fg_engine *engine, const char *name, char *path) {
     if (fg_file_path(engine->cache_dir, name, "", path)) return FG_OK;
@@ -21,10 +26,20 @@ fg_status fg_records_path(const fg_engine *engine, const char *name, char *path)
 static fg_status read_records(const fg_engine *engine, char *path, char **text, size_t *size) {
     FG_TRY(fg_records_path(engine, RECORDS, path));
     *text = fg_file_read(path, LARGEST_FILE, size);
-    if (!*text && errno != ENOENT)
-        return FG_FAIL(FG_ERROR_IO, "cannot read %s: %s", path, strerror(errno));
+    if (!*text && errno != ENOENT) return fg_file_failure("read", path);
     if (!*text) *text = strdup(""), *size = 0;
     return *text ? FG_OK : FG_OUT_OF_MEMORY();
+}
+
+// Far quicker than parsing the line.
+static bool mentions(const fg_lines *lines, const char *spec) {
+    const size_t length = strlen(spec);
+    for (size_t i = 0; i + length + 2 <= lines->length; i++) {
+        const char *at = lines->line + i;
+        if (*at == '"' && at[length + 1] == '"' && strncasecmp(at + 1, spec, length) == 0)
+            return true;
+    }
+    return false;
 }
 
 // The first record that holds. A line that cannot be read is a miss. Shipped records come with the
@@ -32,15 +47,16 @@ static fg_status read_records(const fg_engine *engine, char *path, char **text, 
 static bool search(const char *text, size_t size, const fg_request *request, bool any_gpu,
                    bool shipped, fg_record *record) {
     const fg_record wanted = fg_record_for(request);
-    for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines);) {
-        if (!memmem(lines.line, lines.length, request->spec, strlen(request->spec)) && shipped)
+    int candidates = 0;
+    for (fg_lines lines = fg_lines_of(text, size);
+         candidates < MOST_CANDIDATES && fg_lines_next(&lines);) {
+        if (!mentions(&lines, request->spec) || fg_record_parse(&lines, record) != FG_OK ||
+            !(any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted)) {
             continue;
-        if (fg_record_parse(&lines, record) != FG_OK) continue;
-        record->pinned |= shipped;
-        if ((any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted) &&
-            fg_record_holds(record, request)) {
-            return true;
         }
+        record->pinned |= shipped;
+        if (fg_record_holds(record, request)) return true;
+        candidates++;
     }
     return false;
 }
@@ -49,8 +65,7 @@ bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_reco
     char path[PATH_MAX], *text;
     size_t size;
     if (read_records(engine, path, &text, &size) != FG_OK) return false;
-    const bool found = strcasestr(text, request->spec) &&
-                       search(text, size, request, !*request->gpu, false, record);
+    const bool found = search(text, size, request, !*request->gpu, false, record);
     free(text);
     return found;
 }
@@ -76,33 +91,69 @@ typedef struct change {
     bool remove; // the records with these keys, instead of replacing them
 } change;
 
-static bool keeps(const change *c, const fg_record *old, bool *superfluous) {
+// A record, and where it stands in the change.
+typedef struct ranked {
+    const fg_record *record;
+    size_t place;
+} ranked;
+
+static int by_key(const void *a, const void *b) {
+    return fg_record_compare(((const ranked *)a)->record, ((const ranked *)b)->record);
+}
+
+static int by_key_and_place(const void *a, const void *b) {
+    const int order = by_key(a, b);
+    return order ? order : ((const ranked *)a)->place < ((const ranked *)b)->place ? -1 : 1;
+}
+
+// Leaves one of the change's records for each key, sorted, and returns how many. A later one wins
+// unless only the earlier is pinned.
+static size_t choose_winners(const change *c, ranked *winners) {
+    for (size_t i = 0; i < c->count; i++) winners[i] = (ranked){&c->records[i], i};
+    qsort(winners, c->count, sizeof *winners, by_key_and_place);
+    size_t count = 0;
     for (size_t i = 0; i < c->count; i++) {
-        if (!fg_record_same_key(old, &c->records[i])) continue;
-        if (c->remove || !old->pinned || c->records[i].pinned) return false;
-        superfluous[i] = true;
+        if (!count || by_key(&winners[count - 1], &winners[i]) != 0) {
+            winners[count++] = winners[i];
+        } else if (winners[i].record->pinned || !winners[count - 1].record->pinned) {
+            winners[count - 1] = winners[i];
+        }
     }
-    return true;
+    return count;
 }
 
 static bool write_changed(const change *c, const char *text, size_t size, FILE *to) {
-    bool *superfluous = calloc(c->count + 1, sizeof(bool));
-    bool ok = superfluous;
+    ranked *winners = calloc(c->count + 1, sizeof *winners);
+    bool *wanted = calloc(c->count + 1, sizeof *wanted);
+    bool ok = winners && wanted;
+    const size_t count = ok ? choose_winners(c, winners) : 0;
+    for (size_t i = 0; i < count; i++) wanted[winners[i].place] = !c->remove;
     for (fg_lines lines = fg_lines_of(text, size); ok && fg_lines_next(&lines);) {
         fg_record old;
-        if (fg_record_parse(&lines, &old) == FG_OK && !keeps(c, &old, superfluous)) continue;
-        ok = fwrite(lines.line, lines.length, 1, to) == 1 && fputc('\n', to) != EOF;
+        const fg_status parsed = fg_record_parse(&lines, &old);
+        const ranked *rival =
+            parsed == FG_OK ? bsearch(&(ranked){&old, 0}, winners, count, sizeof *winners, by_key)
+                            : NULL;
+        if (rival && (c->remove || !old.pinned || rival->record->pinned)) continue;
+        if (rival) wanted[rival->place] = false;
+        ok = parsed != FG_ERROR_MEMORY && fwrite(lines.line, lines.length, 1, to) == 1 &&
+             fputc('\n', to) != EOF;
     }
-    for (size_t i = 0; ok && !c->remove && i < c->count; i++) {
-        // Among the new ones, too, a later one wins unless only the earlier is pinned.
-        const change later = {c->records + i + 1, c->count - i - 1, false};
-        if (superfluous[i] || !keeps(&later, &c->records[i], superfluous + i + 1)) continue;
+    for (size_t i = 0; ok && i < c->count; i++) {
+        if (!wanted[i]) continue;
         char *line = fg_record_format(&c->records[i]);
         ok = line && fprintf(to, "%s\n", line) > 0;
         free(line);
     }
-    free(superfluous);
+    free(winners);
+    free(wanted);
     return ok;
+}
+
+static fg_status check_size(const char *name, uint64_t size) {
+    if (size <= LARGEST_FILE) return FG_OK;
+    return FG_FAIL(FG_ERROR_UNSUPPORTED, "%s: tuning records may take at most %d MiB", name,
+                   LARGEST_FILE >> 20);
 }
 
 static fg_status apply_locked(const fg_engine *engine, const change *c) {
@@ -111,11 +162,10 @@ static fg_status apply_locked(const fg_engine *engine, const change *c) {
     FG_TRY(read_records(engine, path, &before, &size_before));
     FILE *stream = open_memstream(&after, &size_after);
     bool ok = stream && write_changed(c, before, size_before, stream);
-    ok = stream && fclose(stream) == 0 && ok;
-    fg_status status = ok ? FG_OK : FG_OUT_OF_MEMORY();
-    if (ok && !fg_file_publish(path, after, size_after)) {
-        status = FG_FAIL(FG_ERROR_IO, "cannot write %s: %s", path, strerror(errno));
-    }
+    ok = stream && fclose(stream) == 0 && after && ok;
+    fg_status status = ok ? check_size(path, size_after) : FG_OUT_OF_MEMORY();
+    if (status == FG_OK && !fg_file_publish(path, after, size_after))
+        status = fg_file_failure("write", path);
     free(before);
     free(after);
     return status;
@@ -125,9 +175,13 @@ static fg_status apply(fg_engine *engine, const change *c) {
     char path[PATH_MAX];
     FG_TRY(fg_engine_resolve(&engine));
     FG_TRY(fg_records_path(engine, "records.lock", path));
-    const int lock = fg_file_lock(path);
+    const int lock = fg_file_lock_within(path, LOCK_SECONDS);
+    if (lock == FG_LOCK_BUSY) {
+        return FG_FAIL(FG_ERROR_IO, "another process has held %s for %d s; is it stopped?", path,
+                       (int)LOCK_SECONDS);
+    }
     const fg_status status = apply_locked(engine, c);
-    if (lock >= 0) close(lock);
+    fg_file_unlock(lock);
     fg_engine_forget_routes(engine);
     return status;
 }
@@ -139,11 +193,16 @@ fg_status fg_records_store(fg_engine *engine, const fg_record *record) {
 
 // Every record of a text, or the first mistake. The caller frees c->records either way.
 static fg_status parse_all(const char *text, size_t size, const char *name, change *c) {
-    size_t count = 0;
-    for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines);) count++;
-    *c = (change){.records = calloc(count + 1, sizeof(fg_record))};
-    if (!c->records) return FG_OUT_OF_MEMORY();
+    *c = (change){0};
+    FG_TRY(check_size(name, size));
+    size_t room = 0;
     for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines); c->count++) {
+        if (c->count == room) {
+            room = 2 * room + 16;
+            fg_record *records = reallocarray(c->records, room, sizeof *records);
+            if (!records) return FG_OUT_OF_MEMORY();
+            c->records = records;
+        }
         const fg_status status = fg_record_parse(&lines, &c->records[c->count]);
         if (status != FG_OK)
             return FG_FAIL(status, "%s:%d: %s", name, lines.number, fg_last_error());

@@ -1,10 +1,13 @@
 #include "runtime/driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-#include <stdatomic.h>
+
+#include "runtime/process.h"
 
 enum { OLDEST_DRIVER = 12000, MOST_DEVICES = 64 };
+
+static fg_driver table;
+static atomic_uint initialised_in; // a generation, or 0
 
 fg_status fg_driver_open(const char *path, fg_driver *driver) {
 #define SYMBOL(function) {FG_SPELL(function), offsetof(fg_driver, function)},
@@ -28,22 +31,42 @@ fg_status fg_driver_open(const char *path, fg_driver *driver) {
 }
 
 fg_status fg_driver_find(const fg_driver **driver) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static fg_driver table;
-    static bool opened;
-
-    pthread_mutex_lock(&lock);
-    const char *path = fg_setting("FLASHGEN_DRIVER");
-    const fg_status status = opened ? FG_OK : fg_driver_open(path ? path : "libcuda.so.1", &table);
-    opened = status == FG_OK;
-    pthread_mutex_unlock(&lock);
+    static atomic_bool opened;
     *driver = &table;
-    return status;
+    if (opened) return FG_OK;
+    const char *path = fg_setting("FLASHGEN_DRIVER");
+    fg_driver found;
+    FG_TRY(fg_driver_open(path ? path : "libcuda.so.1", &found));
+    fg_publish(&opened, &table, &found, sizeof table);
+    return FG_OK;
+}
+
+static fg_status refuse_child(void) {
+    return FG_FAIL(FG_ERROR_DRIVER, "this process was forked after CUDA was initialised, and so "
+                                    "cannot use it; fork earlier, or start a new program");
 }
 
 fg_status fg_driver_get(const fg_driver **driver) {
     FG_TRY(fg_driver_find(driver));
-    return FG_CU(*driver, cuInit, 0);
+    if (initialised_in) return initialised_in == fg_generation() ? FG_OK : refuse_child();
+    const CUresult result = table.cuInit(0);
+    if (result == CUDA_ERROR_NOT_INITIALIZED && fg_generation() > 1) return refuse_child();
+    if (result == CUDA_SUCCESS) initialised_in = fg_generation();
+    return fg_driver_status(&table, result, "cuInit");
+}
+
+bool fg_driver_is_live(const fg_driver **driver) {
+    *driver = &table;
+    return initialised_in == fg_generation();
+}
+
+fg_status fg_driver_accepts(const fg_driver *driver, const char *spec, int compiler_version) {
+    if (compiler_version / 1000 <= driver->version / 1000) return FG_OK;
+    return FG_FAIL(FG_ERROR_DRIVER,
+                   "%s is compiled by NVRTC %d.%d, but the driver supports CUDA %d.%d; update the "
+                   "driver, or set FLASHGEN_NVRTC to an NVRTC %d",
+                   spec, compiler_version / 1000, compiler_version % 1000 / 10,
+                   driver->version / 1000, driver->version % 1000 / 10, driver->version / 1000);
 }
 
 fg_status fg_driver_status(const fg_driver *driver, CUresult result, const char *call) {
@@ -87,11 +110,14 @@ fg_status fg_device_query(const fg_driver *driver, int32_t ordinal, fg_device *d
 }
 
 // Retained once and for good, as the CUDA runtime does: releasing it could destroy it under
-// kernels that are still running.
+// kernels that are still running. But after a reset, only retaining it brings it back.
 static fg_status primary_context(const fg_driver *driver, CUdevice device, CUcontext *context) {
     static _Atomic(CUcontext) retained[MOST_DEVICES];
     *context = device < MOST_DEVICES ? atomic_load(&retained[device]) : NULL;
-    if (*context) return FG_OK;
+    unsigned flags;
+    int active = 0;
+    if (*context) FG_TRY(FG_CU(driver, cuDevicePrimaryCtxGetState, device, &flags, &active));
+    if (active) return FG_OK;
     FG_TRY(FG_CU(driver, cuDevicePrimaryCtxRetain, context, device));
     if (device < MOST_DEVICES) atomic_store(&retained[device], *context);
     return FG_OK;
@@ -100,6 +126,7 @@ static fg_status primary_context(const fg_driver *driver, CUdevice device, CUcon
 fg_status fg_context_enter(const fg_driver *driver, const fg_device *device, CUstream stream,
                            bool any, bool *pushed) {
     *pushed = false;
+    if (initialised_in != fg_generation()) return refuse_child();
     CUcontext current;
     FG_TRY(FG_CU(driver, cuCtxGetCurrent, &current));
     CUcontext wanted = current;

@@ -17,11 +17,11 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
 #define FG_DRIVER_FUNCTIONS(X)                                                                     \
     X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName)                                              \
     X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetName)                  \
-    X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxGetDevice)                               \
+    X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxGetState) X(cuCtxGetCurrent) X(cuCtxGetDevice) \
     X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuStreamGetCtx)                                       \
     X(cuLibraryLoadData) X(cuLibraryUnload) X(cuLibraryGetKernel)                                  \
     X(cuKernelGetFunction) X(cuKernelSetAttribute) X(cuThreadExchangeStreamCaptureMode)            \
-    X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx) X(cuMemsetD32Async)                                \
+    X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx) X(cuMemsetD32Async)                              \
     X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoD) X(cuMemcpyDtoH)                                     \
     X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)                                    \
     X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventElapsedTime)                      \
@@ -40,6 +40,12 @@ fg_status fg_driver_open(const char *path, fg_driver *driver);
 // The process's driver: $FLASHGEN_DRIVER, else libcuda.so.1. The first does not initialise it.
 fg_status fg_driver_find(const fg_driver **driver);
 fg_status fg_driver_get(const fg_driver **driver);
+
+// Whether it was initialised in this very process. A forked child must not call it.
+bool fg_driver_is_live(const fg_driver **driver);
+
+// Whether it can load what that version of NVRTC makes.
+fg_status fg_driver_accepts(const fg_driver *driver, const char *spec, int compiler_version);
 
 fg_status fg_driver_status(const fg_driver *driver, CUresult result, const char *call);
 

@@ -9,6 +9,8 @@
 #include "runtime/file.h"
 #include "runtime/spelling.h"
 
+#define DEFAULT_CACHE_LIMIT (UINT64_C(1) << 30)
+
 // A request that has been served. Many lead to the same module.
 typedef struct fg_route {
     struct fg_route *next;
@@ -20,6 +22,7 @@ typedef struct fg_route {
 static fg_status keep_path(const char *base, const char *below, char **kept) {
     if (!base) return FG_OK;
     char *here = *base == '/' ? NULL : getcwd(NULL, 0), *path;
+    if (*base != '/' && !here && errno == ENOMEM) return FG_OUT_OF_MEMORY();
     const int length = asprintf(&path, "%s%s%s%s", here ? here : "", here ? "/" : "", base, below);
     free(here);
     if (length < 0) return FG_OUT_OF_MEMORY();
@@ -43,11 +46,31 @@ static fg_status add_listed_packs(fg_engine *engine, const char *list) {
     return FG_OK;
 }
 
+static fg_status read_cache_limit(const char *text, uint64_t *limit) {
+    static const char units[] = "kKmMgGtT";
+    *limit = DEFAULT_CACHE_LIMIT;
+    if (!text) return FG_OK;
+    const size_t digits = strspn(text, "0123456789");
+    const char *unit = text[digits] ? strchr(units, text[digits]) : NULL;
+    const int shift = unit ? 10 + (int)(unit - units) / 2 * 10 : 0;
+    const uint64_t number = strtoull(text, NULL, 10);
+    *limit = number > UINT64_MAX >> shift ? UINT64_MAX : number << shift;
+    if (digits && number && !text[digits + (unit != NULL)]) return FG_OK;
+    return FG_FAIL(FG_ERROR_INVALID,
+                   "FLASHGEN_CACHE_LIMIT is '%.40s'; allowed: a positive whole number of bytes, or "
+                   "of K, M, G or T, as in 200M",
+                   text);
+}
+
 static fg_status configure(fg_engine *engine, const fg_engine_options *options) {
     const char *base = option_or_setting(options->cache_dir, "FLASHGEN_CACHE_DIR"), *below = "";
     if (!base) base = fg_setting("XDG_CACHE_HOME"), below = "/flashgen";
     if (!base || (*below && *base != '/')) base = fg_setting("HOME"), below = "/.cache/flashgen";
     FG_TRY(keep_path(options->no_disk_cache ? NULL : base, below, &engine->cache_dir));
+    engine->cache_limit = options->cache_limit_bytes;
+    if (!engine->cache_limit)
+        FG_TRY(read_cache_limit(fg_setting("FLASHGEN_CACHE_LIMIT"), &engine->cache_limit));
+    FG_TRY(fg_log_default(&engine->log));
     FG_TRY(keep_path(option_or_setting(options->usage_log, "FLASHGEN_USAGE_LOG"), "",
                      &engine->usage_log));
     const char *packs_only = fg_setting("FLASHGEN_PACKS_ONLY");
@@ -66,7 +89,7 @@ fg_status fg_engine_create(const fg_engine_options *options, fg_engine **engine)
     if (ours.reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_engine_options.reserved must be 0");
     fg_engine *made = malloc(sizeof *made);
     if (!made) return FG_OUT_OF_MEMORY();
-    *made = (fg_engine){.references = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *made = (fg_engine){.references = 1, .loading = PTHREAD_MUTEX_INITIALIZER};
     const fg_status status = configure(made, &ours);
     if (status == FG_OK) {
         *engine = made;
@@ -81,14 +104,17 @@ void fg_engine_destroy(fg_engine *engine) {
 }
 
 fg_status fg_engine_resolve(fg_engine **engine) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static fg_engine *standard;
+    static _Atomic(fg_engine *) standard;
+    if (!*engine) *engine = standard;
     if (*engine) return FG_OK;
-    pthread_mutex_lock(&lock);
-    const fg_status status = standard ? FG_OK : fg_engine_create(NULL, &standard);
-    *engine = standard;
-    pthread_mutex_unlock(&lock);
-    return status;
+    fg_engine *made;
+    FG_TRY(fg_engine_create(NULL, &made));
+    if (atomic_compare_exchange_strong(&standard, engine, made)) {
+        *engine = made;
+    } else {
+        fg_engine_release(made);
+    }
+    return FG_OK;
 }
 
 void fg_engine_retain(fg_engine *engine) { atomic_fetch_add(&engine->references, 1); }
@@ -98,13 +124,14 @@ const char *fg_cache_dir(fg_engine *engine) {
 }
 
 void fg_engine_forget_routes(fg_engine *engine) {
-    pthread_mutex_lock(&engine->lock);
+    fg_lock();
     for (fg_route *route = engine->routes, *next; route; route = next) {
         next = route->next;
         free(route);
     }
     engine->routes = NULL;
-    pthread_mutex_unlock(&engine->lock);
+    engine->route_epoch++;
+    fg_unlock();
 }
 
 void fg_engine_release(fg_engine *engine) {
@@ -114,13 +141,13 @@ void fg_engine_release(fg_engine *engine) {
     for (fg_module *module = engine->modules, *next; module; module = next) {
         next = module->next;
         const fg_driver *driver;
-        if (module->library && fg_driver_find(&driver) == FG_OK) {
+        if (module->library && fg_driver_is_live(&driver)) {
             driver->cuLibraryUnload(module->library);
         }
         fg_kernel_release(&module->kernel);
         free(module);
     }
-    pthread_mutex_destroy(&engine->lock);
+    pthread_mutex_destroy(&engine->loading);
     free(engine->cache_dir);
     free(engine->usage_log);
     free(engine);
@@ -133,21 +160,21 @@ static fg_module *find_locked(const fg_engine *engine, const char *key) {
 }
 
 fg_module *fg_engine_find(fg_engine *engine, const char *key) {
-    pthread_mutex_lock(&engine->lock);
+    fg_lock();
     fg_module *module = find_locked(engine, key);
-    pthread_mutex_unlock(&engine->lock);
+    fg_unlock();
     return module;
 }
 
 fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **module) {
-    pthread_mutex_lock(&engine->lock);
+    fg_lock();
     *module = find_locked(engine, kernel->key);
     if (!*module && (*module = malloc(sizeof **module))) {
         **module = (fg_module){.next = engine->modules, .kernel = *kernel};
         engine->modules = *module;
         kernel->cubin = NULL;
     }
-    pthread_mutex_unlock(&engine->lock);
+    fg_unlock();
     fg_kernel_release(kernel);
     return *module ? FG_OK : FG_OUT_OF_MEMORY();
 }
@@ -164,14 +191,19 @@ static fg_status log_usage(const fg_engine *engine, const fg_request *request) {
     return status;
 }
 
+static fg_module *follow_route(const fg_engine *engine, const fg_request *request) {
+    const fg_route *route = engine->routes;
+    while (route && !fg_request_same(&route->request, request)) route = route->next;
+    return route ? route->module : NULL;
+}
+
 fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_module **module,
                            bool *compiled) {
     *compiled = false;
-    pthread_mutex_lock(&engine->lock);
-    fg_route *route = engine->routes;
-    while (route && !fg_request_same(&route->request, request)) route = route->next;
-    *module = route ? route->module : NULL;
-    pthread_mutex_unlock(&engine->lock);
+    fg_lock();
+    *module = follow_route(engine, request);
+    const unsigned epoch = engine->route_epoch;
+    fg_unlock();
     if (*module) return FG_OK;
 
     // Outside the lock, so that threads compile side by side.
@@ -180,25 +212,23 @@ fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_modu
         status = fg_provide(engine, request, module, compiled);
     FG_TRY(status);
     FG_TRY(log_usage(engine, request));
-    route = malloc(sizeof *route);
+    fg_route *route = malloc(sizeof *route);
     if (!route) return FG_OUT_OF_MEMORY();
-    pthread_mutex_lock(&engine->lock);
-    *route = (fg_route){.next = engine->routes, .request = *request, .module = *module};
-    engine->routes = route;
-    pthread_mutex_unlock(&engine->lock);
+    fg_lock();
+    // A choice that was made before packs or records changed is not kept.
+    if (epoch == engine->route_epoch && !follow_route(engine, request)) {
+        *route = (fg_route){.next = engine->routes, .request = *request, .module = *module};
+        engine->routes = route;
+        route = NULL;
+    }
+    fg_unlock();
+    free(route);
     return FG_OK;
 }
 
 static fg_status load_library(fg_module *module, const fg_driver *driver) {
     const fg_kernel *kernel = &module->kernel;
-    if (kernel->compiler_version / 1000 > driver->version / 1000) {
-        return FG_FAIL(FG_ERROR_DRIVER,
-                       "%s was compiled by NVRTC %d.%d, but the driver supports CUDA %d.%d; update "
-                       "the driver, or set FLASHGEN_NVRTC to an NVRTC %d",
-                       kernel->spec, kernel->compiler_version / 1000,
-                       kernel->compiler_version % 1000 / 10, driver->version / 1000,
-                       driver->version % 1000 / 10, driver->version / 1000);
-    }
+    FG_TRY(fg_driver_accepts(driver, kernel->spec, kernel->compiler_version));
     CUlibrary library;
     FG_TRY(FG_CU(driver, cuLibraryLoadData, &library, kernel->cubin, NULL, NULL, 0, NULL, NULL, 0));
     fg_status status = FG_OK;
@@ -235,9 +265,9 @@ fg_status fg_engine_load(fg_engine *engine, fg_module *module, const fg_driver *
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     fg_status status = FG_CU(driver, cuThreadExchangeStreamCaptureMode, &mode);
     if (status == FG_OK) {
-        pthread_mutex_lock(&engine->lock);
+        pthread_mutex_lock(&engine->loading);
         status = load_locked(module, driver, device);
-        pthread_mutex_unlock(&engine->lock);
+        pthread_mutex_unlock(&engine->loading);
         driver->cuThreadExchangeStreamCaptureMode(&mode);
     }
     fg_context_leave(driver, pushed);

@@ -3,17 +3,21 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 static bool transfer(int file, char *bytes, size_t size, bool writing) {
     while (size > 0) {
         const ssize_t moved = writing ? write(file, bytes, size) : read(file, bytes, size);
         if (moved < 0 && errno == EINTR) continue;
+        if (moved == 0) errno = EIO;
         if (moved <= 0) return false;
         bytes += moved;
         size -= (size_t)moved;
@@ -21,22 +25,54 @@ static bool transfer(int file, char *bytes, size_t size, bool writing) {
     return true;
 }
 
-char *fg_file_read(const char *path, size_t limit, size_t *size) {
-    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); // a FIFO must not block
+// Writing past the process's limit on file sizes would kill it with SIGXFSZ.
+static bool write_at(int file, off_t offset, const void *bytes, size_t size) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && (rlim_t)offset + size > limit.rlim_cur) {
+        errno = EFBIG;
+        return false;
+    }
+    return transfer(file, (char *)bytes, size, true);
+}
+
+// Why the file is not to be read, as an errno, or 0.
+static int objection(const struct stat *status, size_t limit, bool private) {
+    if (!S_ISREG(status->st_mode)) return S_ISDIR(status->st_mode) ? EISDIR : EINVAL;
+    if ((size_t)status->st_size > limit) return EFBIG;
+    const bool foreign = status->st_uid != geteuid() && status->st_uid != 0;
+    return private && (foreign || (status->st_mode & (S_IWGRP | S_IWOTH))) ? EPERM : 0;
+}
+
+static char *read_whole(const char *path, size_t limit, bool private, size_t *size) {
+    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK); // for FIFOs
     if (file < 0) return NULL;
     struct stat status;
     char *bytes = NULL;
-    errno = EINVAL; // unless something more telling follows
-    if (fstat(file, &status) == 0 && S_ISREG(status.st_mode) && (size_t)status.st_size <= limit) {
+    int error = fstat(file, &status) == 0 ? objection(&status, limit, private) : errno;
+    if (!error) {
         *size = (size_t)status.st_size;
         bytes = calloc(*size + 1, 1);
-    }
-    if (bytes && !transfer(file, bytes, *size, false)) {
-        free(bytes);
-        bytes = NULL;
+        error = !bytes ? ENOMEM : transfer(file, bytes, *size, false) ? 0 : errno;
     }
     close(file);
-    return bytes;
+    if (!error) return bytes;
+    free(bytes);
+    errno = error;
+    return NULL;
+}
+
+char *fg_file_read(const char *path, size_t limit, size_t *size) {
+    return read_whole(path, limit, false, size);
+}
+
+char *fg_file_read_private(const char *path, size_t limit, size_t *size) {
+    return read_whole(path, limit, true, size);
+}
+
+fg_status fg_file_failure(const char *verb, const char *path) {
+    const int error = errno;
+    return FG_FAIL(error == ENOMEM ? FG_ERROR_MEMORY : FG_ERROR_IO, "cannot %s %s: %s", verb, path,
+                   strerror(error));
 }
 
 static void make_folders_above(char *path) {
@@ -49,13 +85,17 @@ static void make_folders_above(char *path) {
 
 bool fg_file_publish(const char *path, const void *bytes, size_t size) {
     char temporary[PATH_MAX];
+    errno = ENAMETOOLONG;
     if (snprintf(temporary, sizeof temporary, "%s.XXXXXX", path) >= PATH_MAX) return false;
     make_folders_above(temporary);
     const int file = mkostemp(temporary, O_CLOEXEC);
     if (file < 0) return false;
-    const bool written = transfer(file, (char *)bytes, size, true);
-    if (close(file) == 0 && written && rename(temporary, path) == 0) return true;
+    int error = write_at(file, 0, bytes, size) ? 0 : errno;
+    if (close(file) != 0 && !error) error = errno;
+    if (!error && rename(temporary, path) == 0) return true;
+    if (!error) error = errno;
     unlink(temporary);
+    errno = error;
     return false;
 }
 
@@ -63,7 +103,7 @@ static int open_creating(const char *path, int flags) {
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);
     make_folders_above(copy);
-    return open(path, flags | O_CREAT | O_CLOEXEC | O_NONBLOCK, S_IRUSR | S_IWUSR);
+    return open(path, flags | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, S_IRUSR | S_IWUSR);
 }
 
 bool fg_file_append(const char *path, const char *line) {
@@ -73,15 +113,30 @@ bool fg_file_append(const char *path, const char *line) {
     char last = '\n', *text;
     const bool whole = size <= 0 || pread(file, &last, 1, size - 1) != 1 || last == '\n';
     const int length = asprintf(&text, "%s%s\n", whole ? "" : "\n", line);
-    const bool written = length >= 0 && transfer(file, text, (size_t)length, true);
+    const bool written = length >= 0 && write_at(file, size > 0 ? size : 0, text, (size_t)length);
     if (length >= 0) free(text);
     return close(file) == 0 && written;
 }
 
-int fg_file_lock(const char *path) {
-    const int file = open_creating(path, O_RDWR);
-    while (file >= 0 && flock(file, LOCK_EX) != 0 && errno == EINTR) continue;
+int fg_file_lock_within(const char *path, double seconds) {
+    const double deadline = fg_seconds() + seconds;
+    const int file = open_creating(path, O_RDWR | O_NOFOLLOW);
+    while (file >= 0 && flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        if (fg_seconds() >= deadline) {
+            close(file);
+            return FG_LOCK_BUSY;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+    }
     return file;
+}
+
+int fg_file_lock(const char *path) { return fg_file_lock_within(path, INFINITY); }
+
+void fg_file_unlock(int lock) {
+    if (lock < 0) return;
+    flock(lock, LOCK_UN);
+    close(lock);
 }
 
 bool fg_file_path(const char *folder, const char *name, const char *suffix, char path[PATH_MAX]) {

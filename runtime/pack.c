@@ -8,10 +8,13 @@
 #include <string.h>
 #include <xxhash.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
+#include "runtime/json.h"
 #include "runtime/tiling.h"
 
-enum { VERSION = 1, COMPRESSION_LEVEL = 6, LARGEST_CUBIN = 64 << 20, CHECKSUM_BYTES = 17 };
+enum { VERSION = 1, COMPRESSION_LEVEL = 6, CHECKSUM_BYTES = 17 };
+enum { LARGEST_CUBIN = 64 << 20, LARGEST_INDEX = 64 << 20 };
 
 static const char MAGIC[8] = {'F', 'G', 'P', 'A', 'C', 'K', '\r', '\n'};
 
@@ -57,6 +60,36 @@ static fg_status locate(const fg_pack *pack, size_t i, fg_kernel *kernel, stored
     return FG_FAIL(FG_ERROR_CORRUPT, "the pack's cubin of %s is damaged", kernel->spec);
 }
 
+fg_status fg_pack_check_size(uint64_t size) {
+    if (size <= FG_LARGEST_PACK) return FG_OK;
+    return FG_FAIL(FG_ERROR_UNSUPPORTED, "the pack has %" PRIu64 " bytes; allowed: below 4 GiB",
+                   size);
+}
+
+// Cubins do not overlap, so verifying all of them takes one pass over the file.
+static fg_status list_items(fg_pack *pack) {
+    pack->count = json_array_size(json_object_get(pack->index, "kernels"));
+    if (pack->count == 0) return FG_FAIL(FG_ERROR_CORRUPT, "the pack's index lists no kernels");
+    pack->items = calloc(pack->count, sizeof *pack->items);
+    if (!pack->items) return FG_OUT_OF_MEMORY();
+    size_t stored_bytes = 0;
+    for (size_t i = 0; i < pack->count; i++) {
+        json_t *entry = entry_of(pack, i);
+        fg_kernel kernel;
+        stored_cubin cubin;
+        FG_TRY(locate(pack, i, &kernel, &cubin));
+        stored_bytes += cubin.stored_bytes;
+        if (stored_bytes > pack->cubins_bytes)
+            return FG_FAIL(FG_ERROR_CORRUPT, "the pack's cubins overlap");
+        pack->items[i] = (fg_pack_item){json_string_value(json_object_get(entry, "spec")),
+                                        json_string_value(json_object_get(entry, "arch")),
+                                        json_string_value(json_object_get(entry, "tiling")),
+                                        json_is_true(json_object_get(entry, "fallback")),
+                                        kernel.compiler_version};
+    }
+    return FG_OK;
+}
+
 fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
     *pack = (fg_pack){0};
     header h;
@@ -75,31 +108,22 @@ fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
     }
     const char *index = (const char *)bytes + sizeof h;
     const size_t index_bytes = le32toh(h.index_bytes);
-    if (!fits(sizeof h, index_bytes, size) ||
+    if (index_bytes > LARGEST_INDEX || !fits(sizeof h, index_bytes, size) ||
         XXH3_64bits(index, index_bytes) != le64toh(h.index_checksum)) {
         return FG_FAIL(FG_ERROR_CORRUPT, "the pack's index is damaged");
     }
-    pack->index = json_loadb(index, index_bytes, 0, NULL);
-    pack->count = json_array_size(json_object_get(pack->index, "kernels"));
-    if (pack->count == 0) {
-        fg_pack_close(pack);
-        return FG_FAIL(FG_ERROR_CORRUPT, "the pack's index lists no kernels");
-    }
+    FG_TRY(fg_json_parse(index, index_bytes, FG_ERROR_CORRUPT, "the pack's index", &pack->index));
     pack->cubins = (const unsigned char *)index + index_bytes;
     pack->cubins_bytes = size - sizeof h - index_bytes;
-    fg_status status = FG_OK;
-    for (size_t i = 0; status == FG_OK && i < pack->count; i++) {
-        fg_kernel kernel;
-        stored_cubin cubin;
-        status = locate(pack, i, &kernel, &cubin);
-    }
+    const fg_status status = list_items(pack);
     if (status != FG_OK) fg_pack_close(pack);
     return status;
 }
 
 void fg_pack_close(fg_pack *pack) {
     json_decref(pack->index);
-    pack->index = NULL;
+    free(pack->items);
+    *pack = (fg_pack){0};
 }
 
 // The driver takes no length, so nothing that it will follow may point outside the image.
@@ -107,7 +131,8 @@ static bool is_whole_elf(const unsigned char *image, size_t size) {
     Elf64_Ehdr h;
     if (size < sizeof h || memcmp(image, ELFMAG, SELFMAG) != 0) return false;
     memcpy(&h, image, sizeof h);
-    if (!fits(h.e_phoff, (uint64_t)h.e_phnum * h.e_phentsize, size) ||
+    if (h.e_ident[EI_CLASS] != ELFCLASS64 || h.e_shentsize != sizeof(Elf64_Shdr) ||
+        h.e_shstrndx >= h.e_shnum || !fits(h.e_phoff, (uint64_t)h.e_phnum * h.e_phentsize, size) ||
         !fits(h.e_shoff, h.e_shnum * sizeof(Elf64_Shdr), size)) {
         return false;
     }
@@ -127,12 +152,11 @@ fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel) {
     kernel->cubin_bytes = cubin.bytes;
     kernel->cubin = malloc(cubin.bytes);
     if (!kernel->cubin) return FG_OUT_OF_MEMORY();
-    if (ZSTD_decompress(kernel->cubin, cubin.bytes, cubin.start, cubin.stored_bytes) ==
-            cubin.bytes &&
-        is_whole_elf(kernel->cubin, cubin.bytes)) {
-        return FG_OK;
-    }
+    const size_t bytes =
+        ZSTD_decompress(kernel->cubin, cubin.bytes, cubin.start, cubin.stored_bytes);
+    if (bytes == cubin.bytes && is_whole_elf(kernel->cubin, bytes)) return FG_OK;
     fg_kernel_release(kernel);
+    if (ZSTD_getErrorCode(bytes) == ZSTD_error_memory_allocation) return FG_OUT_OF_MEMORY();
     return FG_FAIL(FG_ERROR_CORRUPT, "the pack's image of %s is no cubin", kernel->spec);
 }
 
@@ -154,13 +178,14 @@ fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_visitor *v
 
 static bool claims(json_t *entry, fg_bucket wanted) {
     json_t *buckets = json_object_get(entry, "buckets");
+    const int bounds[] = {wanted.len_q, wanted.len_k, wanted.rows, wanted.group};
     for (size_t i = 0; i < json_array_size(buckets); i++) {
-        fg_bucket b;
-        if (json_unpack(json_array_get(buckets, i), "[iiii]", &b.len_q, &b.len_k, &b.rows,
-                        &b.group) == 0 &&
-            fg_bucket_same(b, wanted)) {
-            return true;
-        }
+        json_t *bucket = json_array_get(buckets, i);
+        size_t same = 0;
+        while (same < FG_COUNT(bounds) &&
+               json_integer_value(json_array_get(bucket, same)) == bounds[same])
+            same++;
+        if (same == FG_COUNT(bounds)) return true;
     }
     return false;
 }
@@ -169,17 +194,14 @@ long fg_pack_select(const fg_pack *pack, const fg_request *request, const char *
     long best = -1;
     int best_rank = -1;
     for (size_t i = 0; i < pack->count; i++) {
-        json_t *entry = entry_of(pack, i);
-        const char *spec, *arch, *tiling;
-        int fallback = 0;
-        if (json_unpack(entry, "{s:s s:s s:s s?b}", "spec", &spec, "arch", &arch, "tiling", &tiling,
-                        "fallback", &fallback) != 0 ||
-            strcmp(spec, request->spec) != 0 || !fg_tiling_agrees(tiling, request->tiling)) {
+        const fg_pack_item *item = &pack->items[i];
+        if (strcmp(item->spec, request->spec) != 0 ||
+            !fg_tiling_agrees(item->tiling, request->tiling)) {
             continue;
         }
-        const int rank = claims(entry, request->bucket) ? 2 : fallback;
-        if (strcmp(arch, request->arch) != 0) {
-            *other_arch = arch;
+        const int rank = claims(entry_of(pack, i), request->bucket) ? 2 : item->fallback;
+        if (strcmp(item->arch, request->arch) != 0) {
+            *other_arch = item->arch;
         } else if (rank > best_rank) {
             best = (long)i, best_rank = rank;
         }
@@ -224,7 +246,7 @@ static char *store_cubins(const fg_pack_entry *entries, size_t count, unsigned c
     }
     const bool whole = json_array_size(kernels) == count;
     json_t *index = json_pack("{s:o}", "kernels", kernels);
-    char *text = whole ? json_dumps(index, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
+    char *text = whole ? fg_json_format(index, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
     json_decref(index);
     return text;
 }
@@ -236,7 +258,8 @@ fg_status fg_pack_write(const fg_pack_entry *entries, size_t count, void **bytes
     char *index = cubins ? store_cubins(entries, count, cubins, room, &used) : NULL;
     const size_t index_bytes = index ? strlen(index) : 0;
     *size = sizeof(header) + index_bytes + used;
-    unsigned char *file = index ? malloc(*size) : NULL;
+    const bool readable = index_bytes <= LARGEST_INDEX && *size <= FG_LARGEST_PACK;
+    unsigned char *file = index && readable ? malloc(*size) : NULL;
     if (file) {
         header h = {.version = htole32(VERSION),
                     .index_bytes = htole32((uint32_t)index_bytes),
@@ -248,5 +271,7 @@ fg_status fg_pack_write(const fg_pack_entry *entries, size_t count, void **bytes
     free(index);
     free(cubins);
     *bytes = file;
+    if (!readable)
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "%zu kernels are too many for one pack", count);
     return file ? FG_OK : FG_OUT_OF_MEMORY();
 }

@@ -4,12 +4,24 @@
 
 #include "runtime/kernel.h"
 
+#define FG_LARGEST_PACK ((size_t)UINT32_MAX)
+
+// What selection needs of a kernel. The strings belong to the index.
+typedef struct fg_pack_item {
+    const char *spec, *arch, *tiling;
+    bool fallback;
+    int compiler_version;
+} fg_pack_item;
+
 typedef struct fg_pack {
     json_t *index;
+    fg_pack_item *items;
     size_t count;
     const unsigned char *cubins; // in the caller's bytes, which must outlive the pack
     size_t cubins_bytes;
 } fg_pack;
+
+fg_status fg_pack_check_size(uint64_t size);
 
 // Verifies the header, the index and every checksum.
 fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack);

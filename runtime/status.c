@@ -17,9 +17,9 @@ void fg_free(void *text) { free(text); }
 const char *fg_version(void) { return FG_VERSION; }
 
 const char *fg_status_name(fg_status status) {
-    static const char *const names[] = {"ok",           "invalid argument",   "unsupported",
-                                        "no kernel",    "compilation failed", "corrupt",
-                                        "driver error", "out of memory",      "I/O error"};
+    static const char *const names[] = {
+        "ok",      "invalid argument", "unsupported",   "no kernel", "compilation failed",
+        "corrupt", "driver error",     "out of memory", "I/O error", "not ready"};
     return status >= 0 && (size_t)status < FG_COUNT(names) ? names[status] : "unknown status";
 }
 

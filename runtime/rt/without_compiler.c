@@ -7,6 +7,9 @@ fg_status fg_provide(fg_engine *engine, const fg_request *request, fg_module **m
     return FG_ERROR_NO_KERNEL;
 }
 
+fg_status fg_can_provide(const fg_request *request, int *version) { return FG_ERROR_NO_KERNEL; }
+void fg_prepare_provider(void) {}
+
 #define ABSENT(function, ...)                                                                      \
     fg_status function(__VA_ARGS__) {                                                              \
         return FG_FAIL(FG_ERROR_UNSUPPORTED, #function " needs libflashgen, not libflashgen-rt");  \

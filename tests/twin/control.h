@@ -16,6 +16,14 @@ const char *twin_last_fault(void);
 long twin_launches(void);
 long twin_compilations(void);
 
+// Makes the n-th call of the driver or NVRTC from now fail; 0: none. A call that releases something
+// does so, and then reports the failure. Returns how many calls the last such order had left.
+long twin_fail_call(long n);
+
+// Libraries, programs, allocations, streams, events and graphs that have not been released, and the
+// contexts on the calling thread's stack.
+long twin_live_objects(void);
+
 #ifdef __cplusplus
 }
 #endif

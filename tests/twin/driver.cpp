@@ -13,9 +13,11 @@
 #include <cuda.h>
 #undef cuEventElapsedTime
 extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
+extern "C" CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device);
 #include "tests/twin/control.h"
 #pragma GCC visibility pop
 
+#include "tests/twin/faults.h"
 #include "tests/twin/machine.h"
 
 using Clock = std::chrono::steady_clock;
@@ -23,6 +25,7 @@ using Job = std::function<CUresult()>;
 
 struct CUctx_st {
     CUdevice device;
+    std::atomic<bool> alive;
 };
 struct CUgraph_st {
     std::vector<Job> jobs;
@@ -52,7 +55,10 @@ constexpr int DEVICES = 4, DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10;
 
 constexpr int CAPABILITIES[DEVICES] = {90, 90, 75, 86}, AMPERE_SHARED = 99 << 10;
 
-CUctx_st primaries[DEVICES] = {{0}, {1}, {2}, {3}};
+CUctx_st primaries[DEVICES] = {{0, false}, {1, false}, {2, false}, {3, false}};
+CUctx_st created[64]; // a handle comes back only after all the others
+std::atomic<size_t> creations;
+std::atomic<pid_t> initialised_in;
 thread_local std::vector<CUcontext> contexts;
 thread_local CUstream capturing;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -67,6 +73,20 @@ long setting(const char *name, long otherwise) {
 
 bool is_default(CUstream stream) {
     return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+#define TRY(call)                                                                                  \
+    if (const CUresult refused = (call)) return refused
+
+CUresult admit() {
+    if (initialised_in && initialised_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
+    return twin::call_fails() ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult admit_in_context() {
+    TRY(admit());
+    if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+    return contexts.back()->alive ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
 
 // For calls that allocate or synchronise, and so ruin a capture.
@@ -88,7 +108,6 @@ template <class Action> CUresult guarded(Action action) {
 }
 
 CUresult enqueue(CUstream stream, const Job &job) {
-    if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
     if (is_default(stream)) return job();
     if (stream->context != contexts.back()) return CUDA_ERROR_INVALID_HANDLE;
     if (!stream->capture) return job();
@@ -98,7 +117,8 @@ CUresult enqueue(CUstream stream, const Job &job) {
 
 template <class Handle> CUresult destroy(Handle handle) {
     delete handle;
-    return CUDA_SUCCESS;
+    twin::live_objects--;
+    return admit();
 }
 
 template <class T, class U> CUresult give(T *to, U value) {
@@ -110,11 +130,16 @@ template <class T, class U> CUresult give(T *to, U value) {
 
 const char *twin_last_fault() { return last_fault.c_str(); }
 long twin_launches() { return launches; }
+long twin_fail_call(long n) { return twin::calls_to_failure.exchange(n); }
+long twin_live_objects() { return twin::live_objects + static_cast<long>(contexts.size()); }
 
 // The parameters keep this file's names, not the header's.
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuInit(unsigned) {
+    TRY(admit());
+    return give(&initialised_in, getpid());
+}
 CUresult cuDriverGetVersion(int *version) {
     return give(version, static_cast<int>(setting("TWIN_DRIVER_VERSION", 13000)));
 }
@@ -125,13 +150,21 @@ CUresult cuGetErrorName(CUresult error, const char **name) {
 
 // ---- Devices and contexts ----
 
-CUresult cuDeviceGetCount(int *count) { return give(count, DEVICES); }
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { return give(device, ordinal); }
+CUresult cuDeviceGetCount(int *count) {
+    TRY(admit());
+    return give(count, DEVICES);
+}
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    TRY(admit());
+    return give(device, ordinal);
+}
 CUresult cuDeviceGetName(char *name, int room, CUdevice) {
+    TRY(admit());
     snprintf(name, room, "CPU twin");
     return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    TRY(admit());
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
         return give(value, CAPABILITIES[device] / 10);
@@ -144,15 +177,35 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     }
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    TRY(admit());
+    primaries[device].alive = true;
     return give(context, &primaries[device]);
 }
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    TRY(admit());
+    *flags = 0;
+    return give(active, primaries[device].alive.load());
+}
+CUresult cuDevicePrimaryCtxReset(CUdevice device) { return give(&primaries[device].alive, false); }
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned, CUdevice device) {
+    *context = &created[creations++ % std::size(created)];
+    (*context)->device = device, (*context)->alive = true;
+    return cuCtxPushCurrent(*context);
+}
+CUresult cuCtxDestroy(CUcontext context) {
+    if (!contexts.empty() && contexts.back() == context) contexts.pop_back();
+    return give(&context->alive, false);
+}
 CUresult cuCtxGetCurrent(CUcontext *context) {
+    TRY(admit());
     return give(context, contexts.empty() ? nullptr : contexts.back());
 }
 CUresult cuCtxGetDevice(CUdevice *device) {
-    return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(device, contexts.back()->device);
+    TRY(admit_in_context());
+    return give(device, contexts.back()->device);
 }
 CUresult cuCtxPushCurrent(CUcontext context) {
+    TRY(admit());
     contexts.push_back(context);
     return CUDA_SUCCESS;
 }
@@ -160,7 +213,7 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
     *context = contexts.back();
     contexts.pop_back();
-    return CUDA_SUCCESS;
+    return admit();
 }
 
 // ---- Code ----
@@ -168,7 +221,8 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
 // The image is a shared library of the host's, whose section headers come last.
 CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *, void **, unsigned,
                            CUlibraryOption *, void **, unsigned) {
-    if (const CUresult refused = check_not_capturing()) return refused;
+    TRY(admit());
+    TRY(check_not_capturing());
     const auto *header = static_cast<const Elf64_Ehdr *>(image);
     const auto size =
         static_cast<ssize_t>(header->e_shoff + size_t{header->e_shnum} * header->e_shentsize);
@@ -176,7 +230,7 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
     void *code = write(file, image, size) == size
                      ? dlopen(twin::text("/proc/self/fd/%d", file).c_str(), RTLD_NOW | RTLD_LOCAL)
                      : nullptr;
-    if (code) return give(library, new CUlib_st{file, code, {}});
+    if (code) return give(library, twin::counted(new CUlib_st{file, code, {}}));
     close(file);
     return CUDA_ERROR_INVALID_IMAGE;
 }
@@ -186,6 +240,7 @@ CUresult cuLibraryUnload(CUlibrary library) {
     return destroy(library);
 }
 CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
+    TRY(admit());
     void *entry = dlsym(library->code, name);
     if (!entry) return CUDA_ERROR_NOT_FOUND;
     *kernel = &library->kernels.emplace_back();
@@ -194,11 +249,12 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
     return CUDA_SUCCESS;
 }
 CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
-    return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT
-                            : give(function, reinterpret_cast<CUfunction>(kernel));
+    TRY(admit_in_context());
+    return give(function, reinterpret_cast<CUfunction>(kernel));
 }
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
                               CUdevice device) {
+    TRY(admit());
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
         value > (device == TWIN_AMPERE_DEVICE ? AMPERE_SHARED : MOST_SHARED)) {
         return CUDA_ERROR_INVALID_VALUE;
@@ -210,7 +266,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
                           void **) {
     const unsigned blocks = config->gridDimX, threads = config->blockDimX,
                    shared_bytes = config->sharedMemBytes;
-    if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+    TRY(admit_in_context());
     const auto *kernel = reinterpret_cast<CUkernel>(function);
     if (blocks < 1 || blocks > INT32_MAX || threads % twin::LANES || threads > 1024 ||
         config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ != 1 ||
@@ -231,23 +287,29 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
 // ---- Memory ----
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
-    if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
-    if (const CUresult refused = check_not_capturing()) return refused;
+    TRY(admit_in_context());
+    TRY(check_not_capturing());
     *address = twin::allocate_global(bytes);
+    twin::live_objects += *address != 0;
     return *address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 CUresult cuMemFree(CUdeviceptr address) {
-    return twin::free_global(address) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    if (!twin::free_global(address)) return CUDA_ERROR_INVALID_VALUE;
+    twin::live_objects--;
+    return admit();
 }
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
-    if (const CUresult refused = check_not_capturing()) return refused;
+    TRY(admit());
+    TRY(check_not_capturing());
     return guarded([&] { memcpy(twin::global_at(to, bytes, 1), from, bytes); });
 }
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
-    if (const CUresult refused = check_not_capturing()) return refused;
+    TRY(admit());
+    TRY(check_not_capturing());
     return guarded([&] { memcpy(to, twin::global_at(from, bytes, 1), bytes); });
 }
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream stream) {
+    TRY(admit_in_context());
     return enqueue(stream, [=] {
         return guarded([&] {
             std::fill_n(reinterpret_cast<unsigned *>(twin::global_at(to, 4 * count, 4)), count,
@@ -262,7 +324,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
                                 const cuuint32_t *box, const cuuint32_t *steps,
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
-    if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+    TRY(admit_in_context());
     twin::TensorMap map{
         twin::TensorMap::MAGIC, 16U << swizzle, reinterpret_cast<twin::u64>(address), {}, {2}, {}};
     bool valid = reinterpret_cast<uintptr_t>(opaque) % 64 == 0 &&
@@ -287,45 +349,58 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
 // ---- Streams, events and graphs ----
 
 CUresult cuStreamCreate(CUstream *stream, unsigned) {
-    return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT
-                            : give(stream, new CUstream_st{contexts.back(), {}, false});
+    TRY(admit_in_context());
+    return give(stream, twin::counted(new CUstream_st{contexts.back(), {}, false}));
 }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    TRY(admit());
     return give(context, stream->context);
 }
-CUresult cuStreamSynchronize(CUstream) { return check_not_capturing(); }
+CUresult cuStreamSynchronize(CUstream) {
+    TRY(admit());
+    return check_not_capturing();
+}
 
-CUresult cuEventCreate(CUevent *event, unsigned) { return give(event, new CUevent_st); }
+CUresult cuEventCreate(CUevent *event, unsigned) {
+    TRY(admit());
+    return give(event, twin::counted(new CUevent_st));
+}
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
-CUresult cuEventRecord(CUevent event, CUstream) { return give(&event->time, Clock::now()); }
+CUresult cuEventRecord(CUevent event, CUstream) {
+    TRY(admit());
+    return give(&event->time, Clock::now());
+}
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    TRY(admit());
     return give(milliseconds,
                 std::chrono::duration<float, std::milli>(end->time - start->time).count());
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
-    std::swap(*mode, capture_mode);
-    return CUDA_SUCCESS;
+    const CUresult result = admit();
+    if (!result || *mode != CU_STREAM_CAPTURE_MODE_RELAXED) std::swap(*mode, capture_mode);
+    return result;
 }
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    TRY(admit());
     stream->capture = std::make_unique<CUgraph_st>();
     stream->spoilt = false;
     return give(&capturing, stream);
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
     capturing = nullptr;
-    if (stream->spoilt) stream->capture.reset();
-    *graph = stream->capture.release();
+    if (stream->spoilt || admit()) stream->capture.reset();
+    *graph = twin::counted(stream->capture.release());
     return *graph ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *replay, CUgraph graph, unsigned long long) {
-    return give(replay, new CUgraphExec_st{*graph});
+    TRY(admit());
+    return give(replay, twin::counted(new CUgraphExec_st{*graph}));
 }
 CUresult cuGraphLaunch(CUgraphExec replay, CUstream) {
-    for (const Job &job : replay->jobs) {
-        if (const CUresult failed = job()) return failed;
-    }
+    TRY(admit());
+    for (const Job &job : replay->jobs) TRY(job());
     return CUDA_SUCCESS;
 }
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }

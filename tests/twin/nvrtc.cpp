@@ -1,13 +1,16 @@
 // An NVRTC whose "cubins" are shared libraries of the host. It compiles the source as it is, except
 // that the lines from templates/ptx/ give way to their twins.
 // $TWIN_NVRTC_VERSION changes the version that it reports.
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <filesystem>
 #include <fstream>
+#include <mutex>
 #include <spawn.h>
 #include <sstream>
 #include <sys/wait.h>
@@ -20,6 +23,8 @@
 #include "tests/twin/control.h"
 #pragma GCC visibility pop
 
+#include "tests/twin/faults.h"
+
 extern "C" {
 #include "gen/sources.h"
 }
@@ -30,7 +35,30 @@ struct _nvrtcProgram { // NOLINT(bugprone-reserved-identifier): NVRTC's own name
 
 namespace {
 
+constexpr int ARCHS[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
+
 std::atomic<long> compilations;
+
+// The latest programs, for tests that compile one again and again.
+constexpr size_t MOST_REMEMBERED = 16;
+std::deque<_nvrtcProgram> remembered;
+std::mutex remembering;
+
+bool recall(nvrtcProgram program) {
+    const std::lock_guard alone(remembering);
+    for (const _nvrtcProgram &past : remembered) {
+        if (past.source != program->source) continue;
+        *program = past;
+        return true;
+    }
+    return false;
+}
+
+void remember(nvrtcProgram program) {
+    const std::lock_guard alone(remembering);
+    if (remembered.size() == MOST_REMEMBERED) remembered.pop_front();
+    remembered.push_back(*program);
+}
 
 std::string embedded(const std::string &name) {
     const fg_source *source = fg_source_named(name.c_str());
@@ -74,11 +102,13 @@ bool run(const std::vector<std::string> &words, const std::string &log) {
 }
 
 nvrtcResult give_size(const std::string &bytes, size_t *size) {
+    if (twin::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
     *size = bytes.size();
     return NVRTC_SUCCESS;
 }
 
 nvrtcResult give_bytes(const std::string &bytes, char *to) {
+    if (twin::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
     bytes.copy(to, bytes.size());
     return NVRTC_SUCCESS;
 }
@@ -97,21 +127,36 @@ nvrtcResult nvrtcVersion(int *major, int *minor) {
     return NVRTC_SUCCESS;
 }
 
+nvrtcResult nvrtcGetNumSupportedArchs(int *count) {
+    *count = std::size(ARCHS);
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int *archs) {
+    std::copy(std::begin(ARCHS), std::end(ARCHS), archs);
+    return NVRTC_SUCCESS;
+}
+
 const char *nvrtcGetErrorString(nvrtcResult) { return "an error of the host compiler"; }
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const char *, int,
                                const char *const *, const char *const *) {
-    *program = new _nvrtcProgram{source, {}, {}};
+    if (twin::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
+    *program = twin::counted(new _nvrtcProgram{source, {}, {}});
     return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) {
     delete *program;
+    twin::live_objects--;
     return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char *const *) {
+    if (twin::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
+    if (program->source.empty()) return NVRTC_SUCCESS;
     compilations++;
+    if (recall(program)) return NVRTC_SUCCESS;
     std::string folder = std::filesystem::temp_directory_path() / "flashgen-twin-XXXXXX";
     Dl_info twin;
     if (!mkdtemp(folder.data()) || !dladdr(&compilations, &twin)) return NVRTC_ERROR_INTERNAL_ERROR;
@@ -126,6 +171,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char *const *) 
     program->log = read_file(folder + "/log");
     program->image = read_file(folder + "/kernel.so");
     std::filesystem::remove_all(folder);
+    if (compiled) remember(program);
     return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
 }
 

@@ -25,7 +25,8 @@ enum {
     FG_ERROR_CORRUPT = 5,     /* a stored file is damaged */
     FG_ERROR_DRIVER = 6,      /* there is no CUDA driver or GPU, or a driver call failed */
     FG_ERROR_MEMORY = 7,
-    FG_ERROR_IO = 8
+    FG_ERROR_IO = 8,
+    FG_NOT_READY = 9 /* background work goes on; ask again */
 };
 
 FG_API const char *fg_status_name(fg_status status);
@@ -52,6 +53,10 @@ typedef struct fg_engine_options {
     /* A manifest to which each kind of plan is added, for `flashgen pack` and `flashgen tune`.
      * NULL: $FLASHGEN_USAGE_LOG, else none. */
     const char *usage_log;
+
+    /* The most that compiled kernels may take in the folder. Those used longest ago go first.
+     * 0: $FLASHGEN_CACHE_LIMIT, such as 200M, else 1 GiB. */
+    uint64_t cache_limit_bytes;
 } fg_engine_options;
 
 /* `options` may be NULL. The packs in $FLASHGEN_PACKS, paths split by colons, are added at once. */
@@ -65,6 +70,23 @@ FG_API void fg_engine_destroy(fg_engine *engine);
  * before they compile. A pack is executable code: add only those that you trust. */
 FG_API fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size);
 FG_API fg_status fg_engine_add_pack_file(fg_engine *engine, const char *path);
+
+/* ---- The log ---- */
+
+enum {
+    FG_LOG_NONE = 0,
+    FG_LOG_WARNING = 1, /* trouble that was worked around, such as a damaged cache entry */
+    FG_LOG_INFO = 2,    /* compilations and evictions */
+    FG_LOG_DEBUG = 3    /* where each kernel came from */
+};
+
+/* Gets one line, without its end. Several threads may call it at once, flashgen's own among them.
+ * It must return, and must not call flashgen. fg_execute never logs. */
+typedef void fg_logger(void *user, int32_t level, const char *message);
+
+/* Sends messages up to `level` to `logger`, or to stderr if that is NULL. Until then the level is
+ * $FLASHGEN_LOG, else none. Calls and warm-ups that are under way may still use the old logger. */
+FG_API fg_status fg_engine_set_log(fg_engine *engine, int32_t level, fg_logger *logger, void *user);
 
 #ifdef __cplusplus
 }
