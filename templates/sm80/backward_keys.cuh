@@ -59,34 +59,65 @@ struct KeyGradients {
     // A query tile of one head of the group.
     struct Turn {
         Step step;
-        int head;
+        u32 head;
+    };
+
+    // Where the group's first head starts. This too is kept in shared memory.
+    struct Origin {
+        u64 q, d_o, slot;
+        int queries;
+
+        DEVICE static u64 join(u32 low, u32 high) { return (u64)high << 32 | low; }
+        DEVICE static Origin read() {
+            const Words4 a = load_shared4(shared_base() + ORIGIN),
+                         b = load_shared4(shared_base() + ORIGIN + 16);
+            return {join(a.word[0], a.word[1]), join(a.word[2], a.word[3]),
+                    join(b.word[0], b.word[1]), (int)b.word[2]};
+        }
+        DEVICE void write() const {
+            store_shared4(shared_base() + ORIGIN,
+                          {{(u32)q, (u32)(q >> 32), (u32)d_o, (u32)(d_o >> 32)}});
+            store_shared4(shared_base() + ORIGIN + 16,
+                          {{(u32)slot, (u32)(slot >> 32), (u32)queries}});
+        }
+        DEVICE u64 slot_at(const fg_params &params, Turn turn) const {
+            return slot + (u64)(u32)turn.step.tile * (u32)params.queries.heads + turn.head;
+        }
     };
 
     // The chore of filling a stage.
-    DEVICE auto fill(u32 stage, Turn turn) const {
-        const Slice slice = work().query_slice(turn.head);
+    DEVICE auto fill(u32 stage, const Origin &origin, Turn turn) const {
         const int tile = turn.step.tile;
-        const Copy<QTile, THREADS> q(q_tile(stage), Source(params.q, slice), tile * BM);
-        const Copy<DoTile, THREADS> d_o(do_tile(stage), Source(params.d_o, slice), tile * BM);
-        const u64 from = params.row_stats + slot_of(params, slice, tile) * Stats::BYTES;
+        auto source = [&](u64 start, const fg_view &view) {
+            return Source(start + turn.head * view.head, view.row, origin.queries);
+        };
+        const Copy<QTile, THREADS> q(q_tile(stage), source(origin.q, params.q), tile * BM);
+        const Copy<DoTile, THREADS> d_o(do_tile(stage), source(origin.d_o, params.d_o), tile * BM);
+        const u64 from = params.row_stats + origin.slot_at(params, turn) * Stats::BYTES;
         static_assert(Stats::BYTES <= 16 * THREADS);
         return [=](int part, int parts) {
             const u32 own = 16 * threadIdx.x;
-            if (part == 0 && own < Stats::BYTES)
-                copy_async(stats(stage) + own, from + own, tile >= 0);
+            if (part == 0 && own < Stats::BYTES && tile >= 0)
+                copy_async(stats(stage) + own, from + own, true);
             q(part, parts), d_o(part, parts);
         };
     }
 
-    // Calls visit(key strip, i, value) for each score, with its query's value in an array of Stats.
-    template <class Visit> DEVICE static void by_columns(u32 array, int first_strip, Visit visit) {
-        UNROLL for (int k = 0; k < PART_STRIPS; k++) {
-            const Words4 x = load_shared4(array + 64 * (first_strip + k) + lane_id() % 4 * 16);
-            UNROLL for (int i = 0; i < 8 * KEY_STRIPS; i++) {
-                visit(i / 8, 8 * k + i % 8, as_float(x.word[i % 8 / 4 * 2 + i % 2]));
+    // The values in one array of Stats for the columns of a part.
+    struct Columns {
+        Words4 of_strip[PART_STRIPS];
+
+        DEVICE static Columns read(u32 array, int first_strip) {
+            Columns x;
+            UNROLL for (int k = 0; k < PART_STRIPS; k++) {
+                x.of_strip[k] = load_shared4(array + 64 * (first_strip + k) + lane_id() % 4 * 16);
             }
+            return x;
         }
-    }
+        DEVICE float operator[](int i) const {
+            return as_float(of_strip[i / 8].word[i % 8 / 4 * 2 + i % 2]);
+        }
+    };
 
     DEVICE Site<true> site(const Work &w, Turn turn, int strip, int query_strip) const {
         return Site<true>::at(w.place(params, turn.head), w.row + 16 * (key_strip() + strip),
@@ -107,55 +138,60 @@ struct KeyGradients {
         }
     }
 
-    // P and dS of the warp's keys, for the queries from a strip on.
-    template <class Chore>
+    // P and dS of the warp's keys, for the queries from a strip on. It does the chore that
+    // make_chore() gives.
+    template <class MakeChore>
     DEVICE void weigh(Packed &p, Packed &ds, u32 stage, Turn turn, int first,
-                      const Chore &chore) const {
+                      MakeChore make_chore) const {
         float s[KEY_STRIPS][SCORES] = {}, dp[KEY_STRIPS][SCORES] = {};
+        auto columns = [&](u32 array) { return Columns::read(stats(stage) + array, first); };
         auto find_dp = [&] {
-            multiply<VTile::STEPS>(dp, v_tile().left(16 * key_strip()),
-                                   do_tile(stage).along(16 * first));
+            multiply<VTile::STEPS, VTile::STEPS>(dp, v_tile().left(16 * key_strip()),
+                                                 do_tile(stage).along(16 * first), make_chore());
         };
-        const u32 large = load_shared1(stats(stage) + Stats::LARGE + lane_id() % STRIPS * 4);
-        multiply<KTile::STEPS, KTile::STEPS>(s, k_tile().left(16 * key_strip()),
-                                             q_tile(stage).along(16 * first), chore);
+        multiply<KTile::STEPS>(s, k_tile().left(16 * key_strip()), q_tile(stage).along(16 * first));
 
         if constexpr (REWEIGHED) {
-            const Work w = work();
             find_dp();
             UNROLL for (int strip = 0; strip < KEY_STRIPS; strip++) {
-                Weights<true, SCORES> weights(params, site(w, turn, strip, first));
-                by_columns(stats(stage) + Stats::LSE, first, [&](int of, int i, float lse) {
-                    if (of == strip) weights.take(s[strip], p.words[strip], i, lse);
-                });
+                Weights<true, SCORES> weights(params, site(work(), turn, strip, first));
+                const Columns lse = columns(Stats::LSE);
+                UNROLL for (int i = 0; i < SCORES; i++)
+                    weights.take(s[strip], p.words[strip], i, lse[i]);
                 if (!turn.step.open) weights.hide(s[strip], p.words[strip]);
-                by_columns(stats(stage) + Stats::DELTA, first, [&](int of, int i, float delta) {
-                    if (of == strip)
-                        dp[strip][i] = weights.gradient(s[strip], i, dp[strip][i], delta);
-                });
+                const Columns delta = columns(Stats::DELTA);
+                UNROLL for (int i = 0; i < SCORES; i++) {
+                    dp[strip][i] = weights.gradient(s[strip], i, dp[strip][i], delta[i]);
+                }
                 weights.finish(s[strip], p.words[strip]);
             }
         } else {
-            // The branches come before the exponentials, so that those overlap with dP.
-            if (__builtin_expect(vote_any(large), 0)) {
-                by_columns(stats(stage) + Stats::LSE, first, [&](int strip, int i, float lse) {
-                    s[strip][i] = large_exponent(params, s[strip][i], lse);
-                });
-            } else {
-                by_columns(stats(stage) + Stats::OFFSET, first,
-                           [&](int strip, int i, float offset) {
-                               s[strip][i] = exponent(params, s[strip][i], offset);
-                           });
+            // Rare tiles get their exponents here, so that no branch comes between the exponentials
+            // and the product that hides them.
+            const bool large =
+                vote_any(load_shared1(stats(stage) + Stats::LARGE + lane_id() % STRIPS * 4));
+            Columns offset = columns(Stats::OFFSET);
+            float scale = params.scale_log2;
+            if (__builtin_expect(large || !turn.step.open, 0)) {
+                if (large) {
+                    const Columns lse = columns(Stats::LSE);
+                    for_each(s,
+                             [&](float &x, int, int i) { x = large_exponent(params, x, lse[i]); });
+                } else {
+                    for_each(s, [&](float &x, int, int i) { x = exponent(params, x, offset[i]); });
+                }
+                if (!turn.step.open) hide(s, turn, first);
+                scale = 1, offset = {};
             }
-            if (__builtin_expect(!turn.step.open, 0)) hide(s, turn, first);
             find_dp();
-            by_columns(stats(stage) + Stats::DELTA, first, [&](int strip, int i, float delta) {
-                s[strip][i] = fast_exp2(s[strip][i]);
-                dp[strip][i] = s[strip][i] * (dp[strip][i] - delta);
+            const Columns delta = columns(Stats::DELTA);
+            for_each(s, [&](float &x, int strip, int i) {
+                x = fast_exp2(fmaf(x, scale, -offset[i]));
+                dp[strip][i] = x * (dp[strip][i] - delta[i]);
             });
-            UNROLL for (int i = 0; i < KEY_STRIPS; i++) pack_fragment(p.words[i], s[i]);
+            p.pack(s);
         }
-        UNROLL for (int i = 0; i < KEY_STRIPS; i++) pack_fragment(ds.words[i], dp[i]);
+        ds.pack(dp);
     }
 
     // Computes the warp's share of a turn's dQ, and returns the chore of adding it to the sums.
@@ -167,7 +203,7 @@ struct KeyGradients {
         const bool idle = (SHARES - 1) * DQ_COLUMNS >= D_QK && words <= 0;
         multiply<ROWS / 16>(dq, ds_tile().from(0, strip).turned(),
                             k_tile().down<DQ_COLUMNS>(0, idle ? 0 : share), chore);
-        const i64 slot = slot_of(params, work().query_slice(turn.head), turn.step.tile);
+        const u64 slot = Origin::read().slot_at(params, turn);
         const u64 sums = params.dq_sums + slot * (STRIPS * STRIP_SUM_BYTES) +
                          (strip * STRIP_SUM_BYTES + word_offset(share * WORDS));
         return [=](int part, int parts) {
@@ -207,7 +243,7 @@ struct KeyGradients {
                                       0);
         Walk walk(shuffle(begin < w.queries.length ? begin / BM : end, 0), end);
         auto after = [&](Turn turn) -> Turn {
-            if (turn.head + 1 < params.group) return {turn.step, turn.head + 1};
+            if (turn.head + 1 < (u32)params.group) return {turn.step, turn.head + 1};
             return {walk.next(params, tiles), 0};
         };
 
@@ -215,21 +251,27 @@ struct KeyGradients {
         Turn turn = {walk.next(params, tiles), 0};
         Copy<KTile, THREADS>(k_tile(), Source(params.k, w.key_slice()), w.row)(0, 1);
         Copy<VTile, THREADS>(v_tile(), Source(params.v, w.key_slice()), w.row)(0, 1);
-        fill(0, turn)(0, 1);
+        const Slice first_head = w.query_slice();
+        const Origin origin = {first_head.address(params.q, 0), first_head.address(params.d_o, 0),
+                               (u64)slot_of(params, first_head, 0), w.queries.length};
+        if (threadIdx.x == 0) origin.write();
+        fill(0, origin, turn)(0, 1);
         finish_copies();
 
         ROLLED for (u32 stage = 0; turn.step.tile >= 0; stage ^= STAGES - 1) {
             const Turn next = after(turn);
             if (!MASKED) turn.step.open = turn.step.tile >= open_from;
-            auto fill_next = [&] { return spread<SPREAD>(fill(stage ^ (STAGES - 1), next)); };
+            auto fill_next = [&] {
+                return spread<SPREAD>(fill(stage ^ (STAGES - 1), Origin::read(), next));
+            };
 
             UNROLL for (int part = 0; part < PARTS; part++) {
                 const int first = (member() * PARTS + part) * PART_STRIPS;
                 Packed p, ds;
                 if (STAGES > 1 && part == 0) {
-                    weigh(p, ds, stage, turn, first, fill_next());
+                    weigh(p, ds, stage, turn, first, fill_next);
                 } else {
-                    weigh(p, ds, stage, turn, first, NoChore());
+                    weigh(p, ds, stage, turn, first, [] { return NoChore(); });
                 }
                 if (TEAM > 1) p_tile().from(key_strip(), first).store(p);
                 if (TEAM > 1 || FUSED) ds_tile().from(key_strip(), first).store(ds);

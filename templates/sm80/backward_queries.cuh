@@ -36,10 +36,6 @@ struct QueryGradients
     // Turns dP into dS.
     DEVICE void weigh(float (&dp)[WARP_STRIPS][SCORES], float (&s)[WARP_STRIPS][SCORES],
                       const Rows &rows, Step step) const {
-        auto for_each = [](auto visit) {
-            UNROLL for (int i = 0; i < WARP_STRIPS * SCORES; i++)
-                visit(i / SCORES, i % SCORES, row_of(i));
-        };
         if constexpr (REWEIGHED) {
             const Work w = work();
             UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
@@ -57,17 +53,17 @@ struct QueryGradients
             return;
         }
         if (__builtin_expect(rows.large, 0)) {
-            for_each([&](int strip, int i, int r) {
-                s[strip][i] = large_exponent(params, s[strip][i], rows.lse[strip][r]);
+            for_each(s, [&](float &x, int strip, int i) {
+                x = large_exponent(params, x, rows.lse[strip][row_of(i)]);
             });
         } else {
-            for_each([&](int strip, int i, int r) {
-                s[strip][i] = exponent(params, s[strip][i], rows.lse[strip][r] * LOG2_E);
+            for_each(s, [&](float &x, int strip, int i) {
+                x = exponent(params, x, rows.lse[strip][row_of(i)] * LOG2_E);
             });
         }
         hide(s, step);
-        for_each([&](int strip, int i, int r) {
-            dp[strip][i] = fast_exp2(s[strip][i]) * (dp[strip][i] - rows.delta[strip][r]);
+        for_each(dp, [&](float &x, int strip, int i) {
+            x = fast_exp2(s[strip][i]) * (x - rows.delta[strip][row_of(i)]);
         });
     }
 
@@ -89,7 +85,7 @@ struct QueryGradients
             multiply<KTile::STEPS>(s, q.left(warp_row()), k.along(0), chore);
             weigh(dp, s, rows, step);
             Held<WARP_STRIPS, SCORES / 2> ds;
-            UNROLL for (int i = 0; i < WARP_STRIPS; i++) pack_fragment(ds.words[i], dp[i]);
+            ds.pack(dp);
             multiply<BN / 16>(dq, ds, k.down(0));
         };
         run(

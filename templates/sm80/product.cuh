@@ -17,10 +17,21 @@ template <int STRIPS, int WORDS> struct Held {
             UNROLL for (int c = 0; c < 4; c++) words[strip][4 * k + c] = x.word[c];
         }
     }
+
+    DEVICE void pack(const float (&x)[STRIPS][2 * WORDS]) {
+        UNROLL for (int i = 0; i < STRIPS; i++) pack_fragment(words[i], x[i]);
+    }
 };
 
+// Calls visit(element, strip, i) for each element of a result.
+template <int STRIPS, int N, class Visit> DEVICE void for_each(float (&x)[STRIPS][N], Visit visit) {
+    UNROLL for (int i = 0; i < N; i++) {
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) visit(x[strip][i], strip, i);
+    }
+}
+
 template <int STRIPS, int N> DEVICE void set_zero(float (&x)[STRIPS][N]) {
-    UNROLL for (int i = 0; i < STRIPS * N; i++) x[i / N][i % N] = 0;
+    for_each(x, [](float &element, int, int) { element = 0; });
 }
 
 // A chore is work that a product does on the side, called with (part, parts) for each part.

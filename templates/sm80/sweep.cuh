@@ -44,7 +44,7 @@ struct Work {
     }
 
     // With resident keys, `head` is the first of their group.
-    DEVICE Slice query_slice(int member = 0) const { return {batch, head + member, queries}; }
+    DEVICE Slice query_slice() const { return {batch, head, queries}; }
     DEVICE Slice key_slice() const { return {batch, key_head, keys}; }
 
     DEVICE Mask mask(const fg_params &params) const {

@@ -58,9 +58,11 @@ struct Source {
     u64 stride;
     int rows;
 
+    DEVICE Source(u64 start, u64 row_stride, int count)
+        : own(start + copied_row() * row_stride + 16 * copied_chunk()), stride(row_stride),
+          rows(count) {}
     DEVICE Source(const fg_view &view, Slice slice)
-        : own(slice.address(view, copied_row()) + 16 * copied_chunk()), stride(view.row),
-          rows(slice.span.length) {}
+        : Source(slice.address(view, 0), view.row, slice.span.length) {}
 
     // Whether this thread's row exists, counting from first + ahead, and where its chunk lies.
     DEVICE bool find(int first, int ahead, u64 &address) const {
