@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blo
     fg_backward_keys(const __grid_constant__ fg_params params) {
     const KeyGradients sweep = {params};
     if (threadIdx.x < 32) sweep.clear_all_padding();
-    if (Work::take<KeyGradients>(params, sweep.work_at())) sweep.run();
+    if (Work::take(sweep)) sweep.run();
 }
 //% if not tiling.fused then
 
@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blo
 
 extern "C" __global__ void __launch_bounds__(QueryGradients::THREADS, 1)
     fg_backward_queries(const __grid_constant__ fg_params params) {
-    const QueryGradients sweep = {{params, shared_base() + QueryGradients::WORK}};
-    if (Work::take<QueryGradients>(params, sweep.work_at)) sweep.accumulate();
+    const QueryGradients sweep = {{params}};
+    if (Work::take(sweep)) sweep.accumulate();
 }
 //% end

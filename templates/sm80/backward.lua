@@ -104,7 +104,6 @@ local function key_sweep(spec, t, names)
     { "DO_TILES", t.stages * block.tile(t.m, spec.d_v) },
     { "P_TILE", t.team > 1 and 2 * t.m * t.n or 0 },
     { "DS_TILE", (t.team > 1 or t.fused) and 2 * t.m * t.n or 0 },
-    { "ORIGIN", 32 },
     { "STATS", t.stages * names.slots.stats_bytes },
   } })
 end

@@ -8,6 +8,7 @@
 
 struct KeyGradients {
     $(keys.constants)
+    static constexpr u32 WORK = $(keys.work);
     static constexpr bool OVER_KEYS = true, FUSED = $(tiling.fused), SPREAD = $(tiling.spread);
     static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, STAGES = $(tiling.stages);
     static constexpr int WARPS = $(tiling.warps), THREADS = 32 * WARPS, TEAM = $(tiling.team);
@@ -32,16 +33,16 @@ struct KeyGradients {
 
     const fg_params &params;
     int warp = warp_id();
+    Lanes lanes = {};
 
-    DEVICE static u32 work_at() { return shared_base() + WORK; }
-    DEVICE Work work() const { return Work::read(params, work_at()); }
+    DEVICE Work work() const { return Work::read(params, WORK); }
     DEVICE u32 member() const { return (u32)warp % TEAM; }
     DEVICE u32 key_strip() const { return (u32)warp / TEAM * KEY_STRIPS; }
 
-    DEVICE static KTile k_tile() { return {shared_base() + K_TILE}; }
-    DEVICE static VTile v_tile() { return {shared_base() + V_TILE}; }
-    DEVICE static QTile q_tile(u32 stage) { return QTile{shared_base() + Q_TILES}[stage]; }
-    DEVICE static DoTile do_tile(u32 stage) { return DoTile{shared_base() + DO_TILES}[stage]; }
+    DEVICE KTile k_tile() const { return {K_TILE, lanes}; }
+    DEVICE VTile v_tile() const { return {V_TILE, lanes}; }
+    DEVICE QTile q_tile(u32 stage) const { return QTile{Q_TILES, lanes}[stage]; }
+    DEVICE DoTile do_tile(u32 stage) const { return DoTile{DO_TILES, lanes}[stage]; }
     DEVICE static u32 stats(u32 stage) { return shared_base() + STATS + stage * Stats::BYTES; }
     DEVICE static Handover<STRIPS, false> p_tile() { return {shared_base() + P_TILE}; }
     DEVICE static Handover<STRIPS, FUSED> ds_tile() { return {shared_base() + DS_TILE}; }
@@ -62,38 +63,26 @@ struct KeyGradients {
         u32 head;
     };
 
-    // Where the group's first head starts. This too is kept in shared memory.
-    struct Origin {
-        u64 q, d_o, slot;
-        int queries;
+    DEVICE void locate(Work &w) const {
+        w.streamed[0] = w.query_slice().address(params.q, 0);
+        w.streamed[1] = w.query_slice().address(params.d_o, 0);
+        w.slot = slot_of(params, w.query_slice(), 0);
+    }
 
-        DEVICE static u64 join(u32 low, u32 high) { return (u64)high << 32 | low; }
-        DEVICE static Origin read() {
-            const Words4 a = load_shared4(shared_base() + ORIGIN),
-                         b = load_shared4(shared_base() + ORIGIN + 16);
-            return {join(a.word[0], a.word[1]), join(a.word[2], a.word[3]),
-                    join(b.word[0], b.word[1]), (int)b.word[2]};
-        }
-        DEVICE void write() const {
-            store_shared4(shared_base() + ORIGIN,
-                          {{(u32)q, (u32)(q >> 32), (u32)d_o, (u32)(d_o >> 32)}});
-            store_shared4(shared_base() + ORIGIN + 16,
-                          {{(u32)slot, (u32)(slot >> 32), (u32)queries}});
-        }
-        DEVICE u64 slot_at(const fg_params &params, Turn turn) const {
-            return slot + (u64)(u32)turn.step.tile * (u32)params.queries.heads + turn.head;
-        }
-    };
+    DEVICE u64 slot_at(const Work &w, Turn turn) const {
+        return w.slot + (u64)(u32)turn.step.tile * (u32)params.queries.heads + turn.head;
+    }
 
     // The chore of filling a stage.
-    DEVICE auto fill(u32 stage, const Origin &origin, Turn turn) const {
+    DEVICE auto fill(u32 stage, Turn turn) const {
+        const Work w = work();
         const int tile = turn.step.tile;
-        auto source = [&](u64 start, const fg_view &view) {
-            return Source(start + turn.head * view.head, view.row, origin.queries);
+        auto source = [&](int i, const fg_view &view) {
+            return Source(w.streamed[i] + turn.head * view.head, view.row, w.queries.length);
         };
-        const Copy<QTile, THREADS> q(q_tile(stage), source(origin.q, params.q), tile * BM);
-        const Copy<DoTile, THREADS> d_o(do_tile(stage), source(origin.d_o, params.d_o), tile * BM);
-        const u64 from = params.row_stats + origin.slot_at(params, turn) * Stats::BYTES;
+        const Copy<QTile, THREADS> q(q_tile(stage), source(0, params.q), tile * BM);
+        const Copy<DoTile, THREADS> d_o(do_tile(stage), source(1, params.d_o), tile * BM);
+        const u64 from = params.row_stats + slot_at(w, turn) * Stats::BYTES;
         static_assert(Stats::BYTES <= 16 * THREADS);
         return [=](int part, int parts) {
             const u32 own = 16 * threadIdx.x;
@@ -203,7 +192,7 @@ struct KeyGradients {
         const bool idle = (SHARES - 1) * DQ_COLUMNS >= D_QK && words <= 0;
         multiply<ROWS / 16>(dq, ds_tile().from(0, strip).turned(),
                             k_tile().down<DQ_COLUMNS>(0, idle ? 0 : share), chore);
-        const u64 slot = Origin::read().slot_at(params, turn);
+        const u64 slot = slot_at(work(), turn);
         const u64 sums = params.dq_sums + slot * (STRIPS * STRIP_SUM_BYTES) +
                          (strip * STRIP_SUM_BYTES + word_offset(share * WORDS));
         return [=](int part, int parts) {
@@ -244,26 +233,20 @@ struct KeyGradients {
         Walk walk(shuffle(begin < w.queries.length ? begin / BM : end, 0), end);
         auto after = [&](Turn turn) -> Turn {
             if (turn.head + 1 < (u32)params.group) return {turn.step, turn.head + 1};
-            return {walk.next(params, tiles), 0};
+            return {walk.after(turn.step.tile, params, tiles), 0};
         };
 
         float dk[KEY_STRIPS][DK_COLUMNS / 2] = {}, dv[KEY_STRIPS][DV_COLUMNS / 2] = {};
-        Turn turn = {walk.next(params, tiles), 0};
+        Turn turn = {walk.after(end, params, tiles), 0};
         Copy<KTile, THREADS>(k_tile(), Source(params.k, w.key_slice()), w.row)(0, 1);
         Copy<VTile, THREADS>(v_tile(), Source(params.v, w.key_slice()), w.row)(0, 1);
-        const Slice first_head = w.query_slice();
-        const Origin origin = {first_head.address(params.q, 0), first_head.address(params.d_o, 0),
-                               (u64)slot_of(params, first_head, 0), w.queries.length};
-        if (threadIdx.x == 0) origin.write();
-        fill(0, origin, turn)(0, 1);
+        fill(0, turn)(0, 1);
         finish_copies();
 
         ROLLED for (u32 stage = 0; turn.step.tile >= 0; stage ^= STAGES - 1) {
             const Turn next = after(turn);
             if (!MASKED) turn.step.open = turn.step.tile >= open_from;
-            auto fill_next = [&] {
-                return spread<SPREAD>(fill(stage ^ (STAGES - 1), Origin::read(), next));
-            };
+            auto fill_next = [&] { return spread<SPREAD>(fill(stage ^ (STAGES - 1), next)); };
 
             UNROLL for (int part = 0; part < PARTS; part++) {
                 const int first = (member() * PARTS + part) * PART_STRIPS;

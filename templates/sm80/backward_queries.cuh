@@ -2,14 +2,19 @@
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
 //% include "sm80/query_sweep.cuh"
 
-struct QueryGradients
-    : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, $(tiling.spread)> {
+struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1,
+                                   $(tiling.spread), $(queries.work)> {
     $(queries.constants)
     static constexpr int BN = $(tiling.dq_n), SCORES = BN / 2;
     using QTile = Tile<ROWS, D_QK>;
     using DoTile = Tile<ROWS, D_V>;
     using KTile = Tile<BN, D_QK>;
     using VTile = Tile<BN, D_V>;
+
+    DEVICE void locate(Work &w) const {
+        w.streamed[0] = w.key_slice().address(params.v, 0);
+        w.streamed[1] = w.key_slice().address(params.k, 0);
+    }
 
     // The statistics of a thread's rows.
     struct Rows {
@@ -68,8 +73,8 @@ struct QueryGradients
     }
 
     DEVICE void accumulate() const {
-        const QTile q = {shared_base() + Q_TILE};
-        const DoTile d_o = {shared_base() + DO_TILE};
+        const QTile q = {Q_TILE, lanes};
+        const DoTile d_o = {DO_TILE, lanes};
         Work w = work();
         load_resident(w, q, params.q);
         load_resident(w, d_o, params.d_o);
@@ -88,9 +93,9 @@ struct QueryGradients
             ds.pack(dp);
             multiply<BN / 16>(dq, ds, k.down(0));
         };
+        auto from = [&](int keys) { return source(keys, keys ? params.k : params.v); };
         run(
-            VTile{shared_base() + V_TILE}, Source(params.v, w.key_slice()),
-            KTile{shared_base() + K_TILE}, Source(params.k, w.key_slice()), [] {}, find_dp, add_up);
+            VTile{V_TILE, lanes}, KTile{K_TILE, lanes}, from, [] {}, find_dp, add_up);
 
         w = work();
         UNROLL for (int i = 0; i < WARP_STRIPS; i++) {

@@ -4,7 +4,7 @@ local M = {}
 
 -- Besides its fragments, a thread holds operands, addresses and counters.
 local OTHER_REGISTERS = 24
-local WORK_BYTES = 32
+local WORK_BYTES = 64
 
 ---@param x integer
 ---@param step integer
@@ -28,7 +28,7 @@ end
 ---   regions  { NAME, bytes } in shared memory, tiles first since they need 128-byte alignment
 ---@param spec Spec
 ---@param needs {warps: integer, blocks: integer, live: integer, regions: table[]}
----@return {threads: integer, shared_bytes: integer, constants: string}?
+---@return {threads: integer, shared_bytes: integer, work: integer, constants: string}?
 ---@return string?
 function M.new(spec, needs)
   local registers = math.min(255, 2048 // (needs.warps * needs.blocks) // 8 * 8)
@@ -40,13 +40,13 @@ function M.new(spec, needs)
     lines[#lines + 1] = ("static constexpr u32 %s = %d;"):format(region[1], offset)
     offset = offset + region[2]
   end
-  lines[#lines + 1] = ("static constexpr u32 WORK = %d;"):format(offset)
+  local work = offset
   offset = offset + WORK_BYTES
   if offset > spec.shared_limit then
     return nil, ("it needs %d bytes of shared memory, and a block has %d"):format(offset,
       spec.shared_limit)
   end
-  return { threads = 32 * needs.warps, shared_bytes = offset,
+  return { threads = 32 * needs.warps, shared_bytes = offset, work = work,
     constants = table.concat(lines, "\n    ") }
 end
 

@@ -20,14 +20,19 @@ struct CacheSource {
 //% end
 
 // Forward attention with mma.sync.
-struct Forward
-    : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages), $(tiling.spread)> {
+struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages),
+                            $(tiling.spread), $(forward.work)> {
     $(forward.constants)
     static constexpr int BN = $(tiling.n), SCORES = BN / 2;
     static constexpr bool Q_IN_REGISTERS = $(tiling.q_regs), INTEGER_MAX = $(tiling.imax);
     using QTile = Tile<ROWS, D_QK>;
     using KTile = Tile<BN, D_QK>;
     using VTile = Tile<BN, D_V>;
+
+    DEVICE void locate(Work &w) const {
+        w.streamed[0] = w.key_slice().address(params.k, 0);
+        w.streamed[1] = w.key_slice().address(params.v, 0);
+    }
 
     DEVICE void clear_all_padding() const {
         clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
@@ -41,9 +46,9 @@ struct Forward
     DEVICE void rescale_q(QTile tile) const {
         const u32 factors = pack_pair(params.q_factor, params.q_factor);
         ROLLED for (u32 at = 16 * threadIdx.x; at < QTile::BYTES; at += 16 * THREADS) {
-            Words4 x = load_shared4(tile.address + at);
+            Words4 x = load_shared4(tile.address() + at);
             UNROLL for (int i = 0; i < 4; i++) x.word[i] = multiply_pairs(x.word[i], factors);
-            store_shared4(tile.address + at, x);
+            store_shared4(tile.address() + at, x);
         }
         sync_block();
     }
@@ -63,7 +68,7 @@ struct Forward
     }
 
     DEVICE void attend() const {
-        const QTile q = {shared_base() + Q_TILE};
+        const QTile q = {Q_TILE, lanes};
         Held<WARP_STRIPS, 4 * QTile::STEPS> held_q;
         Softmax softmax[WARP_STRIPS];
         float s[WARP_STRIPS][SCORES], o[WARP_STRIPS][D_V / 2] = {};
@@ -103,26 +108,27 @@ struct Forward
             multiply<BN / 16>(o, weights, v.down(0), chore);
         };
 
-        Work w = work();
-        load_resident(w, q, params.q);
-        //% if spec.cached then
-        const CacheSource k = {params.cache, params.cache.k, w.key_slice()};
-        const CacheSource v = {params.cache, params.cache.v, w.key_slice()};
-        //% else
-        const Source k(params.k, w.key_slice()), v(params.v, w.key_slice());
-        //% end
-        run(KTile{shared_base() + K_TILES}, k, VTile{shared_base() + V_TILES}, v, take_q, score,
-            accumulate);
-        w = work();
+        auto from = [&](int values) {
+            //% if spec.cached then
+            return CacheSource{params.cache, values ? params.cache.v : params.cache.k,
+                               work().key_slice()};
+            //% else
+            return source(values, values ? params.v : params.k);
+            //% end
+        };
+
+        load_resident(work(), q, params.q);
+        run(KTile{K_TILES, lanes}, VTile{V_TILES, lanes}, from, take_q, score, accumulate);
+        const Work w = work();
         UNROLL for (int i = 0; i < WARP_STRIPS; i++) store(w, i, o[i], softmax[i].rows);
     }
 };
 
 extern "C" __global__ void __launch_bounds__(Forward::THREADS, $(tiling.blocks))
     fg_forward(const __grid_constant__ fg_params params) {
-    const Forward sweep = {{params, shared_base() + Forward::WORK}};
+    const Forward sweep = {{params}};
     if (threadIdx.x < 32) sweep.clear_all_padding();
-    if (!Work::take<Forward>(params, sweep.work_at)) return;
+    if (!Work::take(sweep)) return;
     //% if spec.cached then
     if (sweep.work().queries.length <= $(short_queries)) return;
     //% end

@@ -4,15 +4,16 @@
 // half.
 //% include "sm80/sweep.cuh"
 
-template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD> struct QuerySweep {
+template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> struct QuerySweep {
     static constexpr bool OVER_KEYS = false;
     static constexpr int ROWS = ROWS_, THREADS = 32 * WARPS;
     static constexpr int WARP_ROWS = ROWS / WARPS, WARP_STRIPS = WARP_ROWS / 16;
+    static constexpr u32 WORK = WORK_;
 
     const fg_params &params;
-    u32 work_at;
+    Lanes lanes = {};
 
-    DEVICE Work work() const { return Work::read(params, work_at); }
+    DEVICE Work work() const { return Work::read(params, WORK); }
 
     // The first row of the warp within the tile, and of one of its strips within the sequence.
     DEVICE static int warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
@@ -45,11 +46,17 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD> struct QueryS
         Copy<To, THREADS>(tile, Source(view, w.query_slice()), w.row)(0, 1);
     }
 
+    // Where the Early and the Late tiles come from, outside a KV cache.
+    DEVICE Source source(int late, const fg_view &view) const {
+        const Work w = work();
+        return Source(w.streamed[late], view.row, w.keys.length);
+    }
+
     // Calls begin() once the resident tiles have landed, and then for each step that the warp sees
     // first(early tile, chore) and second(late tile, chore, step).
     template <class Early, class Late, class From, class Begin, class First, class Second>
-    DEVICE void run(Early early, From early_source, Late late, From late_source, Begin begin,
-                    First first, Second second) const {
+    DEVICE void run(Early early, Late late, From source, Begin begin, First first,
+                    Second second) const {
         auto tiles = [&] {
             const Work w = work();
             return Passing<false, ROWS, KEYS>{w.place(params), w.row};
@@ -58,17 +65,18 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD> struct QueryS
         const int top = first_row(w, 0), end = min(top + WARP_ROWS, w.queries.length);
         const int seen = shuffle(top < end ? w.mask(params).key_end(end - 1) : 0, 0);
         const int open_tiles = shuffle((u32)w.mask(params).key_end(top) / KEYS, 0);
-        Walk walk(0, shuffle(tiles().tiles(), 0));
-        Step step = walk.next(params, tiles);
+        const int all_tiles = shuffle(tiles().tiles(), 0);
+        Walk walk(0, all_tiles);
+        Step step = walk.after(all_tiles, params, tiles);
         u32 stage = 0;
         auto copy_early = [&](u32 to, Step of) {
-            return Copy<Early, THREADS>(early[to], early_source, of.tile * KEYS);
+            return Copy<Early, THREADS>(early[to], source(0), of.tile * KEYS);
         };
         auto copy_late = [&](u32 to, Step of) {
-            return Copy<Late, THREADS>(late[to], late_source, of.tile * KEYS);
+            return Copy<Late, THREADS>(late[to], source(1), of.tile * KEYS);
         };
         auto take_step = [&](auto first_half, auto second_half) {
-            const Step next = walk.next(params, tiles);
+            const Step next = walk.after(step.tile, params, tiles);
             if (!MASKED) step.open = step.tile < open_tiles;
             if constexpr (STAGES == 1) {
                 first_half(early, spread<SPREAD>(copy_late(0, step)));

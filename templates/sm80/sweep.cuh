@@ -11,39 +11,52 @@
 DEVICE int warp_id() { return shuffle(threadIdx.x / 32, 0); }
 
 // A block's resident tile. It is kept in shared memory, which leaves the registers to the main
-// loop.
-struct Work {
-    int batch, head, row;
+// loop, and read wherever a part of it is needed.
+struct alignas(16) Work {
+    int batch, head, row; // with resident keys, `head` is the first of their group
     int key_head;
     Span queries, keys;
+    u64 streamed[2]; // where the streamed tensors start
+    u64 slot;        // backward's first
+    u64 unused;
 
-    // False if there is none: a packed problem's grid is an upper bound.
-    template <class Sweep> DEVICE static bool take(const fg_params &params, u32 at) {
-        Position p;
-        if (!Schedule<Sweep>{params}.next(p)) return false;
-        const u32 tile = CAUSAL && !Sweep::OVER_KEYS ? p.tiles - 1 - p.rank : p.rank;
-        const u32 head = Sweep::OVER_KEYS ? p.head * params.group : p.head;
-        const u32 key_head = Sweep::OVER_KEYS ? p.head : head / params.group;
-        const Span q = span_of(params.queries, p.batch), k = key_span(params, p.batch);
-        if (threadIdx.x == 0) {
-            store_shared4(at, {{(u32)p.batch, head, tile * Sweep::ROWS, key_head}});
-            store_shared4(at + 16, {{(u32)q.start, (u32)q.length, (u32)k.start, (u32)k.length}});
+    static constexpr int CHUNKS = 4;
+    struct Chunks {
+        Words4 of[CHUNKS];
+    };
+
+    // False if there is none: a packed problem's grid is an upper bound. sweep.locate(work) sets
+    // the addresses.
+    template <class Sweep> DEVICE static bool take(const Sweep &sweep) {
+        const fg_params &params = sweep.params;
+        Position at;
+        if (!Schedule<Sweep>{params}.next(at)) return false;
+        const int tile = CAUSAL && !Sweep::OVER_KEYS ? at.tiles - 1 - at.rank : at.rank;
+        Work w = {at.batch,
+                  Sweep::OVER_KEYS ? at.head * params.group : at.head,
+                  tile * Sweep::ROWS,
+                  Sweep::OVER_KEYS ? at.head : (int)((u32)at.head / params.group),
+                  span_of(params.queries, at.batch),
+                  key_span(params, at.batch)};
+        sweep.locate(w);
+        const Chunks chunks = __builtin_bit_cast(Chunks, w);
+        UNROLL for (int i = 0; i < CHUNKS; i++) {
+            if (threadIdx.x == 0) store_shared4(shared_base() + Sweep::WORK + 16 * i, chunks.of[i]);
         }
         sync_block();
         return true;
     }
 
-    DEVICE static Work read(const fg_params &params, u32 at) {
-        const Words4 a = load_shared4(at), b = PACKED || CACHED ? load_shared4(at + 16) : Words4{};
-        return {(int)a.word[0],
-                (int)a.word[1],
-                (int)a.word[2],
-                (int)a.word[3],
-                PACKED ? Span{(int)b.word[0], (int)b.word[1]} : span_of(params.queries, 0),
-                PACKED || CACHED ? Span{(int)b.word[2], (int)b.word[3]} : span_of(params.keys, 0)};
+    DEVICE static Work read(const fg_params &params, u32 offset) {
+        Chunks chunks;
+        UNROLL for (int i = 0; i < CHUNKS; i++) chunks.of[i] =
+            load_shared4(shared_base() + offset + 16 * i);
+        Work w = __builtin_bit_cast(Work, chunks);
+        if (!PACKED) w.queries = span_of(params.queries, 0);
+        if (!PACKED && !CACHED) w.keys = span_of(params.keys, 0);
+        return w;
     }
 
-    // With resident keys, `head` is the first of their group.
     DEVICE Slice query_slice() const { return {batch, head, queries}; }
     DEVICE Slice key_slice() const { return {batch, key_head, keys}; }
 
@@ -57,7 +70,7 @@ struct Work {
 
 // A streamed tile.
 struct Step {
-    int tile;  // -1 after the last
+    int tile;  // negative after the last
     bool open; // nothing in it is hidden
 };
 
@@ -68,14 +81,10 @@ struct Walk {
 
     DEVICE Walk(int first, int end) : begin(first), visible{end} {}
 
-    // tiles() gives the sweep's Passing.
-    template <class Tiles> DEVICE Step next(const fg_params &params, Tiles tiles) {
-        Step step = {-1, false};
-        if (MASKED) {
-            visible.next(params, tiles(), step.tile, step.open);
-        } else if (--visible.base >= begin) {
-            step.tile = visible.base;
-        }
+    // The step after `tile`, or for `end` the first. tiles() gives the sweep's Passing.
+    template <class Tiles> DEVICE Step after(int tile, const fg_params &params, Tiles tiles) {
+        Step step = {!MASKED && tile > begin ? tile - 1 : -1, false};
+        if (MASKED) visible.next(params, tiles(), step.tile, step.open);
         return step;
     }
 };

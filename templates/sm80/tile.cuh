@@ -1,25 +1,29 @@
 // Tiles of 16-bit elements in shared memory: how they are filled, and read as operands.
 //% include "ptx/copy.cuh"
 
-// The 16 x 16 squares of a tile from some row and column on, as this lane addresses them. A square
-// comes as four 8 x 8 matrices: down and then across, or the other way round if ACROSS. With
-// ALIGNED, the column is a multiple of 64, or of a power of two that the squares do not exceed in
-// width.
-template <u32 BOX_BYTES, bool ACROSS, bool TRANSPOSED, bool ALIGNED = true> struct Squares {
-    u32 rows; // the address of the first
-    u32 column;
+// Where this lane's row of a 16 x 16 square lies, when its four 8 x 8 matrices come down and then
+// across, and when they come the other way round.
+struct Lanes {
+    u32 down = place(lane_id() % 16, lane_id() / 16);
+    u32 across = place(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
 
-    DEVICE u32 own_address(u32 from_column) const {
-        const u32 lane = lane_id(), row = ACROSS ? lane % 8 + lane / 16 * 8 : lane % 16;
-        const u32 chunk = from_column % 64 / 8 + (ACROSS ? lane / 8 % 2 : lane / 16);
-        return rows + from_column / 64 * BOX_BYTES + 128 * row + 16 * (chunk ^ lane % 8);
+    // The shuffle changes nothing, but stops the compiler from working this out anew in each step.
+    DEVICE static u32 place(u32 row, u32 chunk) {
+        return shuffle(shared_base() + 128 * row + 16 * (chunk ^ row % 8), lane_id());
     }
+};
+
+// The squares of a tile from some row and column on. With ALIGNED, the column is a multiple of 64,
+// or of a power of two that the squares do not exceed in width.
+template <u32 BOX_BYTES, bool TRANSPOSED, bool ALIGNED = true> struct Squares {
+    u32 own; // from Lanes
+    u32 rows, column;
 
     DEVICE Words4 load(int down, int across) const {
-        const u32 within = across % 4;
-        const u32 own =
-            ALIGNED ? own_address(column) ^ 32 * within : own_address(column + 16 * within);
-        const u32 address = own + (across / 4 * BOX_BYTES + down * 16 * 128);
+        const u32 start = ALIGNED ? column : column + across % 4 * 16;
+        const u32 first = (own ^ start % 64 * 2 ^ (ALIGNED ? across % 4 * 32 : 0)) +
+                          (rows + start / 64 * BOX_BYTES);
+        const u32 address = first + (across / 4 * BOX_BYTES + down * 16 * 128);
         return TRANSPOSED ? load_matrices_transposed(address) : load_matrices(address);
     }
 
@@ -33,18 +37,24 @@ template <int ROWS_, int WIDTH_> struct Tile {
     static constexpr int ROWS = ROWS_, WIDTH = WIDTH_, BOXES = (WIDTH + 63) / 64;
     static constexpr int STEPS = (WIDTH + 15) / 16; // of a product along the rows
     static constexpr u32 BOX_BYTES = 128 * ROWS, BYTES = BOXES * BOX_BYTES;
-    u32 address;
+    u32 offset; // in shared memory
+    Lanes lanes;
 
-    DEVICE Tile operator[](u32 stage) const { return {address + stage * BYTES}; }
+    DEVICE u32 address() const { return shared_base() + offset; }
+    DEVICE Tile operator[](u32 stage) const { return {offset + stage * BYTES, lanes}; }
 
     // The left and the right operand of a product that sums along the rows from `row` on.
-    DEVICE Squares<BOX_BYTES, false, false> left(int row) const { return {address + 128 * row, 0}; }
-    DEVICE Squares<BOX_BYTES, true, false> along(int row) const { return {address + 128 * row, 0}; }
+    DEVICE Squares<BOX_BYTES, false> left(int row) const {
+        return {lanes.down, offset + 128 * row};
+    }
+    DEVICE Squares<BOX_BYTES, false> along(int row) const {
+        return {lanes.across, offset + 128 * row};
+    }
 
     // The right operand of one that sums down the columns, for the share-th COLUMNS of them.
     template <int COLUMNS = 64> DEVICE auto down(int row, u32 share = 0) const {
         constexpr bool ALIGNED = COLUMNS % 64 == 0 || 64 % COLUMNS == 0;
-        return Squares<BOX_BYTES, false, true, ALIGNED>{address + 128 * row, share * COLUMNS};
+        return Squares<BOX_BYTES, true, ALIGNED>{lanes.down, offset + 128 * row, share * COLUMNS};
     }
 };
 
@@ -94,7 +104,7 @@ template <class To, int THREADS> struct Copy {
             const int rows = To::ROWS - pass * PASS_ROWS, chunks = To::WIDTH / 8 - 8 * box;
             if (i * parts / (PASSES * To::BOXES) != part) continue;
             if ((rows < PASS_ROWS && row >= rows) || chunk >= round_up(chunks, 2)) continue;
-            copy_async(own + tile.address + (box * To::BOX_BYTES + pass * PASS_ROWS * 128),
+            copy_async(own + tile.address() + (box * To::BOX_BYTES + pass * PASS_ROWS * 128),
                        from[pass] + 128 * box, present[pass] && chunk < chunks);
         }
     }
