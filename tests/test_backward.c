@@ -1,10 +1,14 @@
-// Inputs that have broken other libraries' backward passes, and their kinds. Each runs through all
+// Inputs that have broken other libraries' backward passes, and their kinds. Each runs through
 // three forms of the pass. A trial's outputs and workspace start out as NaN.
 #include <math.h>
 
 #include "tests/support/harness.h"
 
-static const char *const FORMS[] = {"128x128,fused=1", "fused=0", "64x64,fused=0,paired=1"};
+enum { FORMS = 3 };
+static const char *const SM90_FORMS[FORMS] = {"128x128,fused=1", "fused=0",
+                                              "64x64,fused=0,paired=1"};
+static const char *const SM80_FORMS[FORMS] = {"team=1,fused=1", "fused=0",
+                                              "64x64,warps=4,team=2,parts=1,stages=1,fused=1"};
 static const char *form;
 static fg_trial trial;
 
@@ -145,8 +149,8 @@ int main(void) {
     };
     const struct CMUnitTest once[] = {cmocka_unit_test(deterministic_mode_repeats_its_bits)};
     int failed = cmocka_run_group_tests(once, NULL, NULL);
-    for (size_t i = 0; i < FG_COUNT(FORMS); i++) {
-        form = FORMS[i];
+    for (size_t i = 0; i < FORMS; i++) {
+        form = (on_sm80_family() ? SM80_FORMS : SM90_FORMS)[i];
         failed += cmocka_run_group_tests_name(form, tests, NULL, NULL);
     }
     fg_trial_destroy(&trial);

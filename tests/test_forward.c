@@ -163,7 +163,8 @@ static void packed_batches_may_hold_empty_sequences(void **state) {
 static void neighbours_never_reach_a_sequence(void **state) {
     const int32_t offsets_q[] = {3, 40, 171, 200}, offsets_k[] = {5, 70, 215, 250};
     fg_case c = forward(210, 260);
-    c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT, c.problem.tiling = "192x128";
+    c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT,
+    c.problem.tiling = on_sm80_family() ? NULL : "192x128";
     pack_case(&c, 3, offsets_q, offsets_k);
     begin(&c);
     assert_true(trial_passes(&trial)); // with NaN before the first sequence and after the last

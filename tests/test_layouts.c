@@ -106,7 +106,7 @@ static void offsets_may_exceed_32_bits(void **state) {
     check_spread(&c, 1, 140);
     const int32_t offsets[] = {0, 70, 137};
     pack_case(&c, 2, offsets, offsets);
-    c.problem.tiling = "staged=0";
+    c.problem.tiling = on_sm80_family() ? NULL : "staged=0";
     check_spread(&c, 1, 140);
     for (int id = 0; id < FG_TENSORS; id++) c.arrangements[id] = FG_HEAD_MAJOR;
     c.problem.heads = 2;

@@ -25,40 +25,66 @@ static int32_t draw_dim(void) {
     return below(2) ? common[below(3)] : (int32_t)(8 * (1 + below(32)));
 }
 
+// A knob takes `count` values from `first` on, `step` apart, or with step 0 each twice the last.
+typedef struct knob {
+    const char *name;
+    int first, step, count;
+} knob;
+
+enum { MOST_KNOBS = 12 };
+
+static const knob SM90_KNOBS[2][MOST_KNOBS] = {{{"m", 64, 64, 3},
+                                                {"n", 16, 16, 11},
+                                                {"stages", 2, 1, 3},
+                                                {"q_stages", 1, 1, 2},
+                                                {"q_regs", 0, 1, 2},
+                                                {"pingpong", 0, 1, 2},
+                                                {"chain", 0, 1, 2},
+                                                {"split", 1, 1, 3},
+                                                {"staged", 0, 1, 2},
+                                                {"imax", 0, 1, 2},
+                                                {"dynamic", 0, 1, 2}},
+                                               {{"m", 16, 16, 8},
+                                                {"n", 64, 64, 3},
+                                                {"stages", 2, 1, 3},
+                                                {"kv_stages", 1, 1, 2},
+                                                {"fused", 0, 1, 2},
+                                                {"late_fence", 0, 1, 2},
+                                                {"staged", 0, 1, 2},
+                                                {"pingpong", 0, 1, 2},
+                                                {"dynamic", 0, 1, 2},
+                                                {"dq_m", 64, 64, 3},
+                                                {"dq_n", 16, 16, 8},
+                                                {"dq_v_stages", 1, 1, 2}}};
+
+static const knob SM80_KNOBS[2][MOST_KNOBS] = {{{"m", 32, 0, 4},
+                                                {"n", 16, 16, 8},
+                                                {"warps", 2, 0, 3},
+                                                {"stages", 1, 1, 2},
+                                                {"q_regs", 0, 1, 2},
+                                                {"spread", 0, 1, 2},
+                                                {"imax", 0, 1, 2}},
+                                               {{"m", 16, 16, 8},
+                                                {"n", 32, 0, 4},
+                                                {"warps", 4, 0, 2},
+                                                {"team", 1, 0, 3},
+                                                {"parts", 1, 0, 3},
+                                                {"stages", 1, 1, 2},
+                                                {"fused", 0, 1, 2},
+                                                {"spread", 0, 1, 2},
+                                                {"dq_m", 32, 0, 3},
+                                                {"dq_n", 16, 16, 8},
+                                                {"dq_warps", 2, 0, 3}}};
+
 // Random settings of some knobs. Whether they fit together is for the generator to say.
-static void draw_tiling(int32_t pass, char *tiling, size_t room) {
-    static const struct {
-        const char *name;
-        int first, step, count;
-    } knobs[2][12] = {{{"m", 64, 64, 3},
-                       {"n", 16, 16, 11},
-                       {"stages", 2, 1, 3},
-                       {"q_stages", 1, 1, 2},
-                       {"q_regs", 0, 1, 2},
-                       {"pingpong", 0, 1, 2},
-                       {"chain", 0, 1, 2},
-                       {"split", 1, 1, 3},
-                       {"staged", 0, 1, 2},
-                       {"imax", 0, 1, 2},
-                       {"dynamic", 0, 1, 2}},
-                      {{"m", 16, 16, 8},
-                       {"n", 64, 64, 3},
-                       {"stages", 2, 1, 3},
-                       {"kv_stages", 1, 1, 2},
-                       {"fused", 0, 1, 2},
-                       {"late_fence", 0, 1, 2},
-                       {"staged", 0, 1, 2},
-                       {"pingpong", 0, 1, 2},
-                       {"dynamic", 0, 1, 2},
-                       {"dq_m", 64, 64, 3},
-                       {"dq_n", 16, 16, 8},
-                       {"dq_v_stages", 1, 1, 2}}};
+static void draw_tiling(const knob *knobs, char *tiling, size_t room) {
     *tiling = '\0';
-    for (int i = 0; i < 12 && knobs[pass][i].name; i++) {
+    for (const knob *k = knobs; k < knobs + MOST_KNOBS && k->name; k++) {
         if (below(2)) continue;
         const size_t used = strlen(tiling);
-        snprintf(tiling + used, room - used, "%s=%d,", knobs[pass][i].name,
-                 knobs[pass][i].first + knobs[pass][i].step * (int)below(knobs[pass][i].count));
+        const int i = (int)below(k->count);
+        snprintf(tiling + used, room - used, "%s=%d,", k->name,
+                 k->step ? k->first + k->step * i : k->first << i);
     }
 }
 
@@ -71,6 +97,7 @@ static bool generates(const fg_problem *problem) {
 
 static void draw_kernel(fg_problem *p, char *tiling, size_t room) {
     *p = (fg_problem){.size = sizeof *p};
+    apply_target(p);
     p->pass = (int32_t)below(2);
     p->dtype = below(2) ? FG_DTYPE_F16 : FG_DTYPE_BF16;
     p->layout = below(3) == 0;
@@ -81,7 +108,8 @@ static void draw_kernel(fg_problem *p, char *tiling, size_t room) {
     *tiling = '\0';
     p->tiling = tiling;
     if (below(2)) return;
-    do draw_tiling(p->pass, tiling, room);
+    const knob *knobs = (on_sm80_family() ? SM80_KNOBS : SM90_KNOBS)[p->pass];
+    do draw_tiling(knobs, tiling, room);
     while (!generates(p));
     fg_kernel_report report = {.size = sizeof report}; // in full, so that it holds for any shape
     assert_ok(fg_compile(NULL, p, &report));

@@ -115,6 +115,15 @@ def backward_suite(peers: list[str]) -> Suite:
         yield cell, {name: backward_of(attend, x) for name, attend in attentions.items()}
 
 
+def sm80_suite(backward: bool) -> Suite:
+    """The mma.sync family, forced on any GPU, beside the peer that has the same instructions."""
+    run_of = backward_of if backward else forward_of
+    for cell in grid():
+        x = cell.tensors()
+        attentions = {"flashgen": ours(cell, family="sm80"), "fa2": peer("fa2", cell.causal)}
+        yield cell, {name: run_of(attend, x) for name, attend in attentions.items()}
+
+
 def layouts_suite() -> Suite:
     """The same problems in fp16, with a quarter of the key heads, and packed."""
     for cell in (cell for cell in grid() if cell.d == 128 or cell.n == 4096):
@@ -176,7 +185,8 @@ def run_suite(name: str, suite: Suite) -> list[tuple[str, str, str, str, str]]:
     ratios: dict[str, list[float]] = {}
     for cell, runs in suite:
         times = timing.microseconds(runs)
-        rates = {who: cell.flops(name == "backward") / time / 1e6 for who, time in times.items()}
+        flops = cell.flops(name.endswith("backward"))
+        rates = {who: flops / time / 1e6 for who, time in times.items()}
         print(f"{cell!s:37}", *(f"{who} {rate:4.0f} " for who, rate in rates.items()), flush=True)
         rows += [(name, str(cell), who, f"{times[who]:.1f}", f"{rates[who]:.1f}") for who in times]
         for what, ratio in comparisons(name, times).items():
@@ -196,7 +206,7 @@ def load_baseline(text: str) -> tuple[str, Baseline]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ["forward", "backward", "layouts", "dims"]
+    names = ["forward", "backward", "layouts", "dims", "sm80-forward", "sm80-backward"]
     parser.add_argument("--suite", nargs="+", choices=names, default=names[:2])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--baseline", action="append", type=load_baseline, default=[])
@@ -208,6 +218,8 @@ def main() -> None:
         "backward": backward_suite(options.peers),
         "layouts": layouts_suite(),
         "dims": dims_suite(),
+        "sm80-forward": sm80_suite(backward=False),
+        "sm80-backward": sm80_suite(backward=True),
     }
     rows = [row for name in options.suite for row in run_suite(name, suites[name])]
     if options.csv:

@@ -1,9 +1,10 @@
 //% include "common/prelude.cuh"
 //% include "ptx/mma.cuh"
 //% include "sm90/pipeline.cuh"
+//% include "writer.cuh"
 
-// Uses every primitive once, and writes what each gave to its own section of LSE, which the test
-// has made large. Inputs are small whole numbers, so that all sums are exact in any order.
+// Uses each primitive of the Hopper kernels once, and writes what it gave to a section of its
+// own. Inputs are small whole numbers, so that all sums are exact in any order.
 // Q, K and V have 50 rows of 72 columns, so their tiles reach past both ends.
 enum Section {
     CONVERSIONS,
@@ -21,21 +22,8 @@ enum Section {
     BULK_ADD,
     APPROXIMATIONS
 };
-constexpr u32 SECTION_BYTES = 32768;
 constexpr u32 Q_AT = 0, K_AT = 16384, V_AT = 32768, SCRATCH = 49152, BARRIER = 57344;
 using Input = Tile<64, D_QK>;
-
-struct Writer {
-    u64 at;
-
-    DEVICE Writer(const fg_params &params, Section section)
-        : at(params.lse.address + section * SECTION_BYTES + threadIdx.x % 128 * 4) {}
-    DEVICE void operator()(u32 x) { store_global(at, x), at += 128 * 4; }
-    DEVICE void operator()(Words4 x) { UNROLL for (int i = 0; i < 4; i++) (*this)(x.word[i]); }
-    template <int N> DEVICE void operator()(const float (&x)[N]) {
-        UNROLL for (int i = 0; i < N; i++) (*this)(as_bits(x[i] + 0.0f)); // without zero's sign
-    }
-};
 
 DEVICE void arithmetic(const fg_params &params, u32 t) {
     Writer exact(params, CONVERSIONS), approximate(params, APPROXIMATIONS);

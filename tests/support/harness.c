@@ -30,15 +30,31 @@ long setting_or(const char *name, long otherwise) {
     return text ? strtol(text, NULL, 10) : otherwise;
 }
 
+void apply_target(fg_problem *problem) {
+    problem->family = fg_setting("FLASHGEN_TEST_FAMILY");
+    problem->shared_limit = (int32_t)setting_or("FLASHGEN_TEST_SHARED_LIMIT", 0);
+}
+
+bool on_sm80_family(void) {
+    const fg_case c = simple_case(FG_PASS_FORWARD, 1, 1);
+    char *source;
+    assert_ok(fg_emit(NULL, &c.problem, FG_EMIT_CUDA, &source));
+    const bool found = strstr(source, "\"sm80/forward.cu\"");
+    fg_free(source);
+    return found;
+}
+
 fg_case simple_case(int32_t pass, int64_t len_q, int64_t len_k) {
-    return (fg_case){.problem = {.size = sizeof(fg_problem),
-                                 .pass = pass,
-                                 .dtype = FG_DTYPE_F16,
-                                 .head_dim = 64,
-                                 .batch = 1,
-                                 .heads = 1,
-                                 .len_q = len_q,
-                                 .len_k = len_k}};
+    fg_case c = {.problem = {.size = sizeof(fg_problem),
+                             .pass = pass,
+                             .dtype = FG_DTYPE_F16,
+                             .head_dim = 64,
+                             .batch = 1,
+                             .heads = 1,
+                             .len_q = len_q,
+                             .len_k = len_k}};
+    apply_target(&c.problem);
+    return c;
 }
 
 void pack_case(fg_case *c, int64_t batch, const int32_t *offsets_q, const int32_t *offsets_k) {

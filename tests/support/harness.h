@@ -38,7 +38,13 @@ bool on_twins(void);
 // A count from the environment.
 long setting_or(const char *name, long otherwise);
 
-// One head of one fp16 sequence, with d = 64.
+// Forces $FLASHGEN_TEST_FAMILY and $FLASHGEN_TEST_SHARED_LIMIT on a problem, where they are set.
+void apply_target(fg_problem *problem);
+
+// Whether such problems get the mma.sync family, which has other knobs than Hopper's.
+bool on_sm80_family(void);
+
+// One head of one fp16 sequence, with d = 64, and the target applied.
 fg_case simple_case(int32_t pass, int64_t len_q, int64_t len_k);
 
 // Makes a case packed. The offsets must outlive it.

@@ -1,16 +1,20 @@
 -- Takes the forward kernel's place, so that test_primitives can run exercise.cu through the API.
+-- With n=16 it runs portable.cu, whose primitives have other forms on Hopper than elsewhere.
 
 local space = require("space")
 
 local M = {}
 
-M.knobs = { space.choice("m", { 64 }), space.choice("n", { 64 }) }
+M.knobs = { space.choice("m", { 64 }), space.choice("n", { 16, 64 }) }
 
 function M.preferences()
   return { { m = 64, n = 64 } }
 end
 
-function M.layout()
+function M.layout(_, t)
+  if t.n == 16 then
+    return require("sm80/forward").layout()
+  end
   return {
     templates = { "exercise.cu" },
     names = {

@@ -1,0 +1,26 @@
+# The kernel suites again, on the mma.sync family: with a Hopper's shared memory, and with 99 KB.
+# The twins run each suite with one of the two, and a short stretch of the sweep with both.
+function(flashgen_sm80_test label suite limit)
+  set(name ${label}.sm80.${suite})
+  set(environment ${cache} FLASHGEN_TEST_FAMILY=sm80 ${ARGN})
+  if(limit)
+    string(APPEND name .capped)
+    list(APPEND environment FLASHGEN_TEST_SHARED_LIMIT=${limit})
+  endif()
+  if(label STREQUAL "emulated")
+    list(APPEND environment ${twins})
+  endif()
+  add_test(NAME ${name} COMMAND test_${suite})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} ENVIRONMENT "${environment}"
+                                          SKIP_RETURN_CODE 77 TIMEOUT 3600)
+endfunction()
+
+foreach(suite sweep forward backward layouts)
+  flashgen_sm80_test(gpu ${suite} 0)
+  flashgen_sm80_test(gpu ${suite} 101376)
+endforeach()
+flashgen_sm80_test(emulated sweep 0 SWEEP_COUNT=18)
+flashgen_sm80_test(emulated sweep 101376 SWEEP_FIRST=18 SWEEP_COUNT=18)
+flashgen_sm80_test(emulated forward 0)
+flashgen_sm80_test(emulated backward 101376)
+flashgen_sm80_test(emulated layouts 0)
