@@ -1,14 +1,20 @@
 #include "gen/script.h"
 
 #include <limits.h>
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "gen/sources.h"
 #include "runtime/file.h"
 
 enum { MEMORY_LIMIT = 64 << 20, STEP_LIMIT = 50000000, LARGEST_SOURCE = 1 << 20 };
+
+// A variant's own code gets less. Few steps can take long, so the processor's time counts too.
+enum { CONFINED_STEPS = 5000000, STEPS_PER_HOOK = 1000 };
+#define CONFINED_SECONDS 1.0
 
 // One call. Lua's errors unwind by longjmp, so whatever must be freed is kept here.
 typedef struct job {
@@ -17,7 +23,9 @@ typedef struct job {
     fg_pusher *push;
     const void *data;
     size_t memory;
-    int thousands_of_steps;
+    int steps;
+    int last_step;      // while confined; else 0
+    double last_second; // likewise
     char *override;
 } job;
 
@@ -60,11 +68,31 @@ static int read_source(lua_State *state) {
     return 1;
 }
 
+static double thread_seconds(void) {
+    struct timespec now = {0};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+// confine(on) begins or ends the tighter limits.
+static int confine(lua_State *state) {
+    job *j = job_of(state);
+    j->last_step = j->lua->lua_toboolean(state, 1) ? j->steps + CONFINED_STEPS : 0;
+    j->last_second = thread_seconds() + CONFINED_SECONDS;
+    return 0;
+}
+
+// Confined code cannot catch the error, and whoever does needs time to report it.
 static void count_steps(lua_State *state, lua_Debug *where) {
     (void)where;
     job *j = job_of(state);
-    if (++j->thousands_of_steps > STEP_LIMIT / 1000)
-        j->lua->luaL_error(state, "it runs for too long");
+    if (j->steps <= STEP_LIMIT) j->steps += STEPS_PER_HOOK;
+    if (j->last_step && (j->steps > j->last_step || thread_seconds() > j->last_second)) {
+        j->last_step = 0;
+        j->lua->lua_pushstring(state, "it runs for too long; look for a loop that does not end");
+        j->lua->lua_error(state);
+    }
+    if (j->steps > STEP_LIMIT) j->lua->luaL_error(state, "it runs for too long");
 }
 
 // All that can raise an error runs in here, under lua_pcall.
@@ -77,6 +105,8 @@ static int run(lua_State *state) {
     lua->luaL_requiref(state, LUA_MATHLIBNAME, lua->luaopen_math, 1);
     lua->lua_pushcclosure(state, read_source, 0);
     lua->lua_setglobal(state, "read_source");
+    lua->lua_pushcclosure(state, confine, 0);
+    lua->lua_setglobal(state, "confine");
 
     size_t size;
     const char *boot = find_source(j, "boot.lua", &size);
@@ -102,18 +132,29 @@ static fg_status collect(const job *j, lua_State *state, int outcome, char *resu
     return FG_OUT_OF_MEMORY();
 }
 
+static fg_status call_in_new_state(job *j, char *results[2]) {
+    lua_State *state = j->lua->lua_newstate(allocate, j);
+    if (!state) return FG_OUT_OF_MEMORY();
+    *(job **)lua_getextraspace(state) = j;
+    j->lua->lua_sethook(state, count_steps, LUA_MASKCOUNT, STEPS_PER_HOOK);
+    j->lua->lua_pushcclosure(state, run, 0);
+    const fg_status status =
+        collect(j, state, j->lua->lua_pcallk(state, 0, 2, 0, 0, NULL), results);
+    j->lua->lua_close(state);
+    free(j->override);
+    return status;
+}
+
+// Lua sorts strings, classes letters and prints numbers by the thread's locale.
 fg_status fg_script_call(const char *function, fg_pusher *push, const void *data,
                          char *results[2]) {
     job j = {.function = function, .push = push, .data = data};
     FG_TRY(fg_lua_get(&j.lua));
-    lua_State *state = j.lua->lua_newstate(allocate, &j);
-    if (!state) return FG_OUT_OF_MEMORY();
-    *(job **)lua_getextraspace(state) = &j;
-    j.lua->lua_sethook(state, count_steps, LUA_MASKCOUNT, 1000);
-    j.lua->lua_pushcclosure(state, run, 0);
-    const fg_status status =
-        collect(&j, state, j.lua->lua_pcallk(state, 0, 2, 0, 0, NULL), results);
-    j.lua->lua_close(state);
-    free(j.override);
+    const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain) return FG_OUT_OF_MEMORY();
+    const locale_t theirs = uselocale(plain);
+    const fg_status status = call_in_new_state(&j, results);
+    uselocale(theirs);
+    freelocale(plain);
     return status;
 }

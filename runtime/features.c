@@ -71,6 +71,10 @@ static fg_status bind_scalar(const fg_input *input, const fg_binding *b, unsigne
         return FG_FAIL(FG_ERROR_INVALID, "%s is %g; it must be %s", b->name, b->value,
                        whole ? "a whole number of 32 bits" : "a number");
     }
+    if (b->value < input->min || b->value > input->max) {
+        return FG_FAIL(FG_ERROR_INVALID, "%s is %.10g; allowed: %.10g to %.10g", b->name, b->value,
+                       input->min, input->max);
+    }
     const float real = (float)b->value;
     if (whole) *bits = (unsigned)(int32_t)b->value;
     if (!whole) memcpy(bits, &real, sizeof real);

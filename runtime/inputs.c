@@ -1,18 +1,25 @@
 #include "runtime/inputs.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 static const char *const TYPE_NAMES[] = {"int32",   "float32",  "uint8",
                                          "float16", "bfloat16", "int64"};
 
+static double number_or(const json_t *json, double otherwise) {
+    return json_is_number(json) ? json_number_value(json) : otherwise;
+}
+
+static json_t *number_if(bool present, double x) { return present ? json_real(x) : json_null(); }
+
 static bool read_input(json_t *json, fg_input *input) {
     const char *name, *type;
-    json_t *fallback = NULL;
+    json_t *fallback = NULL, *min = NULL, *max = NULL;
     int gradient = 0;
-    if (json_unpack(json, "{s:s s:s s:i s:i s?b s?o}", "name", &name, "type", &type, "rank",
-                    &input->rank, "slot", &input->slot, "gradient", &gradient, "default",
-                    &fallback) != 0) {
+    if (json_unpack(json, "{s:s s:s s:i s:i s?b s?o s?o s?o}", "name", &name, "type", &type, "rank",
+                    &input->rank, "slot", &input->slot, "gradient", &gradient, "default", &fallback,
+                    "min", &min, "max", &max) != 0) {
         return false;
     }
     size_t kind = 0;
@@ -21,6 +28,7 @@ static bool read_input(json_t *json, fg_input *input) {
     input->gradient = gradient;
     input->has_default = json_is_number(fallback);
     input->default_value = json_number_value(fallback);
+    input->min = number_or(min, -INFINITY), input->max = number_or(max, INFINITY);
     return kind < (input->rank ? FG_COUNT(TYPE_NAMES) : FG_INPUT_FLOAT + 1) && input->rank >= 0 &&
            input->rank <= 4 && input->slot >= 0 &&
            input->slot < (input->rank ? FG_MOST_INPUT_TENSORS : FG_MOST_SCALARS) &&
@@ -39,10 +47,11 @@ bool fg_inputs_from_json(json_t *json, fg_inputs *inputs) {
 json_t *fg_inputs_to_json(const fg_inputs *inputs) {
     json_t *list = json_array();
     for (const fg_input *in = inputs->of; in < inputs->of + inputs->count; in++) {
-        json_t *input =
-            json_pack("{s:s s:s s:i s:i s:b s:o}", "name", in->name, "type", TYPE_NAMES[in->type],
-                      "rank", in->rank, "slot", in->slot, "gradient", in->gradient, "default",
-                      in->has_default ? json_real(in->default_value) : json_null());
+        json_t *input = json_pack(
+            "{s:s s:s s:i s:i s:b s:o s:o s:o}", "name", in->name, "type", TYPE_NAMES[in->type],
+            "rank", in->rank, "slot", in->slot, "gradient", in->gradient, "default",
+            number_if(in->has_default, in->default_value), "min",
+            number_if(isfinite(in->min), in->min), "max", number_if(isfinite(in->max), in->max));
         if (json_array_append_new(list, input) != 0) {
             json_decref(list);
             return NULL;

@@ -24,6 +24,7 @@ typedef struct fg_input {
     bool gradient;
     bool has_default;
     double default_value;
+    double min, max; // of a scalar; infinite if it declares none
 } fg_input;
 
 typedef struct fg_inputs {

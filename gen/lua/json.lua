@@ -14,7 +14,7 @@ local function json(value)
   if type(value) == "string" then
     return quote(value)
   elseif math.type(value) == "float" then
-    return (("%.17e"):format(value):gsub("[^%de+-]+", ".")) -- whatever the locale's point is
+    return ("%.17e"):format(value)
   elseif type(value) ~= "table" then
     return tostring(value)
   end

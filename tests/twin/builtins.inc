@@ -10,6 +10,11 @@
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fabsf __builtin_fabsf
+#define fminf __builtin_fminf
+#define floorf __builtin_floorf
+#define sqrtf __builtin_sqrtf
+#define sinf __builtin_sinf
+#define cosf __builtin_cosf
 
 template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b; }

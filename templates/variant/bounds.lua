@@ -1,0 +1,56 @@
+-- Spells a mask over ranges of queries and keys, by interval arithmetic. All else, the head
+-- included, has one value.
+
+local cuda = require("variant/cuda")
+local graph = require("variant/graph")
+
+-- The operations that intervals.cuh has, by the type of their result.
+local RULES = {
+  bool = { lt = "below", le = "at_most", eq = "equal", ["not"] = "negation", ["and"] = "both",
+    ["or"] = "either", where = "choice" },
+  int = { add = "sum", sub = "difference", mul = "product", min = "least", max = "greatest",
+    abs = "size", where = "choice", idiv = "quotients", mod = "remainders", toint = "to_ints" },
+  float = { add = "sum", sub = "difference", mul = "product", div = "ratio", min = "least",
+    max = "greatest", abs = "size", neg = "opposite", where = "choice", floor = "floors",
+    sqrt = "roots", exp = "exponentials", log = "logarithms", tanh = "tangents",
+    tofloat = "to_floats" },
+}
+
+local function varies(node)
+  return node.uses & graph.POSITION ~= 0
+end
+
+--- Adds the statements to `body`, and names their Verdict.
+---@param body Body
+---@param mask Node
+---@return string
+return function(body, mask)
+  local bounds
+
+  local function type_of(node)
+    return node.type == "bool" and "Verdict" or ("Interval<%s>"):format(cuda.type_of(node))
+  end
+
+  local function expression(node)
+    local op, rule = node.op, RULES[node.type][node.op]
+    if not varies(node) then
+      return ("{%s, %s}"):format(body.value(node), body.value(node))
+    elseif op == "query" or op == "key" then
+      return op == "query" and "{queries.low, queries.high}" or "{keys.low, keys.high}"
+    elseif not rule or node.wraps or (op == "idiv" or op == "mod") and varies(node[2]) then
+      return node.type == "bool" and "{true, false}" or node.type == "float" and "unknown()"
+        or ("{%s, %s}"):format(cuda.literal(node.low), cuda.literal(node.high))
+    end
+    local working, operands = cuda.working_type(node), {}
+    for i, operand in ipairs(node) do
+      local widened = operand.type == "int" and cuda.type_of(operand) ~= working
+      operands[i] = (widened and "as<i64>(%s)" or "%s"):format(bounds(operand))
+    end
+    local call = ("%s(%s)"):format(rule, table.concat(operands, ", "))
+    return node.type == "int" and working == "i64" and cuda.type_of(node) == "int"
+      and ("as<int>(%s)"):format(call) or call
+  end
+
+  bounds = graph.memoised(function(node) return body:define(type_of(node), expression(node)) end)
+  return bounds(mask)
+end

@@ -1,0 +1,50 @@
+-- The features that are variants, in the order in which they apply. runtime/features.c binds them.
+
+---@class Builtin
+---@field feature string
+---@field text string which also sees `spec`
+---@field unmapped boolean? its mask reads a tensor, but bounds settle nearly every tile
+
+---@type Builtin[]
+return {
+  { feature = "softcap", text = [[
+    local cap = float("softcap")
+    function score(s) return cap * tanh(s / cap) end
+  ]] },
+  { feature = "alibi", text = [[
+    local slopes = tensor("alibi_slopes", "float32", 2)
+    function score(s, b, h, q, k)
+      local distance = q + offset - k
+      return s - slopes[b][h] * (spec.causal and distance or abs(distance))
+    end
+  ]] },
+  { feature = "bias", text = [[
+    local narrow = spec.dtype == "bf16" and "bfloat16" or "float16"
+    local bias = tensor("bias", spec.wide_bias and "float32" or narrow, 4,
+      { gradient = spec.features.bias_gradient })
+    function score(s, b, h, q, k) return s + bias[b][h][q][k] end
+  ]] },
+  { feature = "window", text = [[
+    local left, right = int("window_left", { min = 0 }), int("window_right", { min = 0 })
+    function mask(b, h, q, k)
+      local distance = q + offset - k
+      return distance <= left and (spec.causal or distance >= -right)
+    end
+  ]] },
+  { feature = "chunk", text = [[
+    local chunk = int("chunk", { min = 1 })
+    function mask(b, h, q, k) return (q + offset) // chunk == k // chunk end
+  ]] },
+  { feature = "mask", text = [[
+    local shown = tensor("mask", "bool", 4)
+    function mask(b, h, q, k) return shown[b][h][q][k] end
+  ]] },
+  { feature = "tree", unmapped = true, text = [[
+    local tree = tensor("tree", "int32", 3)
+    function mask(b, h, q, k)
+      local n = k - (len_k - len_q)
+      local word = tree[b][q][n // 32] & 0xffffffff
+      return n < 0 or len_q > #tree[0] or word >> n % 32 & 1 == 1
+    end
+  ]] },
+}

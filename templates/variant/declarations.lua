@@ -1,0 +1,88 @@
+-- int, float and tensor: how a variant declares what is bound at launch.
+
+local find, format = string.find, string.format
+
+-- The features' own take the rest of what kernel_params.h has room for.
+local MOST = { parameters = 20, tensors = 6 }
+local INT = (1 << 31) - 1
+local ELEMENTS = { int32 = "int32", int64 = "int64", uint8 = "uint8", bool = "uint8",
+  float32 = "float32", float16 = "float16", bfloat16 = "bfloat16" }
+
+--- Adds the three functions to `names`. What they declare joins `inputs`.
+---@param v Values
+---@param inputs Input[]
+---@param prefix string of the inputs' names
+---@param names table<string, any>
+return function(v, inputs, prefix, names)
+  local fail, counts = v.fail, { parameters = 0, tensors = 0 }
+
+  local function declare(name, input)
+    if type(name) ~= "string" or #name > 32 or not find(name, "^[A-Za-z_][A-Za-z0-9_]*$") then
+      fail("a name is a string of up to 32 letters, digits and underscores, such as \"width\"")
+    end
+    input.name, input.slot = prefix .. name, 0
+    for _, other in ipairs(inputs) do
+      if other.name == input.name then
+        fail(format("'%s' is declared twice; declare it once, outside the functions", name))
+      end
+      input.slot = input.slot + ((other.rank == 0) == (input.rank == 0) and 1 or 0)
+    end
+    local kind = input.rank == 0 and "parameters" or "tensors"
+    counts[kind] = counts[kind] + 1
+    if counts[kind] > MOST[kind] then
+      fail(format("a variant can have %d %s; put several in one tensor", MOST[kind], kind))
+    end
+    inputs[#inputs + 1] = input
+    return input
+  end
+
+  --- A copy of the options, which must be of these names and of this type.
+  local function options_of(given, allowed, kind, example)
+    local copy, is_table = {}, given == nil or type(given) == "table" and not v:is_traced(given)
+    for key, value in pairs(is_table and given or {}) do
+      is_table, copy[key] = is_table and allowed[key] and type(value) == kind, value
+    end
+    if not is_table then
+      fail("these options are not understood; write, for example, " .. example)
+    end
+    return copy
+  end
+
+  local function parameter(type, name, given)
+    local input = options_of(math.type(given) and { default = given } or given,
+      { default = true, min = true, max = true }, "number", "{ default = 8, min = 1, max = 64 }")
+    for _, key in ipairs { "default", "min", "max" } do
+      local value = input[key]
+      if value then
+        input[key] = type == "float" and value + 0.0 or math.tointeger(value)
+        if not (input[key] and math.abs(value + 0.0) <= (type == "int" and INT or 3.4e38)) then
+          fail(format("`%s` must be %s of 32 bits", key,
+            type == "int" and "an integer" or "a finite float"))
+        end
+      end
+    end
+    local low, high = input.min or -math.huge, input.max or math.huge
+    if low > (input.default or high) or (input.default or low) > high then
+      fail("min, default and max must be in that order")
+    end
+    input.type, input.rank = type .. "32", 0
+    return v:of(v.graph:enter({ op = "param", type = type, input = declare(name, input) }))
+  end
+
+  function names.int(name, options) return parameter("int", name, options) end
+  function names.float(name, options) return parameter("float", name, options) end
+
+  function names.tensor(name, element, rank, options)
+    local input = options_of(options, { gradient = true }, "boolean", "{ gradient = true }")
+    input.type, input.rank = ELEMENTS[element or false], math.type(rank) and math.tointeger(rank)
+    if not input.type then
+      fail('write tensor(name, type, rank), where type is "int32", "int64", "uint8", "bool", '
+        .. '"float32", "float16" or "bfloat16"')
+    elseif not input.rank or rank < 1 or rank > 4 then
+      fail("write tensor(name, type, rank), where rank is 1, 2, 3 or 4")
+    elseif input.gradient and not find(element, "float") then
+      fail("only a tensor of floats can have a gradient")
+    end
+    return v:wrap({ input = declare(name, input), indices = {}, boolean = element == "bool" })
+  end
+end

@@ -1,0 +1,63 @@
+-- Derivatives, by the chain rule from the leaves up.
+
+local graph = require("variant/graph")
+
+--- The derivative of `root` by the node `by`, or nil if that is zero.
+---@param g Graph
+---@param root Node
+---@param by Node
+---@return Node?
+return function(g, root, by)
+  local zero, one = g:const(0.0), g:const(1.0)
+  local function f(op, ...) return g:make(op, "float", ...) end
+  local function plus(a, b) return a and b and f("add", a, b) or a or b end
+  local function minus(d) return d and f("neg", d) end
+  local function times(d, x) return d and (d == one and x or f("mul", d, x)) end
+  local function over(d, x) return d and f("div", d, x) end
+  local function choose(condition, a, b)
+    return (a or zero) == (b or zero) and a or f("where", condition, a or zero, b or zero)
+  end
+  local function below(a, b) return g:make("lt", "bool", a, b) end
+
+  -- Each takes the node, its operands a and b, and their derivatives, of which one is not nil.
+  local rules = {
+    add = function(_, _, _, da, db) return plus(da, db) end,
+    sub = function(_, _, _, da, db) return plus(da, minus(db)) end,
+    mul = function(_, a, b, da, db) return plus(times(da, b), times(db, a)) end,
+    div = function(x, _, b, da, db) return over(plus(da, minus(times(db, x))), b) end,
+    neg = function(_, _, _, da) return minus(da) end,
+    min = function(_, a, b, da, db) return choose(below(b, a), db, da) end,
+    max = function(_, a, b, da, db) return choose(below(a, b), db, da) end,
+    exp = function(x, _, _, da) return times(da, x) end,
+    log = function(_, a, _, da) return over(da, a) end,
+    sqrt = function(x, _, _, da) return over(times(da, g:const(0.5)), x) end,
+    tanh = function(x, _, _, da) return times(da, f("sub", one, f("mul", x, x))) end,
+    sin = function(_, a, _, da) return times(da, f("cos", a)) end,
+    cos = function(_, a, _, da) return minus(times(da, f("sin", a))) end,
+    where = function(x, _, _, da, db) return choose(x[1], da, db) end,
+  }
+  function rules.abs(_, a, _, da)
+    return choose(below(a, zero), minus(da), choose(below(zero, a), da, nil))
+  end
+  function rules.pow(x, a, b, da, db)
+    local flat = g:make("eq", "bool", x, zero) -- where log(a) may be infinite
+    return plus(da and times(da, f("mul", b, f("pow", a, f("sub", b, one)))),
+      db and times(db, f("where", flat, zero, f("mul", x, f("log", a)))))
+  end
+
+  local derivative
+  derivative = graph.memoised(function(node)
+    if node == by then
+      return one
+    elseif node.type ~= "float" or not rules[node.op] then
+      return nil
+    end
+    local a, b = node[node.op == "where" and 2 or 1], node[node.op == "where" and 3 or 2]
+    local da, db = derivative(a), b and derivative(b)
+    if not da and not db then
+      return nil
+    end
+    return rules[node.op](node, a, b, da, db)
+  end)
+  return derivative(root)
+end

@@ -1,0 +1,89 @@
+-- The CUDA functions that common/variant.cuh asks of a variant.
+
+local bounds = require("variant/bounds")
+local cuda = require("variant/cuda")
+local lowering = require("variant/lower")
+
+local COMMON = "(const fg_params &params, const Place &place, "
+local POSITION = "const int q = plus(base_q, dq), k = plus(base_k, dk);"
+
+local function included(name)
+  return ('#line 1 "%s"\n%s'):format(name, (read_source(name):gsub("\r\n", "\n")))
+end
+
+---@param formula Formula
+---@param lower fun(node: Node): Node
+local function score_function(formula, lower)
+  local body = cuda.body()
+  body.lines[1] = POSITION
+  local score, slope = body.value(lower(formula.score)), body.value(lower(formula.slope))
+  return body:close("float variant_score" .. COMMON .. "int base_q, int base_k,\n"
+    .. "                           int dq, int dk, float dot, float &slope)",
+    ("slope = %s;"):format(slope), ("return %s;"):format(score))
+end
+
+---@param formula Formula
+---@param lower fun(node: Node): Node
+local function gradient_function(formula, lower)
+  local body, additions = cuda.body(), {}
+  body.lines[1] = POSITION
+  for i, gradient in ipairs(formula.gradients) do
+    local read, element = lower(gradient.read), nil
+    local tensor = cuda.tensor(read.input)
+    for axis, index in ipairs(body:indices(read)) do
+      element = body:define("u64",
+        element and ("%s * %s.extent[%d] + %s"):format(element, tensor, axis - 1, index) or index)
+    end
+    additions[i] = ("owed[%d].add(%s, %s, d * %s);"):format(i - 1, tensor, element,
+      body.value(lower(gradient.derivative)))
+  end
+  return ("constexpr int GRADIENT_READS = %d;\n"):format(#additions)
+    .. body:close("void variant_gradients" .. COMMON .. "int base_q, int base_k,\n"
+      .. "    int dq, int dk, float dot, float d, traced::Owed (&owed)[GRADIENT_READS])",
+      table.concat(additions, "\n"))
+end
+
+---@param mask Node
+local function mask_function(mask)
+  local body = cuda.body()
+  return body:close("bool variant_mask" .. COMMON .. "int q, int k)",
+    ("return %s;"):format(body.value(mask)))
+end
+
+local ALL_HEADS = [[
+DEVICE Verdict variant_bounds(const fg_params &params, Place place, Range heads, Range queries,
+                              Range keys) {
+    Verdict verdict = {false, true};
+    ROLLED for (place.head = heads.low; place.head <= heads.high; place.head++) {
+        const Verdict own = head_bounds(params, place, queries, keys);
+        verdict = {verdict.some || own.some, verdict.all && own.all};
+    }
+    return verdict;
+}
+]]
+
+---@param mask Node
+local function bounds_function(mask)
+  local body = cuda.body()
+  local last = ("return %s;"):format(bounds(body, mask))
+  if table.concat(body.lines):find("place.head", 1, true) then
+    return body:close("Verdict head_bounds" .. COMMON .. "Range queries, Range keys)", last)
+      .. ALL_HEADS
+  end
+  return body:close("Verdict variant_bounds" .. COMMON .. "Range, Range queries,\n"
+    .. "                              Range keys)", last)
+end
+
+---@param formula Formula
+---@return string
+return function(formula)
+  local lower = lowering(formula.graph)
+  local parts = { included("variant/values.cuh") }
+  parts[#parts + 1] = formula.mask and included("variant/intervals.cuh")
+  parts[#parts + 1] = '#line 1 "variant"'
+  parts[#parts + 1] = formula.score and score_function(formula, lower)
+  parts[#parts + 1] = formula.gradients[1] and gradient_function(formula, lower)
+  parts[#parts + 1] = formula.mask and mask_function(formula.mask)
+  parts[#parts + 1] = formula.mask and bounds_function(formula.mask)
+  return table.concat(parts, "\n")
+end

@@ -1,0 +1,66 @@
+// A variant's operations on single values. None faults or traps, whatever its operands.
+namespace traced {
+
+template <class T> struct Bits { using Type = u32; };
+template <> struct Bits<i64> { using Type = u64; };
+template <class T> using Unsigned = typename Bits<T>::Type;
+
+template <class T> DEVICE T plus(T a, T b) { return (Unsigned<T>)a + b; }
+template <class T> DEVICE T minus(T a, T b) { return (Unsigned<T>)a - b; }
+template <class T> DEVICE T times(T a, T b) { return (Unsigned<T>)a * b; }
+template <class T> DEVICE T magnitude(T a) { return a < 0 ? minus<T>(0, a) : a; }
+
+// Rounded down, and 0 if b is. NATURAL promises that a is not negative.
+template <class T, bool NATURAL = false> DEVICE T quotient(T a, T b) {
+    const bool below = !NATURAL && a < 0, negative = below != (b < 0);
+    const Unsigned<T> size = below ? minus<T>(0, a) : a, by = b ? magnitude(b) : 1;
+    const T whole = (size + (negative ? by - 1 : 0)) / by;
+    return times<T>(whole, !b ? 0 : negative ? -1 : 1);
+}
+
+template <class T, bool NATURAL = false> DEVICE T modulo(T a, T b) {
+    return minus(a, times(quotient<T, NATURAL>(a, b), b));
+}
+
+// To the left, or to the right if `by` is negative. Zeros come in.
+DEVICE i64 shifted(u64 a, i64 by) {
+    return by <= -64 || by >= 64 ? 0 : by < 0 ? a >> -by : a << by;
+}
+
+// Saturates, and takes NaN for the least value.
+DEVICE int to_int(float x) { return fminf(fmaxf(x, -2147483520.0f), 2147483520.0f); }
+
+DEVICE float exponential(float x) { return fast_exp2(rounded_product(x, LOG2_E)); }
+DEVICE float logarithm(float x) { return rounded_product(fast_log2(x), LN_2); }
+
+DEVICE float power(float x, float y) {
+    if (y == 0 || x == 1) return 1;
+    const float size = fast_exp2(rounded_product(y, fast_log2(fabsf(x))));
+    const float odd = y - 2 * floorf(y * 0.5f);
+    return !(x < 0) || odd == 0 ? size : odd == 1 ? -size : as_float(0x7fffffff);
+}
+
+// An index within an axis; the second, for one that is negative only where nothing counts.
+template <class T> DEVICE u32 clamped(T index, int extent) {
+    return min(max(index, (T)0), (T)(extent - 1));
+}
+DEVICE u32 capped(u32 index, u32 extent) { return min(index, extent - 1); }
+
+// What a thread owes to one element of a gradient. It pays when it moves on to another.
+struct Owed {
+    u64 address = 0;
+    float sum = 0;
+
+    DEVICE void pay() const {
+        if (address && sum != 0) add_global(address, sum);
+    }
+
+    DEVICE void add(const fg_input_tensor &tensor, u64 element, float amount) {
+        if (!tensor.gradient) return;
+        const u64 next = tensor.gradient + 4 * element;
+        if (next != address) pay(), address = next, sum = 0;
+        sum += amount;
+    }
+};
+
+} // namespace traced
