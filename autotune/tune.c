@@ -95,6 +95,7 @@ static fg_status tune_all(fg_gpu_lab *lab, const fg_manifest *manifest, int32_t 
     FG_TRY(fg_records_path(lab->engine, lock_name, lock_path));
     FG_TRY(fg_records_path(lab->engine, "trials.jsonl", lab->journal_path));
     snprintf(lab->worker.setup.cache_dir, PATH_MAX, "%s", lab->engine->cache_dir);
+    snprintf(lab->worker.setup.nvrtc, PATH_MAX, "%s", compiler->path);
     lab->worker.setup.device = device.handle;
 
     lab->event = (fg_tune_event){.size = sizeof lab->event, .problems = (int32_t)manifest->count};

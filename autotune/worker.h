@@ -11,7 +11,7 @@
 // The two sides are built together, and send these as they are over the worker's descriptor 0.
 typedef struct fg_worker_setup {
     char version[32];
-    char cache_dir[PATH_MAX];
+    char cache_dir[PATH_MAX], nvrtc[PATH_MAX];
     int32_t device;
     fg_problem problem; // with a shape, and without strings
     char tiling[FG_TILING_BYTES], family[8], variant[FG_LARGEST_VARIANT + 1];

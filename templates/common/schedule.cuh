@@ -9,6 +9,9 @@
 //
 // A Sweep has ROWS, the height of its resident tile, and OVER_KEYS, which tells the side.
 
+// With a KV cache, requests of up to so many queries are left to the decode kernel.
+constexpr int SHORT_QUERIES = $(spec.cached and short_queries or 0);
+
 // The tile with this `rank`, counted from the costliest, among the `tiles` of a head.
 struct Position {
     int batch, head, rank, tiles;
@@ -25,7 +28,9 @@ template <class Sweep> struct Schedule {
         return Sweep::OVER_KEYS ? params.keys : params.queries;
     }
 
-    DEVICE static u32 tiles_of(int length) { return (length + Sweep::ROWS - 1u) / Sweep::ROWS; }
+    DEVICE static u32 tiles_of(int length) {
+        return CACHED && length <= SHORT_QUERIES ? 0 : (length + Sweep::ROWS - 1u) / Sweep::ROWS;
+    }
 
     // Without a counter, a long run of dense causal tiles is dealt in pairs of equal cost.
     DEVICE bool in_pairs() const {

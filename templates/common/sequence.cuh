@@ -73,3 +73,17 @@ template <class Clear> DEVICE void clear_padding(const fg_side &side, int batch,
         }
     }
 }
+
+// Forward's results for rows that see no key, and for those in no sequence.
+DEVICE void clear_results(const fg_params &params, Slice slice, int first, int count, float lse) {
+    clear_rows<D_V>(params.o, slice, first, count);
+    ROLLED for (int row = first + lane_id(); row < first + count; row += 32) {
+        if (params.lse.address && slice.has(row)) store_global(slice.address(params.lse, row), lse);
+    }
+}
+
+DEVICE void clear_result_padding(const fg_params &params) {
+    clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
+        clear_results(params, slice, first, count, -INF);
+    });
+}

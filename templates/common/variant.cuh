@@ -63,7 +63,7 @@ struct Dice {
 
     DEVICE Dice(const fg_params &params, const Place &place) {
         const fg_dropout &d = params.dropout;
-        const u64 seed = d.seed + (DROPOUT && d.offset ? load_global<u64>(d.offset) : 0);
+        const u64 seed = d.seed + (DROPOUT ? load_optional(d.offset) : 0);
         const u32 low = seed, high = seed >> 32;
         of_queries = mix(mix(mix(mix(low + 1) ^ high) + place.batch) + place.head);
         of_keys = mix(mix(mix(mix(high + 2) ^ low) + place.head) + place.batch);

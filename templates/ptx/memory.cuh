@@ -63,6 +63,16 @@ template <class T> DEVICE T load_global(u64 address) {
     return *(const T *)__cvta_global_to_generic(address);
 }
 
+// 0 if the address is. It has no branch, which inside a main loop has made NVRTC 13.0 spin for
+// good.
+DEVICE u64 load_optional(u64 address) {
+    u64 x = 0;
+    asm("{ .reg .pred there; setp.ne.u64 there, %1, 0; @there ld.global.u64 %0, [%1]; }"
+        : "+l"(x)
+        : "l"(address));
+    return x;
+}
+
 template <class T> DEVICE void store_global(u64 address, T x) {
     *(T *)__cvta_global_to_generic(address) = x;
 }

@@ -1,6 +1,6 @@
 //% include "common/prelude.cuh"
 //% include "sm90/pipeline.cuh"
-//% include "common/gradient.cuh"
+//% include "common/weights.cuh"
 
 // Backward attention on Hopper, in three launches. The first prepares row statistics. The second
 // sweeps over key tiles and gives dK and dV.

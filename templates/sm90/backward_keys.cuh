@@ -93,6 +93,7 @@ struct KeyGradients : KeySweep {
                 float s[BM / 2], dp[BM / 2];
                 u32 p[BM / 4], ds[BM / 4];
                 ring.wait_full();
+                const Step step = reach.step(ring, at);
                 const u32 large = large_flag(stats(ring));
                 Columns<2 * STRIPS> columns{stats(ring)};
                 columns.start(0);
@@ -112,11 +113,14 @@ struct KeyGradients : KeySweep {
 
                 wgmma_wait<1>();
                 pin(s);
-                exponentiate(params, s, columns, large, reach, at.tile);
+                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step));
+                weigh(params, s, p, weights, columns, large, reach, step);
                 wgmma_wait<0>();
                 pin(dp);
-                columns.take(STRIPS, [&](int i, float delta) { dp[i] = s[i] * (dp[i] - delta); });
-                pack_fragment(p, s);
+                columns.take(STRIPS, [&](int i, float delta) {
+                    dp[i] = weights.gradient(s, i, dp[i], delta);
+                });
+                weights.finish(s, p);
                 pack_fragment(ds, dp);
                 auto issue_gradients = [&] {
                     wgmma_fence();
@@ -139,7 +143,7 @@ struct KeyGradients : KeySweep {
                     fused.write_ds(ds);
                 }
                 if (!FusedDq::LATE) fused.send(true);
-                slot = slot_of(params, {work.batch, at.head, work.queries}, at.tile);
+                slot = slot_of(params, {work.batch, at.head, work.queries}, step.tile);
                 //% else
                 issue_gradients();
                 if (at.at_end()) resident.release(self.leader);

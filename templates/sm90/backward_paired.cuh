@@ -25,11 +25,12 @@ struct KeyGradients : KeySweep {
 
             for (Cursor at(params, work); at.more(); at.next(), started = true) {
                 float x[BM / 2];
-                u32 weights[BM / 4];
+                u32 packed[BM / 4];
                 ring.wait_full();
                 const u32 large = VALUES ? large_flag(stats(ring)) : 0;
-                Columns<STRIPS> columns{stats(ring) + (VALUES ? Stats::OFFSET : Stats::DELTA)};
-                columns.start(0);
+                const Step step = reach.step(ring, at);
+                Columns<VALUES ? STRIPS : 2 * STRIPS> columns{stats(ring)};
+                columns.start(VALUES ? 0 : STRIPS);
                 wgmma_fence();
                 if constexpr (VALUES) {
                     wgmma(Depth<DEPTH_QK>(), x, k_tile(resident).along(), q_tile(ring).along());
@@ -41,16 +42,20 @@ struct KeyGradients : KeySweep {
                 pin(x);
                 if (at.at_end()) resident.release(self.leader);
 
+                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step));
                 if constexpr (VALUES) {
-                    exponentiate(params, x, columns, large, reach, at.tile);
+                    weigh(params, x, packed, weights, columns, large, reach, step);
                     p_ring.wait_free();
                     UNROLL for (int c = 0; c < BM / 8; c++)
                         store_shared4(handover + chunk_offset(c), chunk_of(x, c));
                     sync_warp();
                     if (lane_id() == 0) mbarrier_arrive(p_ring.full());
                     p_ring.next();
+                    weights.finish(x, packed);
                 } else {
-                    columns.take(0, [&](int i, float delta) { x[i] -= delta; });
+                    weights.site.drop(params, x);
+                    const float kept = DROPOUT ? params.dropout.factor : 1;
+                    columns.take(STRIPS, [&](int i, float delta) { x[i] = x[i] * kept - delta; });
                     p_ring.wait_full();
                     UNROLL for (int c = 0; c < BM / 8; c++) {
                         const Words4 p = load_shared4(handover + chunk_offset(c));
@@ -58,15 +63,15 @@ struct KeyGradients : KeySweep {
                     }
                     sync_warp();
                     p_ring.release(lane_id() == 0);
+                    pack_fragment(packed, x);
                 }
 
-                pack_fragment(weights, x);
                 wgmma_fence();
-                wgmma_add(gradient, weights, VALUES ? do_tile(ring).down() : q_tile(ring).down(),
+                wgmma_add(gradient, packed, VALUES ? do_tile(ring).down() : q_tile(ring).down(),
                           started);
                 wgmma_commit();
                 wgmma_wait<0>();
-                pin(gradient), pin(weights);
+                pin(gradient), pin(packed);
                 ring.release(self.leader);
             }
 

@@ -1,3 +1,5 @@
+//% include "sm90/query_sweep.cuh"
+
 // dQ in a sweep of its own, with Q and dO resident while keys and values stream past. It computes
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
 struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling.dq_m == 192)> {
@@ -8,10 +10,7 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
     using QRing = Ring<Q_BARRIERS, $(tiling.dq_q_stages)>;
     using KRing = Ring<K_BARRIERS, 2>;
     using VRing = Ring<V_BARRIERS, $(tiling.dq_v_stages)>;
-    using QTile = Tile<64, D_QK>; // one for each warpgroup
     using DoTile = Tile<64, D_V>;
-    using KTile = Tile<BN, D_QK>;
-    using VTile = Tile<BN, D_V>;
 
     DEVICE static QTile q_tile(QRing ring, int group) {
         return QTile{shared_base() + Q_TILES}[ring.stage() * GROUPS + group];
@@ -46,13 +45,15 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
                 QTile::prefetch(params.map_q, queries, work.row + 64 * group);
                 DoTile::prefetch(params.map_d_o, queries, work.row + 64 * group);
             }
+            TileWalk walk{work.end};
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
                 if (j == 0) Queue::ask_for_more();
-                k.reserve(KTile::BYTES);
-                k_tile(k).load(params.map_k, k.full(), keys, j * BN);
+                const Step step = next_step(params, work, walk, j);
+                k.reserve(KTile::BYTES, step);
+                k_tile(k).load(params.map_k, k.full(), keys, step.tile * BN);
                 k.next();
                 v.reserve(VTile::BYTES);
-                v_tile(v).load(params.map_v, v.full(), keys, j * BN);
+                v_tile(v).load(params.map_v, v.full(), keys, step.tile * BN);
                 v.next();
                 if (j != work.steps - 1) continue;
                 q.reserve(GROUPS * (QTile::BYTES + DoTile::BYTES));
@@ -121,6 +122,7 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
                 float s[BN / 2], dp[BN / 2];
                 u32 ds[BN / 4];
                 k.wait_full();
+                const Step step = reach.step(k, j);
                 turns.take();
                 wgmma_fence();
                 wgmma(Depth<DEPTH_QK>(), s, q_tile(q, self.group).along(), k_tile(k).along());
@@ -133,15 +135,21 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
 
                 wgmma_wait<1>();
                 pin(s);
-                rows.exponentiate(params, s);
-                reach.hide(s, j, 0);
+                Weights<false, BN / 2> weights(params, reach.site(step));
+                if constexpr (REWEIGHED) {
+                    UNROLL for (int i = 0; i < BN / 2; i++)
+                        weights.take(s, ds, i, rows.lse[row_of(i)]);
+                } else {
+                    rows.exponentiate(params, s);
+                }
+                reach.hide(params, s, step, 0);
 
                 wgmma_wait<0>();
                 pin(dp);
                 v.release(self.leader);
                 if (j == 0) q.release(self.leader);
                 UNROLL for (int i = 0; i < BN / 2; i++) dp[i] =
-                    s[i] * (dp[i] - rows.delta[row_of(i)]);
+                    weights.gradient(s, i, dp[i], rows.delta[row_of(i)]);
                 pack_fragment(ds, dp);
                 wgmma_fence();
                 wgmma_add(dq, ds, k_tile(k).down(), started);

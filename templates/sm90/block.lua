@@ -2,7 +2,7 @@
 
 local M = {}
 
-local WORK_QUEUE_BYTES = 208
+local WORK_QUEUE_BYTES = 336
 
 -- Registers per thread for the producer and the consumers, by the number of consumers.
 -- The split must not exceed what the block starts with.
@@ -30,11 +30,11 @@ function M.tile(rows, width)
   return rows * M.boxes(width) * 128
 end
 
---- Bytes of the barriers of a ring.
+--- The most bytes that the barriers and notes of a ring take.
 ---@param stages integer
 ---@return integer
 function M.ring(stages)
-  return 16 * stages
+  return 32 * stages
 end
 
 --- Lays a block out, or returns nil and why it cannot fit. `needs` has

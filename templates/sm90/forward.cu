@@ -1,5 +1,6 @@
 //% include "common/prelude.cuh"
 //% include "sm90/pipeline.cuh"
+//% include "sm90/query_sweep.cuh"
 //% include "common/softmax.cuh"
 
 // Forward attention on Hopper. Queries stay resident; keys and values stream past, last tile
@@ -23,9 +24,6 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     using QRing = Ring<Q_BARRIERS, Q_STAGES>;
     using KRing = Ring<K_BARRIERS, STAGES>;
     using VRing = Ring<V_BARRIERS, STAGES>;
-    using QTile = Tile<64, D_QK>; // one for each warpgroup
-    using KTile = Tile<BN, D_QK>;
-    using VTile = Tile<BN, D_V>;
 
     DEVICE static QTile q_tile(QRing ring, int group) {
         return QTile{shared_base() + Q_TILES}[ring.stage() * GROUPS + group];
@@ -40,17 +38,13 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
     }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
-        clear_rows<D_V>(params.o, slice, first, count);
-        ROLLED for (int row = first + lane_id(); row < first + count; row += 32) {
-            if (params.lse.address && slice.has(row))
-                store_global(slice.address(params.lse, row), -INF);
-        }
+        float lse = -INF;
+        close_row(params, slice.head, lse);
+        clear_results(params, slice, first, count, lse);
     }
 
     DEVICE static void clear_all_padding(const fg_params &params) {
-        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
-            clear(params, slice, first, count);
-        });
+        if (!CACHED) clear_result_padding(params); // or the decode kernel does
     }
 
     // The loader. K runs one tile ahead of V, from one work item into the next too.
@@ -65,7 +59,12 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         auto load_owed_v = [&] {
             if (owed_row < 0) return;
             v.reserve(VTile::BYTES);
+            //% if spec.cached then
+            v_tile(v).load(params.cache, params.map_v, params.map_row[1], v.full(), owed_slice,
+                           owed_row);
+            //% else
             v_tile(v).load(params.map_v, v.full(), owed_slice, owed_row);
+            //% end
             v.next();
         };
 
@@ -84,13 +83,20 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             };
 
             if (Q_FREE_EARLY) load_q();
+            TileWalk walk{work.end};
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
                 if (j == min(work.steps - 1, 2)) Queue::ask_for_more();
-                k.reserve(KTile::BYTES);
-                k_tile(k).load(params.map_k, k.full(), keys, j * BN);
+                const Step step = next_step(params, work, walk, j);
+                k.reserve(KTile::BYTES, step);
+                //% if spec.cached then
+                k_tile(k).load(params.cache, params.map_k, params.map_row[0], k.full(), keys,
+                               step.tile * BN);
+                //% else
+                k_tile(k).load(params.map_k, k.full(), keys, step.tile * BN);
+                //% end
                 k.next();
                 load_owed_v();
-                owed_slice = keys, owed_row = j * BN;
+                owed_slice = keys, owed_row = step.tile * BN;
                 if (!Q_FREE_EARLY && j == work.steps - 1) load_q();
             }
         }
@@ -127,9 +133,11 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
                              const RowSums &rows, Consumer self) {
         const Slice slice = {work.batch, work.head, work.queries};
         const int first = work.row + 64 * self.group + self.warp_row;
-        float lse[2];
-        const float normaliser[2] = {rows.finish(0, params.scale, lse[0]),
-                                     rows.finish(1, params.scale, lse[1])};
+        float lse[2], normaliser[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            normaliser[r] = rows.finish(r, natural_scale(params), lse[r]);
+            normaliser[r] *= close_row(params, work.head, lse[r]);
+        }
         Out().store(params.o, params.map_out[0], slice, first, o, normaliser, self);
         const int r = lane_id() % 4, row = first + own_row(r);
         if (params.lse.address && r < 2 && slice.has(row)) {
@@ -147,6 +155,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         VRing v;
         Reach reach;
         Softmax softmax;
+        const float scale = binary_scale(params);
         RowSums closed; // of the closing item, once the next has begun
         float s[SCORES], o[D_V / 2];
         u32 p[BN / 4], q_fragment[DEPTH / 4];
@@ -196,6 +205,7 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             const bool qk = j > 0;
             if (qk) {
                 k.wait_full();
+                const Step step = reach.step(k, j - 1);
                 if (pv) turns.take();
                 issue_qk();
                 if (pv) {
@@ -209,9 +219,11 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
                 j--;
                 k.release(self.leader);
                 if (Q_IN_REGISTERS ? last_pv || !pv : j == 0) q.release(self.leader);
-                reach.hide(s, j, -INF);
-                softmax.follow<0, SCORES, false>(s, params.scale_log2);
-                softmax.exponentiate<0, SCORES>(s, params.scale_log2);
+                if constexpr (SCORED) reach.site(step).rescore(params, s);
+                reach.hide(params, s, step, -INF);
+                softmax.follow<0, SCORES, false>(s, scale);
+                softmax.exponentiate<0, SCORES>(s, scale);
+                if constexpr (DROPOUT) reach.site(step).drop(params, s);
                 pin(softmax.rows.sum); // or the exponentials sink below the wait
             } else {
                 issue_pv();
@@ -231,10 +243,12 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
             }
             pv = qk;
 
-            // The same round for the tiles that need no mask. ptxas moves a wait to the top of its
-            // basic block, so the branch in `follow` is what keeps the early part above it.
+            // The same round for the tiles that need no built-in mask. ptxas moves a wait to the
+            // top of its basic block, so the branch in `follow` is what keeps the early part above
+            // it.
             for (; j > 0 && j <= reach.open_tiles; j--, started = true) {
                 k.wait_full();
+                const Step step = k.step(j - 1, true);
                 turns.take();
                 issue_qk();
                 issue_pv();
@@ -243,15 +257,18 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
                 pin(s);
                 k.release(self.leader);
                 if (!Q_IN_REGISTERS && j == 1) q.release(self.leader);
-                softmax.follow<0, EARLY, INTEGER_MAX>(s, params.scale_log2);
-                softmax.exponentiate<0, EARLY>(s, params.scale_log2);
+                if constexpr (SCORED) reach.site(step).rescore(params, s);
+                if constexpr (MASKED) reach.hide(params, s, step, -INF);
+                softmax.follow<0, EARLY, INTEGER_MAX>(s, scale);
+                softmax.exponentiate<0, EARLY>(s, scale);
                 pin(softmax.rows.sum); // or the exponentials sink below the wait
-                softmax.follow<EARLY, SCORES, INTEGER_MAX>(s, params.scale_log2);
+                softmax.follow<EARLY, SCORES, INTEGER_MAX>(s, scale);
 
                 wgmma_wait<0>();
                 pin(o);
                 v.release(self.leader);
-                softmax.exponentiate<EARLY, SCORES>(s, params.scale_log2);
+                softmax.exponentiate<EARLY, SCORES>(s, scale);
+                if constexpr (DROPOUT) reach.site(step).drop(params, s);
                 pack_fragment(p, s);
                 if (__builtin_expect(softmax.moved, 0)) scale_rows(o, softmax.correction);
             }

@@ -26,7 +26,8 @@ M.knobs = {
 ---@return table[]
 function M.preferences(spec, shape)
   local base = { m = 128, n = 128, stages = 2, q_stages = 1, q_regs = false, pingpong = true,
-    chain = false, split = 2, staged = true, imax = true, dynamic = spec.packed or spec.causal }
+    chain = false, split = 2, staged = true, imax = not spec.variant.scored,
+    dynamic = spec.packed or spec.causal or spec.variant.masked }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted
   if shape.len_q <= 64 then

@@ -37,10 +37,15 @@ struct KeySweep {
 
     DEVICE static int last_tile(const Work &work) { return (work.queries.length - 1u) / BM; }
 
+    DEVICE static Passing<true, ROWS, BM> passing(const fg_params &params, const Work &work) {
+        return {work.place(params, work.head * params.group), work.row};
+    }
+
     DEVICE static void place(const fg_params &params, Position at, Work &work) {
         work.row = at.rank * ROWS;
         const int begin = Mask(params, work.queries.length, work.keys.length).query_begin(work.row);
         work.steps = begin < work.queries.length ? last_tile(work) - begin / BM + 1 : 0;
+        if constexpr (MASKED) work.steps = passing(params, work).count(params, work.end);
     }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
@@ -57,7 +62,8 @@ struct KeySweep {
         });
     }
 
-    // Counts through the query tiles of a work item, head by head.
+    // Counts through the query tiles of a work item, head by head. Where a mask skips some,
+    // `tile` is a mere count.
     struct Cursor {
         int head, heads_left, tile, first, last;
 
@@ -81,15 +87,21 @@ struct KeySweep {
             KTile::prefetch(params.map_k, keys, work.row);
             VTile::prefetch(params.map_v, keys, work.row);
             bool keys_due = true;
+            TileWalk walk{};
             ROLLED for (Cursor at(params, work); at.more(); at.next()) {
                 if (at.at_end()) Queue::ask_for_more();
                 const Slice queries = {work.batch, at.head, work.queries};
-                ring.reserve(QTile::BYTES + DoTile::BYTES + Stats::BYTES);
-                q_tile(ring).load(params.map_q, ring.full(), queries, at.tile * BM);
-                do_tile(ring).load(params.map_d_o, ring.full(), queries, at.tile * BM);
-                bulk_load(stats(ring),
-                          params.row_stats + slot_of(params, queries, at.tile) * Stats::BYTES,
-                          Stats::BYTES, ring.full());
+                Step step = {at.tile, false};
+                if constexpr (MASKED) {
+                    if (at.tile == at.last) walk = TileWalk{work.end};
+                    walk.next(params, passing(params, work), step.tile, step.open);
+                }
+                ring.reserve(QTile::BYTES + DoTile::BYTES + Stats::BYTES, step);
+                q_tile(ring).load(params.map_q, ring.full(), queries, step.tile * BM);
+                do_tile(ring).load(params.map_d_o, ring.full(), queries, step.tile * BM);
+                const u64 block =
+                    params.row_stats + slot_of(params, queries, step.tile) * Stats::BYTES;
+                if (leads_loader()) bulk_load(stats(ring), block, Stats::BYTES, ring.full());
                 ring.next();
                 if (!keys_due) continue;
                 keys_due = false;
@@ -105,6 +117,7 @@ struct KeySweep {
     struct Reach {
         int begin[2];  // this thread's keys are seen by the queries from these on
         int open_from; // query tiles from this one on need no mask
+        int row;       // the warp's first
 
         DEVICE Reach(const fg_params &params, const Work &work, int first, Consumer self) {
             const Mask mask(params, work.queries.length, work.keys.length);
@@ -114,19 +127,31 @@ struct KeySweep {
             UNROLL for (int r = 0; r < 2; r++) begin[r] =
                 begin_of(first + self.warp_row + own_row(r));
             open_from = (begin_of(first + 63) + (BM - 1u)) / BM;
+            row = first + self.warp_row;
+        }
+
+        // A score function may give anything for queries that do not exist, so they are masked too.
+        DEVICE Step step(QueryRing ring, const Cursor &at) const {
+            return ring.step(at.tile, at.tile >= open_from && !(SCORED && at.tile == at.last));
+        }
+
+        DEVICE Site<true> site(const fg_params &params, const Work &work, const Cursor &at,
+                               Step step) const {
+            return Site<true>::at(work.place(params, at.head), row, step.tile * BM);
         }
     };
 
     // Feeds a fragment's columns their statistics, a strip at a time: the offsets from strip 0 on,
-    // and the deltas from STRIPS on. Shared memory answers slowly while wgmma reads it, so the
-    // loads run ahead of their use.
+    // (or the LSEs, for Weights) and the deltas from STRIPS on. Shared memory answers slowly while
+    // wgmma reads it, so the loads run ahead of their use.
     template <int END> struct Columns {
         static constexpr int AHEAD = 4;
         u32 stats;
         Words4 ahead[AHEAD];
 
         DEVICE Words4 read(int strip) const {
-            return load_shared4(stats + 64 * strip + lane_id() % 4 * 16);
+            const u32 array = REWEIGHED && strip < STRIPS ? Stats::LSE : 0;
+            return load_shared4(stats + array + 64 * strip + lane_id() % 4 * 16);
         }
 
         DEVICE void start(int first) {
@@ -151,14 +176,16 @@ struct KeySweep {
         return load_shared1(stats + Stats::LARGE + lane_id() % STRIPS * 4);
     }
 
-    // Scores to probabilities. `columns` has started at 0, and is left at STRIPS.
+    // Products to probabilities, as in Weights. `columns` has started at 0, and is left at STRIPS.
     template <int END>
-    DEVICE static void exponentiate(const fg_params &params, float (&s)[BM / 2],
-                                    Columns<END> &columns, u32 large, const Reach &reach,
-                                    int tile) {
-        // Mentioning a score keeps the vote, which waits for the flags, out from among the
-        // products.
-        if (__builtin_expect(vote_any(large && s[0] != INF), 0)) {
+    DEVICE static void weigh(const fg_params &params, float (&s)[BM / 2], u32 (&p)[BM / 4],
+                             Weights<true, BM / 2> &weights, Columns<END> &columns, u32 large,
+                             const Reach &reach, Step step) {
+        if constexpr (REWEIGHED) {
+            columns.take(0, [&](int i, float lse) { weights.take(s, p, i, lse); });
+        } else if (__builtin_expect(vote_any(large && s[0] != INF), 0)) {
+            // Mentioning a score keeps the vote, which waits for the flags, from among the
+            // products.
             Columns<STRIPS> lse{columns.stats + Stats::LSE};
             lse.start(0);
             lse.take(0, [&](int i, float x) { s[i] = large_probability(params, s[i], x); });
@@ -166,8 +193,11 @@ struct KeySweep {
         } else {
             columns.take(0, [&](int i, float offset) { s[i] = probability(params, s[i], offset); });
         }
-        if (__builtin_expect(tile < reach.open_from, 0)) {
-            hide_before(s, reach.begin[0] - tile * BM, reach.begin[1] - tile * BM, 0);
+        if (__builtin_expect(step.open, 1)) return;
+        if constexpr (REWEIGHED || MASKED) {
+            weights.hide(s, p);
+        } else {
+            hide_before(s, reach.begin[0] - step.tile * BM, reach.begin[1] - step.tile * BM, 0);
         }
     }
 };

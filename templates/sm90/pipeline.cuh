@@ -1,6 +1,6 @@
 // What the warps of a block say to each other.
 //
-// Warpgroup 0 is the producer: one warp schedules tiles, one thread loads them and one warp clears
+// Warpgroup 0 is the producer: one warp schedules tiles, one loads them and one clears
 // padding. The other warpgroups are consumers and take 64 resident rows each.
 //% include "ptx/barrier.cuh"
 //% include "ptx/tma.cuh"
@@ -9,6 +9,8 @@
 //% include "common/sequence.cuh"
 //% include "common/mask.cuh"
 //% include "common/schedule.cuh"
+//% include "common/visible.cuh"
+//% if spec.cached then include "serving/cache.cuh" end
 //% include "sm90/tile.cuh"
 
 // Where a consumer thread stands.
@@ -23,9 +25,17 @@ struct Consumer {
 
 //% include "sm90/output.cuh"
 
-// One party's place in a ring of buffers, each with a "full" and a "free" mbarrier.
+// A streamed tile: its number, and whether it needs no mask.
+struct Step {
+    int tile;
+    bool open;
+};
+
+// One party's place in a ring of buffers, each with a "full" and a "free" mbarrier. Where a mask
+// skips tiles, a note beside them says which one the buffer holds.
 template <u32 BARRIERS, u32 STAGES> struct Ring {
     static constexpr bool WRAPS = (STAGES & (STAGES - 1)) != 0;
+    static constexpr u32 PITCH = MASKED ? 32 : 16;
     u32 count = 0;
 
     DEVICE static void init(int fillers, int users) {
@@ -37,7 +47,7 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
 
     DEVICE u32 lap() const { return WRAPS ? count >= STAGES : count / STAGES % 2; }
     DEVICE u32 stage() const { return WRAPS ? count - lap() * STAGES : count % STAGES; }
-    DEVICE u32 full() const { return shared_base() + BARRIERS + 16 * stage(); }
+    DEVICE u32 full() const { return shared_base() + BARRIERS + PITCH * stage(); }
     DEVICE u32 free() const { return full() + 8; }
     DEVICE void next() { count = WRAPS && count == 2 * STAGES - 1 ? 0 : count + 1; }
 
@@ -45,9 +55,19 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
     DEVICE void wait_free() const { mbarrier_wait(free(), lap() ^ 1); }
 
     // The loader waits for the buffer, and announces the bytes that will fill it.
-    DEVICE void reserve(u32 bytes) const {
-        wait_free();
-        mbarrier_expect(full(), bytes);
+    DEVICE void reserve(u32 bytes, Step step = {}) const {
+        if (leads_loader()) {
+            wait_free();
+            if (MASKED) store_shared1(full() + 16, 2 * step.tile + step.open);
+            mbarrier_expect(full(), bytes);
+        }
+        if (WARP_LOADS) sync_warp();
+    }
+
+    // What the full buffer holds. Without such a mask, the consumer knows.
+    DEVICE Step step(int tile, bool open) const {
+        const u32 note = MASKED ? load_shared1(full() + 16) : 0;
+        return MASKED ? Step{(int)(note / 2), note % 2 != 0} : Step{tile, open};
     }
 
     // Gives the buffer back if `speaks`, and moves on.
@@ -68,11 +88,18 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
 struct Work {
     int batch, head, row, steps;
     Span queries, keys;
+    int end; // where a mask skips tiles: after the last that it does not
+
+    DEVICE Place place(const fg_params &params, int query_head) const {
+        return place_of(params, batch, query_head, queries, keys);
+    }
 };
 
 // Carries work from the scheduler to the loader and the consumers.
 template <u32 AT> struct WorkQueue {
-    static constexpr u32 SLOTS = 4, ITEMS = AT + 16 * SLOTS, WANTED = ITEMS + 32 * SLOTS;
+    static constexpr u32 SLOTS = 4, ITEM_BYTES = MASKED ? 48 : 32;
+    static constexpr u32 ITEMS = AT + Ring<AT, SLOTS>::PITCH * SLOTS,
+                         WANTED = ITEMS + ITEM_BYTES * SLOTS;
     Ring<AT, SLOTS> ring;
 
     DEVICE static void init(int consumer_warps) {
@@ -80,7 +107,7 @@ template <u32 AT> struct WorkQueue {
         mbarrier_init(shared_base() + WANTED, 1);
     }
 
-    DEVICE u32 item() const { return shared_base() + ITEMS + 32 * ring.stage(); }
+    DEVICE u32 item() const { return shared_base() + ITEMS + ITEM_BYTES * ring.stage(); }
 
     DEVICE void put(const Work &w) {
         if (lane_id() == 0) {
@@ -88,6 +115,7 @@ template <u32 AT> struct WorkQueue {
             store_shared4(item(), {{(u32)w.batch, (u32)w.head, (u32)w.row, (u32)w.steps}});
             store_shared4(item() + 16, {{(u32)w.queries.start, (u32)w.queries.length,
                                          (u32)w.keys.start, (u32)w.keys.length}});
+            if (MASKED) store_shared1(item() + 32, w.end);
             mbarrier_arrive(ring.full());
         }
         sync_warp();
@@ -102,7 +130,8 @@ template <u32 AT> struct WorkQueue {
                 (int)a.word[2],
                 (int)a.word[3],
                 {(int)b.word[0], (int)b.word[1]},
-                {(int)b.word[2], (int)b.word[3]}};
+                {(int)b.word[2], (int)b.word[3]},
+                MASKED ? (int)load_shared1(item() + 32) : 0};
     }
 
     // The shuffle tells the compiler that loops over the steps are uniform.
@@ -123,11 +152,14 @@ template <u32 AT> struct WorkQueue {
     DEVICE Work take() {
         ring.wait_full();
         const Work work = read();
-        ring.release(true);
+        if (WARP_LOADS) sync_warp();
+        ring.release(leads_loader());
         return work;
     }
 
-    DEVICE static void ask_for_more() { mbarrier_arrive(shared_base() + WANTED); }
+    DEVICE static void ask_for_more() {
+        if (leads_loader()) mbarrier_arrive(shared_base() + WANTED);
+    }
     DEVICE void wait_until_asked() const {
         mbarrier_wait(shared_base() + WANTED, ~ring.count & 1);
         sync_warp(); // or a late lane could miss the phase
@@ -184,7 +216,7 @@ template <class Sweep> DEVICE void run_sweep(const fg_params &params) {
     if (warp < 4) {
         if (Sweep::GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
         if (warp == 0) {
-            if (lane_id() == 0) Sweep::load(params);
+            if (WARP_LOADS || lane_id() == 0) Sweep::load(params);
         } else if (warp == 1) {
             schedule_tiles<Sweep>(params);
         } else if (warp == 2) {
@@ -196,44 +228,3 @@ template <class Sweep> DEVICE void run_sweep(const fg_params &params) {
         Sweep::Out::drain();
     }
 }
-
-// What the sweeps with resident queries share.
-template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
-    static constexpr bool OVER_KEYS = false;
-    static constexpr int GROUPS = GROUPS_, ROWS = 64 * GROUPS;
-
-    DEVICE static int key_tiles(int keys) { return (keys + KEYS - 1u) / KEYS; }
-
-    // With TRIM_FIRST, warpgroups that a causal sequence leaves idle sit in its first tile, which
-    // sees the fewest keys, at negative rows.
-    DEVICE static void place(const fg_params &params, Position at, Work &work) {
-        const int length = work.queries.length;
-        const int idle = CAUSAL && TRIM_FIRST ? (at.tiles * ROWS - length) / 64 * 64 : 0;
-        work.row = (CAUSAL ? at.tiles - 1 - at.rank : at.rank) * ROWS - idle;
-        const Mask mask(params, length, work.keys.length);
-        work.steps = key_tiles(mask.key_end(min(work.row + ROWS, length) - 1));
-    }
-
-    // How a warpgroup's rows of one work item meet the key tiles. All of it is uniform.
-    struct Reach {
-        Mask mask;      // as seen from the warp's first row
-        int open_tiles; // so many key tiles need no mask
-        int tiles;      // and so many are seen at all, but at least one
-
-        DEVICE Reach() {}
-        DEVICE Reach(const fg_params &params, const Work &work, Consumer self) {
-            const Mask whole(params, work.queries.length, work.keys.length);
-            const int row = work.row + 64 * self.group;
-            const bool idle = (u32)row >= (u32)work.queries.length;
-            mask = whole.from_query(row + self.warp_row);
-            open_tiles = (u32)whole.key_end(row) / KEYS;
-            tiles = idle ? 1 : max(min(key_tiles(whole.key_end(row + 63)), work.steps), 1);
-        }
-
-        template <int N> DEVICE void hide(float (&x)[N], int tile, float value) const {
-            if (tile < open_tiles) return;
-            hide_from(x, mask.key_end(own_row(0)) - tile * KEYS,
-                      mask.key_end(own_row(1)) - tile * KEYS, value);
-        }
-    };
-};

@@ -84,6 +84,7 @@ template <class T> DEVICE T load_global(u64 address) {
     twin::load_global(address, &x, sizeof x);
     return x;
 }
+DEVICE u64 load_optional(u64 address) { return address ? load_global<u64>(address) : 0; }
 template <class T> DEVICE void store_global(u64 address, T x) {
     twin::store_global(address, &x, sizeof x);
 }
