@@ -4,6 +4,7 @@ project(flashgen VERSION 0.1.0 LANGUAGES C
 
 string(COMPARE EQUAL "${PROJECT_SOURCE_DIR}" "${CMAKE_SOURCE_DIR}" top_level)
 option(FLASHGEN_TESTS "Build the tests, which need cmocka, Boost.Context and a C++ compiler" OFF)
+option(FLASHGEN_SANITIZERS "With the tests, add sanitized ones and the fuzz targets" OFF)
 option(FLASHGEN_CLI "Build the flashgen command, which needs popt" ${top_level})
 option(FLASHGEN_EXAMPLES "Build the examples, which need a CUDA toolkit" ${FLASHGEN_TESTS})
 option(FLASHGEN_INSTALL "Add flashgen's install rules" ON)
@@ -65,8 +66,10 @@ function(flashgen_embed output folder)
 endfunction()
 
 file(GLOB_RECURSE embedded CONFIGURE_DEPENDS templates/*.cu templates/*.cuh templates/*.lua gen/*.lua)
-flashgen_embed(sources.c "${PROJECT_SOURCE_DIR}/templates" ${embedded} runtime/kernel_params.h
-               autotune/suite.lua autotune/shipped.jsonl)
+foreach(path runtime/kernel_params.h autotune/suite.lua autotune/shipped.jsonl)
+  list(APPEND embedded "${PROJECT_SOURCE_DIR}/${path}")
+endforeach()
+flashgen_embed(sources.c "${PROJECT_SOURCE_DIR}/templates" ${embedded})
 
 add_library(flashgen_internal INTERFACE)
 target_include_directories(flashgen_internal INTERFACE . runtime/include)

@@ -1,0 +1,89 @@
+// Packs. Checksums would turn nearly every input away, so each is also read as an index, a zero
+// byte and a cubin, and sealed. In that index, $ stands for the cubin's description.
+#include <endian.h>
+#include <inttypes.h>
+#include <xxhash.h>
+#include <zstd.h>
+
+#include "runtime/pack.h"
+#include "runtime/workspace.h"
+#include "tests/fuzz/fuzz.h"
+
+// What a descriptor says goes into the sizes of workspaces and grids.
+static void plan_with(const fg_kernel *kernel, int32_t pass) {
+    const fg_module module = {.kernel = *kernel};
+    fg_plan plan = {.module = &module, .device = {.processors = 132, .l2_bytes = 50 << 20}};
+    const fg_problem problem = fuzz_problem(pass);
+    REQUIRE(fg_request_from(&problem, &plan.request) == FG_OK);
+    const fg_args args = {
+        .size = sizeof args, .batch = 3, .heads = 8, .heads_kv = 2, .len_q = 77, .len_k = 5000};
+    uint64_t bytes;
+    fg_call call;
+    REQUIRE(fg_workspace_size(&plan, &args, &bytes) == FG_OK);
+    REQUIRE(fg_call_read_shape(&plan.request, &args, &call) == FG_OK);
+    for (int i = 0; i < kernel->launch_count; i++)
+        REQUIRE(fg_count_blocks(&plan, &call, &module.kernel.launches[i]) > 0);
+    const char *other_arch;
+    void *written;
+    size_t size;
+    fg_pack again;
+    REQUIRE(fg_pack_write(&(fg_pack_entry){.kernel = kernel}, 1, &written, &size) == FG_OK);
+    REQUIRE(fg_pack_open(written, size, &again) == FG_OK);
+    REQUIRE(fg_pack_select(&again, &plan.request, &other_arch) <= 0);
+    fg_pack_close(&again);
+    free(written);
+}
+
+static void use(const void *bytes, size_t size) {
+    fg_pack pack;
+    if (fg_pack_open(bytes, size, &pack) != FG_OK) return;
+    fg_request request;
+    const char *other_arch;
+    const fg_problem problem = fuzz_problem(FG_PASS_FORWARD);
+    REQUIRE(fg_request_from(&problem, &request) == FG_OK);
+    REQUIRE(fg_pack_select(&pack, &request, &other_arch) < (long)pack.count);
+    for (size_t i = 0; i < pack.count; i++) {
+        fg_kernel kernel;
+        if (fg_pack_read(&pack, i, &kernel) != FG_OK) continue;
+        plan_with(&kernel, (int32_t)(size % FG_PASSES));
+        fg_kernel_release(&kernel);
+    }
+    fg_pack_close(&pack);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    use(data, size);
+
+    const char *index = fuzz_text(data, size);
+    const size_t skipped = strlen(index) + (strlen(index) < size), bytes = size - skipped;
+    char *stored = malloc(ZSTD_compressBound(bytes)), *file;
+    const size_t stored_bytes =
+        ZSTD_compress(stored, ZSTD_compressBound(bytes), data + skipped, bytes, 1);
+    struct {
+        char magic[8];
+        uint32_t version, index_bytes;
+        uint64_t file_bytes, index_checksum;
+    } header = {.magic = "FGPACK\r\n", .version = htole32(1)};
+    size_t file_bytes;
+    FILE *to = open_memstream(&file, &file_bytes);
+    fwrite(&header, sizeof header, 1, to);
+    for (const char *at = index; *at; at++) {
+        if (*at != '$') {
+            fputc(*at, to);
+            continue;
+        }
+        fprintf(to, "\"stored_bytes\":%zu,\"bytes\":%zu,\"checksum\":\"%016" PRIx64 "\"",
+                stored_bytes, bytes, (uint64_t)XXH3_64bits(stored, stored_bytes));
+    }
+    fwrite(stored, 1, stored_bytes, to);
+    fclose(to);
+    const size_t index_bytes = file_bytes - sizeof header - stored_bytes;
+    header.index_bytes = htole32((uint32_t)index_bytes);
+    header.file_bytes = htole64(file_bytes);
+    header.index_checksum = htole64(XXH3_64bits(file + sizeof header, index_bytes));
+    memcpy(file, &header, sizeof header);
+    use(file, file_bytes);
+    free(stored);
+    free(file);
+    return 0;
+}

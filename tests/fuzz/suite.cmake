@@ -1,0 +1,21 @@
+# The fuzz targets. Without the sanitizers they are only compiled, so that they cannot rot.
+set(parsers pack records tiling template variant manifest)
+if(NOT FLASHGEN_SANITIZERS)
+  list(TRANSFORM parsers REPLACE ".+" "fuzz/\\0.c" OUTPUT_VARIABLE sources)
+  add_library(fuzz_targets OBJECT ${sources} fuzz/fuzz.c)
+  target_link_libraries(fuzz_targets PRIVATE flashgen_jit)
+  target_compile_options(fuzz_targets PRIVATE -Wno-unused-parameter -Wno-attributes)
+  return()
+endif()
+
+include("${CMAKE_CURRENT_LIST_DIR}/../host/sanitizers.cmake")
+set(runs 40000 10000 600 400 200 600)
+foreach(parser count IN ZIP_LISTS parsers runs)
+  add_executable(fuzz_${parser} fuzz/${parser}.c fuzz/fuzz.c)
+  target_link_libraries(fuzz_${parser} PRIVATE flashgen_asan)
+  target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(sanitized fuzz_${parser})
+  add_test(NAME fuzz.${parser} COMMAND "${CMAKE_CURRENT_LIST_DIR}/run" $<TARGET_FILE:fuzz_${parser}>
+                                       -seed=1 -runs=${count})
+  set_tests_properties(fuzz.${parser} PROPERTIES LABELS sanitized)
+endforeach()
