@@ -14,3 +14,21 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 add_executable(example_attention attention.c)
 target_link_libraries(example_attention PRIVATE flashgen::flashgen CUDA::cuda_driver)
+
+foreach(name training decode)
+  add_executable(example_${name} ${name}.c)
+  target_link_libraries(example_${name} PRIVATE flashgen::flashgen CUDA::cudart_static)
+endforeach()
+
+if(TARGET flashgen::cli)
+  set(FLASHGEN_EXAMPLE_ARCHS sm_90a CACHE STRING "For the example's pack, split by commas")
+  add_custom_command(
+    OUTPUT kernels.c
+    COMMAND "${CMAKE_COMMAND}" -E env "FLASHGEN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache"
+            $<TARGET_FILE:flashgen::cli> pack -o kernels.c --c-symbol kernels
+            --arch ${FLASHGEN_EXAMPLE_ARCHS} --dtype bf16 --d 64 --causal --n 200
+    DEPENDS flashgen::cli
+    VERBATIM)
+  add_executable(example_linked_pack linked_pack.c kernels.c)
+  target_link_libraries(example_linked_pack PRIVATE flashgen::flashgen-rt CUDA::cudart_static)
+endif()
