@@ -53,7 +53,7 @@ static fg_status describe(const fg_generated *generated, const fg_compiler **com
     json_t *json;
     FG_TRY(fg_json_parse(generated->descriptor, strlen(generated->descriptor), FG_ERROR_COMPILE,
                          "the launch descriptor", &json));
-    const fg_status status = fg_kernel_from_json(json, kernel);
+    const fg_status status = fg_json_read_kernel(json, kernel);
     json_decref(json);
     if (status == FG_OK)
         fg_compiler_key(*compiler, generated->source, generated->descriptor, kernel);

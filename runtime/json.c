@@ -3,33 +3,84 @@
 #include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 
 // jansson recurses, and a host's thread may have a small stack.
 enum { DEEPEST = 32 };
 
-static bool is_shallow(const char *text, size_t size) {
+// malloc can leave ENOMEM behind when it succeeds, so that is believed only if it persists.
+enum { ATTEMPTS = 3 };
+
+// False if the text nests too deeply. No token is longer than `longest`.
+static bool measure(const char *text, size_t size, size_t *longest) {
     int depth = 0;
     bool quoted = false;
-    for (size_t i = 0; i < size && depth >= 0 && depth <= DEEPEST; i++) {
+    *longest = 0;
+    for (size_t i = 0, start = 0; i < size && depth >= 0 && depth <= DEEPEST; i++) {
         const char c = text[i];
         if (quoted && c == '\\') i++;
         if (c == '"') quoted = !quoted;
         if (!quoted) depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+        if (i - start + 1 > *longest) *longest = i - start + 1;
+        if (!quoted && (c == ',' || c == ':')) start = i;
     }
-    return depth <= DEEPEST;
+    return depth >= 0 && depth <= DEEPEST;
+}
+
+// When jansson cannot grow its buffer for a token, it drops bytes without a word, and may then run
+// past the buffer's end. So it is given ["padding", text]: the buffer grows for the padding alone,
+// and the feed stops there if that failed.
+enum { OPENING, PADDING, COMMA, TEXT, CLOSING, PIECES };
+
+typedef struct feed {
+    struct {
+        const char *bytes; // NULL: spaces
+        size_t size;
+    } pieces[PIECES];
+    int at;
+} feed;
+
+static size_t feed_on(void *to, size_t room, void *user) {
+    feed *f = user;
+    while (f->at < PIECES && !f->pieces[f->at].size) f->at++;
+    if (f->at == PIECES || (f->at == COMMA && errno == ENOMEM)) return 0;
+    const size_t size = f->pieces[f->at].size < room ? f->pieces[f->at].size : room;
+    f->pieces[f->at].size -= size;
+    if (!f->pieces[f->at].bytes) {
+        memset(to, ' ', size);
+    } else {
+        memcpy(to, f->pieces[f->at].bytes, size);
+        f->pieces[f->at].bytes += size;
+    }
+    return size;
 }
 
 fg_status fg_json_parse(const char *text, size_t size, fg_status malformed, const char *what,
                         json_t **json) {
     *json = NULL;
-    if (!is_shallow(text, size))
-        return FG_FAIL(malformed, "%s nests more than %d levels deep", what, DEEPEST);
-    json_error_t error;
+    size_t longest;
+    if (!measure(text, size, &longest))
+        return FG_FAIL(malformed, "%s is unbalanced, or nests more than %d deep", what, DEEPEST);
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        feed f = {{{"[\"", 2}, {NULL, longest + 8}, {"\",", 2}, {text, size}, {"]", 1}}, OPENING};
+        json_error_t error = {0};
+        errno = 0;
+        json_t *pair = json_load_callback(feed_on, &f, JSON_REJECT_DUPLICATES, &error);
+        if (!pair && errno == ENOMEM) continue;
+        if (json_array_size(pair) == 2 && json_is_object(json_array_get(pair, 1)))
+            *json = json_incref(json_array_get(pair, 1));
+        json_decref(pair);
+        if (*json) return FG_OK;
+        return FG_FAIL(malformed, "%s must be one JSON object%s%s", what, *error.text ? ": " : "",
+                       error.text);
+    }
+    return FG_OUT_OF_MEMORY();
+}
+
+fg_status fg_json_read_kernel(json_t *json, fg_kernel *kernel) {
     errno = 0;
-    *json = json_loadb(text, size, JSON_REJECT_DUPLICATES, &error);
-    if (*json) return FG_OK;
-    if (errno == ENOMEM) return FG_OUT_OF_MEMORY();
-    return FG_FAIL(malformed, "%s must be one JSON object: %s", what, error.text);
+    const fg_status status = fg_kernel_from_json(json, kernel);
+    return status != FG_OK && errno == ENOMEM ? FG_OUT_OF_MEMORY() : status;
 }
 
 char *fg_json_format(const json_t *json, size_t flags) {

@@ -45,12 +45,13 @@ typedef struct stored_cubin {
 } stored_cubin;
 
 static fg_status locate(const fg_pack *pack, size_t i, fg_kernel *kernel, stored_cubin *cubin) {
-    FG_TRY(fg_kernel_from_json(entry_of(pack, i), kernel));
-    json_int_t offset, stored, bytes;
-    const char *checksum;
-    if (json_unpack(entry_of(pack, i), "{s:{s:I s:I s:I s:s}}", "cubin", "offset", &offset,
-                    "stored_bytes", &stored, "bytes", &bytes, "checksum", &checksum) == 0 &&
-        fits((uint64_t)offset, (uint64_t)stored, pack->cubins_bytes) && bytes > 0 &&
+    FG_TRY(fg_json_read_kernel(entry_of(pack, i), kernel));
+    json_t *place = json_object_get(entry_of(pack, i), "cubin");
+    const json_int_t offset = json_integer_value(json_object_get(place, "offset")),
+                     stored = json_integer_value(json_object_get(place, "stored_bytes")),
+                     bytes = json_integer_value(json_object_get(place, "bytes"));
+    const char *checksum = json_string_value(json_object_get(place, "checksum"));
+    if (checksum && fits((uint64_t)offset, (uint64_t)stored, pack->cubins_bytes) && bytes > 0 &&
         bytes <= LARGEST_CUBIN) {
         char found[CHECKSUM_BYTES];
         *cubin = (stored_cubin){pack->cubins + offset, (size_t)stored, (size_t)bytes};

@@ -27,7 +27,7 @@ static CUdeviceptr memory;
 
 // The launches of one call, as the driver got them.
 static struct {
-    _Alignas(64) fg_params params;
+    fg_params params;
     CUlaunchConfig config;
     CUlaunchAttribute attribute;
     CUfunction function;
@@ -50,14 +50,13 @@ static CUresult note_clearing(CUdeviceptr address, unsigned word, size_t count, 
     return CUDA_SUCCESS;
 }
 
-// The last leaves out the memset, so its kernels find the counters spent and end early.
-typedef enum way { EXECUTE, BARE, BARE_KERNELS, WAYS } way;
+typedef enum way { EXECUTE, BARE, MEMSET_ALONE, WAYS } way;
 
 static void call(way w, const fg_plan *plan, const fg_args *args) {
     if (w == EXECUTE) check(fg_execute(plan, args, stream));
-    if (w == BARE && cleared)
+    if (w != EXECUTE && cleared)
         check(FG_CU(driver, cuMemsetD32Async, cleared, 0, cleared_words, stream));
-    for (int i = 0; w != EXECUTE && i < launch_count; i++) {
+    for (int i = 0; w == BARE && i < launch_count; i++) {
         check(FG_CU(driver, cuLaunchKernelEx, &launches[i].config, launches[i].function,
                     (void *[]){&launches[i].params}, NULL));
     }
@@ -118,9 +117,8 @@ static void time_host(const char *name, const fg_problem *problem, int rounds, i
         qsort(times[w], (size_t)rounds, sizeof(double), ascending);
         median[w] = times[w][rounds / 2];
     }
-    printf("%-24s %7d %6d %10.2f %7.2f %7.2f %16.2f\n", name, launch_count, cleared != 0,
-           median[EXECUTE], median[BARE], median[EXECUTE] - median[BARE],
-           median[EXECUTE] - median[BARE_KERNELS]);
+    printf("%-24s %7d %10.2f %7.2f %13.2f %7.2f\n", name, launch_count, median[EXECUTE],
+           median[BARE], median[MEMSET_ALONE], median[EXECUTE] - median[BARE]);
     fg_plan_destroy(plan);
 }
 
@@ -184,8 +182,8 @@ int main(int argc, char **argv) {
     check(FG_CU(driver, cuMemAlloc, &memory, bytes));
     check(FG_CU(driver, cuMemsetD32Async, memory, 0, bytes / 4, stream));
 
-    printf("%s: host microseconds for a call\n%-24s %7s %6s %10s %7s %7s %16s\n", gpu, "",
-           "kernels", "memset", "fg_execute", "bare", "added", "with the memset");
+    printf("%s: host microseconds for a call\n%-24s %7s %10s %7s %13s %7s\n", gpu, "", "kernels",
+           "fg_execute", "bare", "(its memset)", "added");
     const bool quick = calls < 1000;
     for (size_t i = 0; i < FG_COUNT(cases); i++)
         time_host(cases[i].name, problems[i], quick ? 1 : MOST_ROUNDS, quick ? 1 : MOST_BURST);
