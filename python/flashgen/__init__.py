@@ -9,6 +9,7 @@ from flashgen._tuning import TuningResult, tune
 
 if TYPE_CHECKING:
     from flashgen._attention import attention, tile_map
+    from flashgen._sdpa import scaled_dot_product_attention
     from flashgen._serving import append, attention_with_cache, merge
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "attention",
     "attention_with_cache",
     "merge",
+    "register_transformers",
+    "scaled_dot_product_attention",
     "tile_map",
     "tune",
 ]
@@ -28,7 +31,15 @@ _NEED_TORCH = {
     "append": "_serving",
     "attention_with_cache": "_serving",
     "merge": "_serving",
+    "scaled_dot_product_attention": "_sdpa",
 }
+
+
+def register_transformers() -> None:
+    """Makes attn_implementation="flashgen" known to Hugging Face transformers."""
+    from flashgen._transformers import register
+
+    register()
 
 
 def _load() -> None:

@@ -34,7 +34,7 @@ _FEATURES = {
     "d_bias": _native.BIAS_GRADIENT,
 }
 _RANKS = {"alibi_slopes": 2, "bias": 4, "mask": 4, "tree": 3}
-_MOST_DECODE_QUERIES = 16
+MOST_DECODE_QUERIES = 16
 _LARGEST = 2**31 - 1  # ctypes would wrap a larger number round
 
 # The tensors whose last axis is a head dim.
@@ -56,7 +56,7 @@ def _problem(
 ) -> _native.Problem:
     packed, cached = "cu_seqlens_q" in t, "k_cache" in t
     if cached and which == _native.FORWARD:
-        short = not packed and s.len_q <= _MOST_DECODE_QUERIES
+        short = not packed and s.len_q <= MOST_DECODE_QUERIES
         which = _native.DECODE if (short if o.decode is None else o.decode) else which
     features = sum(_FEATURES.get(name, 0) for name in names)
     features |= _native.WINDOW * (max(o.window_left, o.window_right) >= 0)

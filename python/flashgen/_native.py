@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import sys
 from ctypes import (
     POINTER,
     byref,
@@ -17,8 +16,9 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
-from pathlib import Path
 from typing import Any
+
+from flashgen import _locations
 
 FORWARD, BACKWARD, DECODE, APPEND, MERGE = range(5)
 F16, BF16, F32, E4M3, I32, I64, U8 = range(1, 8)
@@ -126,29 +126,16 @@ class Args(_Sized):
     )
 
 
-def _library_path() -> str:
-    if chosen := os.environ.get("FLASHGEN_LIBRARY"):
-        return chosen
-    built = Path(__file__).resolve().parent.parent.parent / "build" / "libflashgen.so"
-    return str(built) if built.exists() else "libflashgen.so.0"
-
-
-def _preload_nvrtc() -> None:
-    """Loads the NVRTC of PyTorch's own wheels, which the library then finds by name."""
-    for folder in sys.path:
-        for path in sorted(Path(folder).glob("nvidia/*/lib/libnvrtc.so.1[23]")):
-            ctypes.CDLL(str(path))
-
-
 @functools.cache
 def library() -> ctypes.CDLL:
     try:
-        lib = ctypes.CDLL(_library_path())
+        lib = ctypes.CDLL(_locations.library())
     except OSError as error:
         advice = "build it with `./dev build`, or set FLASHGEN_LIBRARY"
         raise ImportError(f"cannot load libflashgen ({error}); {advice}") from error
     if not os.environ.get("FLASHGEN_NVRTC"):
-        _preload_nvrtc()
+        for path in _locations.nvrtc_libraries():  # the library then finds them by name
+            ctypes.CDLL(str(path))
     lib.fg_last_error.restype = lib.fg_plan_tiling.restype = c_char_p
     lib.fg_plan_create.argtypes = [c_void_p, POINTER(Problem), c_int32, POINTER(c_void_p)]
     lib.fg_plan_destroy.argtypes = lib.fg_plan_tiling.argtypes = [c_void_p]

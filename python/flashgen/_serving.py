@@ -114,8 +114,8 @@ def attention_with_cache(
 def append(
     k_cache: Tensor,
     v_cache: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     *,
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
@@ -136,9 +136,11 @@ def append(
     and q: i with i + pairs, or if rotary_interleaved 2i with 2i + 1. `positions` has an entry for
     each new row, and defaults to its place in the cache.
 
-    Returns the turned copy of q, if there is a q.
+    Returns the turned copy of q, if there is a q. Then k and v may be None.
     """
-    _options.require_tensors({"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v})
+    _options.require_tensors({"k_cache": k_cache, "v_cache": v_cache})
+    if (k is None) != (v is None) or (k is None and q is None):
+        raise ValueError("give both k and v, or with a q neither")
     if rotary_cos is None and (positions is not None or rotary_interleaved):
         raise ValueError("positions or rotary_interleaved is given, but rotary_cos is not")
     t = _options.given(
@@ -152,7 +154,7 @@ def append(
         rotary_sin=rotary_sin,
         positions=positions,
     )
-    t.update(_scales(k.device, k_scale=k_scale, v_scale=v_scale))
+    t.update(_scales(k_cache.device, k_scale=k_scale, v_scale=v_scale))
     autocast(t, "q", "k", "v")
     options = Options(rotary=_native.INTERLEAVED if rotary_interleaved else _native.HALVES)
     return _operators.append(options, t, k_cache, v_cache)

@@ -1,3 +1,4 @@
+import ctypes
 import os
 import shlex
 import subprocess
@@ -7,6 +8,35 @@ import pytest
 
 BUILD = Path(os.environ.get("FLASHGEN_BUILD", Path(__file__).parents[2] / "build"))
 TWIN = str(BUILD / "tests/twin/libtwin.so")
+
+
+def _start_twins():
+    """Binds this process, and no child of it, to the twins, which then take CPU tensors."""
+    import torch
+
+    import flashgen
+    from flashgen import _device, _native
+
+    _device.TYPE, _device.stream = "cpu", lambda index: 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLASHGEN_DRIVER", TWIN)
+        patch.setenv("FLASHGEN_NVRTC", TWIN)
+        patch.setenv("TWIN_HOST_MEMORY", "1")
+        if "FLASHGEN_CACHE_DIR" not in os.environ:
+            patch.setenv("FLASHGEN_CACHE_DIR", str(BUILD / "tests/cache"))
+        for part in (1, 2):  # NVRTC and the driver
+            text = ctypes.create_string_buffer(4096)
+            _native.check(_native.library().fg_describe(part, 0, text, ctypes.c_uint64(len(text))))
+        flashgen.attention(*[torch.zeros(1, 1, 1, 64, dtype=torch.bfloat16)] * 3)
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where tensors go: the GPU, or without one the CPU, for the twins."""
+    if pytest.importorskip("torch").cuda.is_available():
+        return "cuda"
+    _start_twins()
+    return "cpu"
 
 
 @pytest.fixture

@@ -1,0 +1,27 @@
+# The native part of the wheel: the library, its two programs and all that they load but NVRTC,
+# the driver and the C library, side by side in flashgen/native.
+cmake_minimum_required(VERSION 3.21)
+project(flashgen_wheel LANGUAGES C)
+
+# NVIDIA's wheels are build requirements, so no CUDA toolkit is needed.
+list(TRANSFORM CMAKE_PREFIX_PATH APPEND /nvidia OUTPUT_VARIABLE nvidia)
+find_path(FLASHGEN_CUDA_INCLUDE cuda.h HINTS ${nvidia} PATH_SUFFIXES cuda_runtime/include)
+find_path(FLASHGEN_NVRTC_INCLUDE nvrtc.h HINTS ${nvidia} PATH_SUFFIXES cuda_nvrtc/include)
+find_program(PATCHELF patchelf REQUIRED)
+
+set(FLASHGEN_NVRTC_FOLDER OFF CACHE PATH "No folder of the build machine goes into a wheel")
+set(FLASHGEN_CLI ON CACHE BOOL "")
+set(FLASHGEN_INSTALL OFF CACHE BOOL "")
+add_subdirectory(.. flashgen EXCLUDE_FROM_ALL)
+add_custom_target(native ALL DEPENDS flashgen flashgen_cli flashgen-worker)
+
+find_package(PkgConfig REQUIRED)
+pkg_search_module(WHEEL_LUA REQUIRED lua5.4 lua-5.4 lua54 lua>=5.4)
+list(GET WHEEL_LUA_LINK_LIBRARIES 0 lua)
+
+install(CODE "
+  set(library \"$<TARGET_FILE:flashgen>\")
+  set(programs \"$<TARGET_FILE:flashgen_cli>\" \"$<TARGET_FILE:flashgen-worker>\")
+  set(lua \"${lua}\")
+  set(patchelf \"${PATCHELF}\")")
+install(SCRIPT bundle.cmake)

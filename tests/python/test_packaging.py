@@ -1,0 +1,69 @@
+"""Builds the wheel from the sdist, and installs it and the git repository in fresh environments."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SETTINGS = ("FLASHGEN_", "PYTHONPATH", "LD_LIBRARY_PATH")
+
+
+def run(*command, cwd):
+    env = {name: x for name, x in os.environ.items() if not name.startswith(SETTINGS)}
+    env["FLASHGEN_CACHE_DIR"] = str(cwd / "cache")
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def install(folder, *requirements):
+    run(sys.executable, "-m", "venv", "env", cwd=folder)
+    run("env/bin/pip", "install", "-q", *requirements, cwd=folder)
+
+
+def check_installation(folder):
+    doctor = run("env/bin/flashgen", "doctor", cwd=folder)
+    assert str(next(folder.glob("env/lib/*/site-packages/nvidia"))) in doctor
+    run("env/bin/flashgen", "compile", "--d", "64", "--arch", "sm_90a", cwd=folder)
+    assert "forward-bf16-d64" in run("env/bin/flashgen", "cache", "list", cwd=folder)
+
+    # Through the package, the library compiles too, with none but its own copies and pip's NVRTC.
+    script = (
+        "import ctypes; from flashgen import _native as n; "
+        "problem = n.Problem(dtype=n.F16, head_dim=8, arch=b'sm_90a'); "
+        "n.check(n.library().fg_compile(None, ctypes.byref(problem), None)); "
+        "print(open('/proc/self/maps').read())"
+    )
+    loaded = set(run("env/bin/python", "-c", script, cwd=folder).split())
+    for library in ("libflashgen.so", "lua5.4", "jansson", "xxhash", "libnvrtc.so"):
+        paths = [path for path in loaded if library in path]
+        assert paths
+        assert all(path.startswith(str(folder)) for path in paths)
+
+
+def test_a_wheel_from_the_sdist(tmp_path):
+    tools = tmp_path / "tools"
+    run(sys.executable, "-m", "pip", "install", "-q", "--target", tools, "build", cwd=tmp_path)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tools)
+    (wheel,) = tmp_path.glob("flashgen-*-py3-none-linux_*.whl")
+    assert wheel.stat().st_size < 3e6
+
+    install(tmp_path, f"{wheel}[cu12]")
+    check_installation(tmp_path)
+    package = next(tmp_path.glob("env/lib/*/site-packages/flashgen"))
+    assert (package / "py.typed").exists()
+    needed = run("ldd", *package.glob("native/flashgen*"), cwd=tmp_path)
+    outside = {
+        line.split()[0] for line in needed.splitlines() if "=>" in line and str(package) not in line
+    }
+    assert {name.split(".")[0] for name in outside} <= {"libc", "libm", "libdl", "libpthread"}
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="no repository")
+def test_a_git_url(tmp_path):
+    install(tmp_path, f"flashgen[cu12] @ git+file://{ROOT}")
+    check_installation(tmp_path)
