@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int64
 
 import torch
@@ -130,7 +131,7 @@ class Call:
     ) -> None:
         first = _shapes.leader(t)
         self._device, self._index = first.device, first.get_device()
-        self._one_device = torch.cuda.device_count() <= 1
+        self._among_devices = torch.cuda.device_count() > 1
         self._plan = _native.Plan(_problem(which, options, t, [*t, *wanted], s), self._index)
         self._args = _numbers(options, t, s)
         self._lock = threading.Lock()  # the structs are changed in place
@@ -146,12 +147,19 @@ class Call:
         self._slots = [self._bind(name, x, s) for name, x in t.items()]
         self._makers = []
         for name in wanted:
-            shape, dtype = _shapes.result(name, t, s)
-            make = torch.zeros if name.startswith(GRADIENT) else torch.empty
-            self._makers.append(functools.partial(make, shape, dtype=dtype, device=self._device))
+            self._makers.append(self._maker(*_shapes.result(name, t, s), name.startswith(GRADIENT)))
             self._slots.append(self._bind(name, None, s))
         self._bind_inputs(options, t)
         self._size_workspace(t)
+
+    def _maker(
+        self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool
+    ) -> Callable[[], Tensor]:
+        if zeroed:
+            return functools.partial(torch.zeros, shape, dtype=dtype, device=self._device)
+        strides = [math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape))]
+        empty = _device.empty if self._device.type == "cuda" else _device.public_empty
+        return functools.partial(empty, tuple(shape), tuple(strides), dtype)
 
     def _bind(self, name: str, x: Tensor | None, s: _shapes.Shape) -> tuple[object, str]:
         """Sets all but the address, and returns the struct and field for that."""
@@ -191,33 +199,31 @@ class Call:
                     f"tile_map has {size} bytes, but this call's has {needed}; "
                     "it was built for another mask or shape"
                 )
-        self._workspace_bytes = self._args.workspace_bytes = self._plan.workspace_size(self._args)
+        size = self._args.workspace_bytes = self._plan.workspace_size(self._args)
+        self._makers.append(self._maker((size,), torch.uint8, False))
+        self._slots.append((self._args, "workspace"))
 
     def __call__(self, addresses: list[int]) -> list[Tensor]:
-        if self._one_device or torch.cuda.current_device() == self._index:
-            return self._launch(addresses)
-        with torch.cuda.device(self._index):
-            return self._launch(addresses)
-
-    def _launch(self, addresses: list[int]) -> list[Tensor]:
+        """Takes the address of each input, and returns the outputs."""
+        if self._among_devices and torch.cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self(addresses)
         outputs = []
         for make in self._makers:
             x = make()
             outputs.append(x)
             addresses.append(x.data_ptr())
         with self._lock:
-            for (struct, field), address in zip(self._slots, addresses, strict=True):
+            for (struct, field), address in zip(self._slots, addresses):  # noqa: B905
                 setattr(struct, field, address)
-            if self._workspace_bytes:
-                space = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
-                self._args.workspace = space.data_ptr()
             if status := self._execute(_device.stream(self._index)):
                 _native.check(status)
+        outputs.pop()  # the workspace
         return outputs
 
     def build_tile_map(self, addresses: list[int]) -> Tensor:
         with self._lock, torch.cuda.device(self._index):
-            for (struct, field), address in zip(self._slots, addresses, strict=True):
+            for (struct, field), address in zip(self._slots, addresses, strict=False):
                 setattr(struct, field, address)
             size = self._plan.tile_map_size(self._args)
             tile_map = torch.zeros(size, dtype=torch.uint8, device=self._device)

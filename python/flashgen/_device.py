@@ -1,6 +1,15 @@
-"""Where tensors must be, and PyTorch's stream there. Tests put the CPU twins in its place."""
+"""Where tensors must be, and PyTorch's stream and memory there. Tests put the CPU twins in place.
+
+Each public function of PyTorch's for these costs about as much as a launch. So they only stand in
+where a version lacks the private one that its own compiled code calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 TYPE = "cuda"
 
@@ -9,5 +18,11 @@ def _public_stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
-# The public way builds a Stream object, which costs as much as a launch.
+def public_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=TYPE)
+
+
 stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+# On the current device.
+empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", public_empty)

@@ -143,13 +143,17 @@ class _Attention(torch.autograd.Function):
         return None, None, *_gradients(ctx, d_o, d_lse)
 
 
+# Function.apply only adds support for functorch, whose calls go to the operator.
+_apply = super(torch.autograd.Function, _Attention).apply
+
+
 def attention(options: Options, t: Tensors, with_lse: bool) -> Sequence[Tensor]:
     """Returns O, and LSE at least if asked."""
     results: Sequence[Tensor]
     if _is_watched(t):
         results = _attention(*_flatten(options, t))
     elif _needs_gradient(t):
-        results = _Attention.apply(options, t, *t.values())
+        results = _apply(options, t, *t.values())
     else:
         results = _passes.run(_native.FORWARD, options, t, ("o", "lse") if with_lse else ("o",))
     return results
