@@ -52,7 +52,7 @@ def test_a_wheel_from_the_sdist(tmp_path):
     (wheel,) = tmp_path.glob("flashgen-*-py3-none-linux_*.whl")
     assert wheel.stat().st_size < 3e6
 
-    install(tmp_path, f"{wheel}[cu12]")
+    install(tmp_path, f"{wheel}[cu13]")
     check_installation(tmp_path)
     package = next(tmp_path.glob("env/lib/*/site-packages/flashgen"))
     assert (package / "py.typed").exists()
@@ -65,5 +65,5 @@ def test_a_wheel_from_the_sdist(tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="no repository")
 def test_a_git_url(tmp_path):
-    install(tmp_path, f"flashgen[cu12] @ git+file://{ROOT}")
+    install(tmp_path, f"flashgen[cu13] @ git+file://{ROOT}")
     check_installation(tmp_path)
