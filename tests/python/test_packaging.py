@@ -65,5 +65,5 @@ def test_a_wheel_from_the_sdist(tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="no repository")
 def test_a_git_url(tmp_path):
-    install(tmp_path, f"flashgen[cu13] @ git+file://{ROOT}")
+    install(tmp_path, f"flashgen[cu13] @ git+file://localhost{ROOT}")
     check_installation(tmp_path)
