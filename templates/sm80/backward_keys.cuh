@@ -246,6 +246,8 @@ struct KeyGradients {
         ROLLED for (u32 stage = 0; turn.step.tile >= 0; stage ^= STAGES - 1) {
             const Turn next = after(turn);
             if (!MASKED) turn.step.open = turn.step.tile >= open_from;
+            // A score function may give anything for queries that do not exist.
+            if (SCORED && turn.step.tile == end - 1) turn.step.open = false;
             auto fill_next = [&] { return spread<SPREAD>(fill(stage ^ (STAGES - 1), next)); };
 
             UNROLL for (int part = 0; part < PARTS; part++) {

@@ -34,14 +34,6 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
         w.streamed[1] = w.key_slice().address(params.v, 0);
     }
 
-    DEVICE void clear_all_padding() const {
-        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
-            clear_rows<D_V>(params.o, slice, first, count);
-            if (params.lse.address && slice.has(first + lane_id()))
-                store_global(slice.address(params.lse, first + lane_id()), -INF);
-        });
-    }
-
     // Multiplies the queries by params.q_factor, where they lie.
     DEVICE void rescale_q(QTile tile) const {
         const u32 factors = pack_pair(params.q_factor, params.q_factor);
@@ -127,10 +119,6 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
 extern "C" __global__ void __launch_bounds__(Forward::THREADS, $(tiling.blocks))
     fg_forward(const __grid_constant__ fg_params params) {
     const Forward sweep = {{params}};
-    if (threadIdx.x < 32) sweep.clear_all_padding();
-    if (!Work::take(sweep)) return;
-    //% if spec.cached then
-    if (sweep.work().queries.length <= $(short_queries)) return;
-    //% end
-    sweep.attend();
+    if (threadIdx.x < 32) clear_result_padding(params);
+    if (Work::take(sweep)) sweep.attend();
 }
