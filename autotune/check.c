@@ -7,10 +7,6 @@
 
 #include "autotune/numbers.h"
 
-typedef struct verdict {
-    double relative_l2, ratio;
-} verdict;
-
 static double error_of(double got, double exact) {
     return got == exact ? 0 : isnan(got - exact) ? INFINITY : fabs(got - exact);
 }
@@ -25,21 +21,34 @@ static double allowance(int32_t dtype, const double *exact, const double *unfuse
     return 2 * worst + fg_ulp(dtype, largest);
 }
 
-static verdict judge_tensor(const fg_trial *trial, fg_tensor_id id, const double *exact,
-                            double allowed) {
-    const float *got = trial->tensors[id].values;
-    const size_t count = fg_trial_count(&trial->tensors[id]);
+// One result of a trial.
+typedef struct result {
+    const char *prefix, *name;
+    const float *got;
+    const double *exact;
+    size_t count;
+    bool is_lse;
+    double allowed;
+} result;
+
+static void judge(const result *r, fg_check_report *report) {
     double errors = 0, sizes = 0, ratio = 0;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < r->count; i++) {
         // An LSE can be too large for a float, and is then rightly infinite.
-        const double want = id == FG_LSE && isinf((float)exact[i]) ? (float)exact[i] : exact[i];
-        const double error = error_of(got[i], want), size = isfinite(want) ? fabs(want) : 0;
+        const double exact = r->exact[i],
+                     want = r->is_lse && isinf((float)exact) ? (float)exact : exact;
+        const double error = error_of(r->got[i], want), size = isfinite(want) ? fabs(want) : 0;
         errors += error * error;
         sizes += size * size;
-        const double limit = id == FG_LSE ? 1e-3 * fmax(1, size) : allowed;
+        const double limit = r->is_lse ? 1e-3 * fmax(1, size) : r->allowed;
         if (error > ratio * limit) ratio = error / limit;
     }
-    return (verdict){errors > 0 ? sqrt(errors / sizes) : 0, ratio};
+    const double relative_l2 = errors > 0 ? sqrt(errors / sizes) : 0;
+    report->relative_l2 = fmax(report->relative_l2, relative_l2);
+    report->error_ratio = fmax(report->error_ratio, ratio);
+    const size_t used = strlen(report->detail);
+    snprintf(report->detail + used, sizeof report->detail - used, "%s%s%s %.2e (%.2g)",
+             used ? ", " : "", r->prefix, r->name, relative_l2, ratio);
 }
 
 fg_status fg_standard_compute(const fg_trial *trial, fg_standard *standard) {
@@ -51,6 +60,12 @@ fg_status fg_standard_compute(const fg_trial *trial, fg_standard *standard) {
         standard->allowed[id] = allowance(trial->setup.problem.dtype, standard->exact.tensors[id],
                                           unfused.tensors[id], fg_trial_count(&trial->tensors[id]));
     }
+    for (int i = 0; status == FG_OK && i < FG_TRIAL_INPUTS; i++) {
+        if (!unfused.gradients[i]) continue;
+        standard->allowed_in_gradient[i] =
+            allowance(trial->setup.problem.dtype, standard->exact.gradients[i],
+                      unfused.gradients[i], fg_element_count(&trial->inputs->host[i]));
+    }
     fg_results_release(&unfused);
     return status;
 }
@@ -59,13 +74,18 @@ fg_check_report fg_standard_apply(const fg_standard *standard, const fg_trial *t
     fg_check_report report = {.size = sizeof report};
     for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
         if (!standard->exact.tensors[id]) continue;
-        const verdict v =
-            judge_tensor(trial, id, standard->exact.tensors[id], standard->allowed[id]);
-        report.relative_l2 = fmax(report.relative_l2, v.relative_l2);
-        report.error_ratio = fmax(report.error_ratio, v.ratio);
-        const size_t used = strlen(report.detail);
-        snprintf(report.detail + used, sizeof report.detail - used, "%s%s %.2e (%.2g)",
-                 used ? ", " : "", FG_TENSOR_KINDS[id].name, v.relative_l2, v.ratio);
+        judge(&(result){"", FG_TENSOR_KINDS[id].name, trial->tensors[id].values,
+                        standard->exact.tensors[id], fg_trial_count(&trial->tensors[id]),
+                        id == FG_LSE, standard->allowed[id]},
+              &report);
+    }
+    for (int i = 0; i < FG_TRIAL_INPUTS; i++) {
+        if (!standard->exact.gradients[i]) continue;
+        const fg_host_input *host = &trial->inputs->host[i];
+        judge(&(result){"d_", host->input.name + (*host->input.name == '.'),
+                        trial->inputs->gradients[i], standard->exact.gradients[i],
+                        fg_element_count(host), false, standard->allowed_in_gradient[i]},
+              &report);
     }
     report.passed = report.error_ratio <= 1;
     return report;

@@ -9,7 +9,7 @@
 
 typedef struct fg_standard {
     fg_results exact;
-    double allowed[FG_TENSORS];
+    double allowed[FG_TENSORS], allowed_in_gradient[FG_TRIAL_INPUTS];
 } fg_standard;
 
 // The trial's inputs have been uploaded. Release `exact` even if this fails.

@@ -1,6 +1,7 @@
 #include "autotune/reference.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "autotune/numbers.h"
@@ -16,7 +17,9 @@ typedef struct job {
     const fg_trial *trial;
     bool unfused;
     double scale;
-    double *const *out;
+    const fg_host_input *sinks;
+    double *const *out, *const *gradients;
+    pthread_mutex_t lock; // of the gradients
     atomic_bool out_of_memory;
 } job;
 
@@ -24,6 +27,7 @@ typedef struct job {
 typedef struct row {
     int64_t query, head;
     int64_t first_key, keys, key_head;
+    fg_site site; // of its first score
 } row;
 
 static double store(const job *j, double x) {
@@ -70,66 +74,164 @@ WIDE static void add(const job *j, const row *r, fg_tensor_id to, const double *
     }
 }
 
-static void forward_row(const job *j, const row *r, double *p) {
-    double top = -INFINITY, sum = 0;
-    dots(j, r, p, FG_Q, FG_K);
-    for (int64_t key = 0; key < r->keys; key++) {
-        p[key] = store(j, j->scale * p[key]);
-        if (p[key] > top) top = p[key];
+// What one score adds to an element of an input's gradient, for each unit of its own.
+typedef struct share {
+    size_t element;
+    double derivative;
+} share;
+
+// A thread's memory. All but `values` has an entry for each key.
+typedef struct scratch {
+    double *p, *d;
+    double *slope, *kept; // the score's derivative, and what dropout multiplies its weight by
+    share *shares;        // one for each of the formula's gradients
+    fg_value *values;     // of the formula's nodes
+    double sink;          // its weight
+} scratch;
+
+// As Dice, in templates/common/variant.cuh.
+static uint32_t mix(uint32_t x) {
+    x = (x ^ x >> 16) * 0x85ebca6bU;
+    x = (x ^ x >> 13) * 0xc2b2ae35U;
+    return x ^ x >> 16;
+}
+
+static double dropout_factor(const fg_args *a, const fg_site *site) {
+    if (a->dropout == 0) return 1;
+    const uint32_t low = (uint32_t)a->dropout_seed, high = (uint32_t)(a->dropout_seed >> 32);
+    const uint32_t batch = (uint32_t)site->batch, head = (uint32_t)site->head;
+    const uint32_t of_queries = mix(mix(mix(mix(low + 1) ^ high) + batch) + head),
+                   of_keys = mix(mix(mix(mix(high + 2) ^ low) + head) + batch);
+    const uint32_t hash = mix(mix(of_queries ^ (uint32_t)site->query) +
+                              ((uint32_t)site->key * 0x9e3779b9U ^ of_keys));
+    return hash >= (uint32_t)(a->dropout * 0x1p32) ? 1 / (1 - a->dropout) : 0;
+}
+
+static void apply_variant(const job *j, const row *r, scratch *s) {
+    const fg_host_input *inputs = j->trial->inputs->host;
+    const fg_formula *f = &j->trial->inputs->formula;
+    for (fg_site site = r->site; site.key < r->keys; site.key++) {
+        const int64_t key = site.key;
+        site.score = s->p[key];
+        s->p[key] = -INFINITY, s->kept[key] = 0;
+        fg_formula_evaluate(f, inputs, &site, 0, f->mask + 1, s->values);
+        if (!s->values[f->mask].whole) continue;
+        fg_formula_evaluate(f, inputs, &site, f->mask + 1, f->node_count, s->values);
+        s->p[key] = store(j, s->values[f->score].real);
+        s->slope[key] = s->values[f->slope].real;
+        s->kept[key] = dropout_factor(&j->trial->args, &site);
+        for (int i = 0; i < f->gradient_count; i++) {
+            const fg_gradient_nodes *g = &f->gradients[i];
+            s->shares[key * f->gradient_count + i] =
+                (share){fg_element_read(&f->nodes[g->read], inputs, s->values),
+                        s->values[g->derivative].real};
+        }
     }
+}
+
+// The weights that V meets: P itself, unless there can be dropout.
+static const double *dropped(const job *j, const row *r, scratch *s) {
+    if (!j->trial->inputs) return s->p;
+    for (int64_t key = 0; key < r->keys; key++) s->d[key] = store(j, s->p[key] * s->kept[key]);
+    return s->d;
+}
+
+// False if the row attends nothing, not even a sink.
+static bool forward_row(const job *j, const row *r, scratch *s) {
+    double *p = s->p;
+    dots(j, r, p, FG_Q, FG_K);
+    for (int64_t key = 0; key < r->keys; key++) p[key] = store(j, j->scale * p[key]);
+    if (j->trial->inputs) apply_variant(j, r, s);
+
+    const double sink = j->sinks ? j->sinks->values[r->head].real : -INFINITY;
+    double top = sink;
+    for (int64_t key = 0; key < r->keys; key++) top = p[key] > top || isnan(p[key]) ? p[key] : top;
+    if (top == -INFINITY) return false;
+    double sum = exp(sink - top);
     for (int64_t key = 0; key < r->keys; key++) sum += p[key] = exp(p[key] - top);
     for (int64_t key = 0; key < r->keys; key++) p[key] = store(j, p[key] / sum);
-    add(j, r, FG_O, p, FG_V);
+    s->sink = store(j, exp(sink - top) / sum);
+    add(j, r, FG_O, dropped(j, r, s), FG_V);
     j->out[FG_LSE][rows_of(j, r, FG_LSE).first] = top + log(sum);
+    return true;
+}
+
+// Takes s->d from the gradient of the variant's scores to that of the plain ones.
+static void backward_variant(job *j, const row *r, scratch *s, double delta) {
+    const fg_trial_inputs *in = j->trial->inputs;
+    const fg_formula *f = &in->formula;
+    pthread_mutex_lock(&j->lock);
+    if (j->sinks) j->gradients[j->sinks - in->host][r->head] += store(j, -s->sink * delta);
+    for (int64_t key = 0; key < r->keys; key++) {
+        if (s->p[key] == 0) continue;
+        for (int i = 0; i < f->gradient_count; i++) {
+            const share *to = &s->shares[key * f->gradient_count + i];
+            double *gradient = j->gradients[f->nodes[f->gradients[i].read].input];
+            if (gradient) gradient[to->element] += s->d[key] * to->derivative;
+        }
+        s->d[key] = store(j, s->d[key] * s->slope[key]);
+    }
+    pthread_mutex_unlock(&j->lock);
 }
 
 // `d` holds dP, and then dS.
-static void backward_row(const job *j, const row *r, const double *p, double *d) {
+static void backward_row(job *j, const row *r, scratch *s) {
+    const double *p = s->p;
+    double *d = s->d;
+    add(j, r, FG_DV, dropped(j, r, s), FG_D_O);
     const float *d_lse = j->trial->tensors[FG_D_LSE].values;
     double delta = d_lse ? -d_lse[rows_of(j, r, FG_D_LSE).first] : 0;
     dots(j, r, d, FG_D_O, FG_V);
     for (int64_t key = 0; key < r->keys; key++) {
         d[key] = store(j, d[key]);
+        if (j->trial->inputs) d[key] = store(j, d[key] * s->kept[key]);
         delta += p[key] * d[key];
     }
-    for (int64_t key = 0; key < r->keys; key++)
-        d[key] = j->scale * store(j, p[key] * (d[key] - delta));
-    add(j, r, FG_DV, p, FG_D_O);
+    for (int64_t key = 0; key < r->keys; key++) d[key] = store(j, p[key] * (d[key] - delta));
+    if (j->trial->inputs) backward_variant(j, r, s, delta);
+    for (int64_t key = 0; key < r->keys; key++) d[key] *= j->scale;
     add(j, r, FG_DK, d, FG_Q);
     add(j, r, FG_DQ, d, FG_K);
 }
 
-static void compute_unit(const job *j, int64_t unit, double *p, double *dp) {
+static void compute_unit(job *j, int64_t unit, scratch *s) {
     const fg_problem *problem = &j->trial->setup.problem;
-    const int64_t group = problem->heads / problem->heads_kv;
+    const int64_t group = problem->heads / problem->heads_kv, sequence = unit / problem->heads_kv;
     int64_t first_query, len_q, len_k;
-    row r = {.key_head = unit % problem->heads_kv};
-    fg_trial_span(j->trial, false, unit / problem->heads_kv, &first_query, &len_q);
-    fg_trial_span(j->trial, true, unit / problem->heads_kv, &r.first_key, &len_k);
+    row r = {.key_head = unit % problem->heads_kv, .site = fg_trial_site(j->trial, sequence)};
+    fg_trial_span(j->trial, false, sequence, &first_query, &len_q);
+    fg_trial_span(j->trial, true, sequence, &r.first_key, &len_k);
 
     for (r.head = r.key_head * group; r.head < (r.key_head + 1) * group; r.head++) {
         for (int64_t i = 0; i < len_q; i++) {
             r.query = first_query + i;
-            r.keys = problem->causal == FG_CAUSAL_NONE       ? len_k
-                     : problem->causal == FG_CAUSAL_TOP_LEFT ? i + 1
-                                                             : i + 1 + len_k - len_q;
-            if (r.keys > len_k) r.keys = len_k;
-            if (r.keys <= 0) continue;
-            forward_row(j, &r, p);
-            if (problem->pass == FG_PASS_BACKWARD) backward_row(j, &r, p, dp);
+            r.site.head = r.head, r.site.query = i;
+            r.keys = problem->causal == FG_CAUSAL_NONE ? len_k : i + 1 + r.site.offset;
+            r.keys = r.keys < 0 ? 0 : r.keys > len_k ? len_k : r.keys;
+            if (forward_row(j, &r, s) && problem->pass == FG_PASS_BACKWARD) backward_row(j, &r, s);
         }
     }
 }
 
 static void work(void *user, size_t unit) {
     job *j = user;
-    const size_t keys = (size_t)j->trial->setup.problem.len_k;
-    double *scratch = malloc((2 * keys + 1) * sizeof(double));
-    if (scratch)
-        compute_unit(j, (int64_t)unit, scratch, scratch + keys);
-    else
+    const fg_formula formula = j->trial->inputs ? j->trial->inputs->formula : (fg_formula){0};
+    int64_t first, length;
+    fg_trial_span(j->trial, true, (int64_t)unit / j->trial->setup.problem.heads_kv, &first,
+                  &length);
+    const size_t keys = (size_t)length;
+    scratch s = {.p = calloc(4 * keys + 1, sizeof(double)),
+                 .shares = calloc(keys * (size_t)formula.gradient_count + 1, sizeof(share)),
+                 .values = calloc((size_t)formula.node_count + 1, sizeof(fg_value))};
+    if (s.p && s.shares && s.values) {
+        s.d = s.p + keys, s.slope = s.d + keys, s.kept = s.slope + keys;
+        compute_unit(j, (int64_t)unit, &s);
+    } else {
         j->out_of_memory = true;
-    free(scratch);
+    }
+    free(s.p);
+    free(s.shares);
+    free(s.values);
 }
 
 fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results) {
@@ -139,6 +241,11 @@ fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results)
         results->tensors[id] = calloc(fg_trial_count(&trial->tensors[id]) + 1, sizeof(double));
         if (!results->tensors[id]) return FG_OUT_OF_MEMORY();
     }
+    for (int i = 0; trial->inputs && i < trial->inputs->count; i++) {
+        if (!trial->inputs->gradients[i]) continue;
+        results->gradients[i] = calloc(fg_element_count(&trial->inputs->host[i]), sizeof(double));
+        if (!results->gradients[i]) return FG_OUT_OF_MEMORY();
+    }
     for (size_t i = 0; i < fg_trial_count(&trial->tensors[FG_LSE]); i++) {
         results->tensors[FG_LSE][i] = -INFINITY;
     }
@@ -147,7 +254,10 @@ fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results)
     job j = {.trial = trial,
              .unfused = unfused,
              .scale = c->has_scale || c->scale != 0 ? c->scale : 1 / sqrt(c->problem.head_dim),
-             .out = results->tensors};
+             .sinks = fg_trial_input(trial, ".sinks"),
+             .out = results->tensors,
+             .gradients = results->gradients,
+             .lock = PTHREAD_MUTEX_INITIALIZER};
     // A thread takes one key head of one sequence at a time, so that dK and dV need no lock.
     fg_parallel((size_t)(c->problem.batch * c->problem.heads_kv), work, &j);
     if (j.out_of_memory) return FG_OUT_OF_MEMORY();
@@ -162,5 +272,6 @@ fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results)
 
 void fg_results_release(fg_results *results) {
     for (int id = 0; id < FG_TENSORS; id++) free(results->tensors[id]);
+    for (int i = 0; i < FG_TRIAL_INPUTS; i++) free(results->gradients[i]);
     *results = (fg_results){0};
 }

@@ -7,11 +7,12 @@
 // The tensors that a trial's passes write, laid out like its values. The others are NULL.
 typedef struct fg_results {
     double *tensors[FG_TENSORS];
+    double *gradients[FG_TRIAL_INPUTS]; // of trial->inputs
 } fg_results;
 
 // Computes in float64 from the trial's inputs. With `unfused`, it rounds wherever a matrix
-// product, a softmax and another product in the trial's dtype would store a result.
-// Release the results even if this fails.
+// product, a score function, a softmax and another product in the trial's dtype would store a
+// result. Release the results even if this fails.
 fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results);
 void fg_results_release(fg_results *results);
 

@@ -5,9 +5,6 @@
 #include <math.h>
 #include <string.h>
 
-static const int64_t ITEM_BYTES[] = {[FG_INPUT_INT] = 4, [FG_INPUT_FLOAT] = 4, [FG_INPUT_BYTE] = 1,
-                                     [FG_INPUT_F16] = 2, [FG_INPUT_BF16] = 2,  [FG_INPUT_LONG] = 8};
-
 static fg_status check_planned(const fg_request *request, const fg_args *a) {
     const struct {
         bool set;
@@ -106,7 +103,7 @@ static fg_status bind_tensor(const fg_request *request, const fg_args *a, const 
     FG_TRY(fg_read_struct(&t, sizeof t, b->tensor, FG_THROUGH(fg_tensor, gradient), "fg_tensor"));
     if (t.rank != input->rank)
         return FG_FAIL(FG_ERROR_INVALID, "%s has rank %d, not %d", name, t.rank, input->rank);
-    const int64_t item = ITEM_BYTES[input->type];
+    const int64_t item = (int64_t)fg_input_bytes(input->type);
     int64_t contiguous = 1;
     for (int axis = 3; axis >= 0; axis--) {
         const int64_t extent = axis < t.rank ? t.shape[axis] : 1;

@@ -7,6 +7,12 @@
 static const char *const TYPE_NAMES[] = {"int32",   "float32",  "uint8",
                                          "float16", "bfloat16", "int64"};
 
+size_t fg_input_bytes(fg_input_type type) {
+    static const size_t bytes[] = {[FG_INPUT_INT] = 4, [FG_INPUT_FLOAT] = 4, [FG_INPUT_BYTE] = 1,
+                                   [FG_INPUT_F16] = 2, [FG_INPUT_BF16] = 2,  [FG_INPUT_LONG] = 8};
+    return bytes[type];
+}
+
 static double number_or(const json_t *json, double otherwise) {
     return json_is_number(json) ? json_number_value(json) : otherwise;
 }

@@ -32,6 +32,9 @@ typedef struct fg_inputs {
     fg_input of[FG_MOST_SCALARS + FG_MOST_INPUT_TENSORS];
 } fg_inputs;
 
+// Of one element.
+size_t fg_input_bytes(fg_input_type type);
+
 // NULL is an empty list. False if the list is malformed.
 bool fg_inputs_from_json(json_t *json, fg_inputs *inputs);
 

@@ -1,24 +1,27 @@
 -- The kernels that variants and features add to those of any family.
 
-local THREADS = 128
+local MAP_THREADS, SINK_THREADS = 128, 1024
 
 --- Adds them to a layout.
 ---@param spec Spec
 ---@param layout Layout
 return function(spec, layout)
-  local function add(template, position, name, per_processor, role)
+  local launches, names = layout.launches, layout.names
+  local function add(template, position, launch)
     table.insert(layout.templates, template)
-    table.insert(layout.launches, position, { name = name, grid = "all", threads = THREADS,
-      per_processor = per_processor, role = role })
+    table.insert(launches, position, launch)
   end
-  layout.names.companion_threads = THREADS
-  if spec.variant.mapped and layout.launches[#layout.launches].grid ~= "pieces" then
-    add("common/tile_map.cu", 1, "fg_tile_map", 8, "map")
+  names.map_threads, names.sink_threads = MAP_THREADS, SINK_THREADS
+  if spec.variant.mapped and launches[#launches].grid ~= "pieces" then
+    add("common/tile_map.cu", 1,
+      { name = "fg_tile_map", grid = "all", threads = MAP_THREADS, per_processor = 8, role = "map" })
   end
   if spec.pass == "backward" and spec.features.sinks then
-    add("common/sink_gradient.cu", #layout.launches + 1, "fg_backward_sinks", 1)
+    add("common/sink_gradient.cu", #launches + 1, { name = "fg_backward_sinks", grid = "all",
+      threads = SINK_THREADS, shared_bytes = SINK_THREADS // 8, per_processor = 1 })
   end
-  if spec.pass == "backward" and spec.variant.gradients then
-    add("common/input_gradients.cu", #layout.launches + 1, "fg_backward_inputs", 4)
+  if spec.variant.gradients then
+    add("common/input_gradients.cu", #launches + 1,
+      { name = "fg_backward_inputs", grid = "strips", threads = names.row_threads })
   end
 end

@@ -2,7 +2,13 @@
 // Integers do not overflow here; see ranges.lua. Floats are finite, or else both ends are NaN.
 namespace traced {
 
-template <class T> struct Interval { T low, high; };
+template <class T> struct Interval {
+    T low, high;
+
+    DEVICE Interval(T from, T to) : low(from), high(to) {}
+    // NVRTC 13 can loop for ever on a pair that is returned in registers, and this prevents that.
+    DEVICE Interval(const Interval &other) : low(other.low), high(other.high) {}
+};
 using Reals = Interval<float>;
 
 template <class T, class From> DEVICE Interval<T> as(Interval<From> x) {
@@ -13,7 +19,7 @@ DEVICE Verdict negation(Verdict a) { return {!a.all, !a.some}; }
 DEVICE Verdict both(Verdict a, Verdict b) { return {a.some && b.some, a.all && b.all}; }
 DEVICE Verdict either(Verdict a, Verdict b) { return {a.some || b.some, a.all || b.all}; }
 DEVICE Verdict choice(Verdict c, Verdict a, Verdict b) {
-    return c.all ? a : !c.some ? b : Verdict{a.some || b.some, a.all && b.all};
+    return {(c.some && a.some) || (!c.all && b.some), (!c.some || a.all) && (c.all || b.all)};
 }
 
 template <class T> DEVICE Verdict below(Interval<T> a, Interval<T> b) {
@@ -50,7 +56,7 @@ template <class T> DEVICE Interval<T> greatest(Interval<T> a, Interval<T> b) {
     return {max(a.low, b.low), max(a.high, b.high)};
 }
 template <class T> DEVICE Interval<T> size(Interval<T> a) {
-    return {max(max(a.low, (T)-a.high), (T)0), max((T)-a.low, a.high)};
+    return {max(max(a.low, minus<T>(0, a.high)), (T)0), max(minus<T>(0, a.low), a.high)};
 }
 
 // The divisor has one value.
