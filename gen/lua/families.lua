@@ -23,10 +23,12 @@ function M.choose(spec)
   local folder = spec.capability == 90 and "sm90/" or "sm80/"
   if not spec.cached and spec.pass ~= "merge" then
     return require(folder .. spec.pass)
-  elseif spec.pass ~= "forward" then
-    return require("serving/" .. spec.pass)
+  elseif spec.pass == "append" or spec.pass == "merge" then
+    return require("serving/rowwise")(spec.pass)
+  elseif spec.pass == "decode" or spec.fp8 then -- only decode can widen e4m3
+    return require("serving/decode")
   end
-  return spec.fp8 and require("serving/decode") or require("serving/mixed")(folder .. "forward")
+  return require("serving/mixed")(folder .. "forward")
 end
 
 return M

@@ -26,6 +26,10 @@ struct Range {
 
 struct Verdict {
     bool some, all; // some scores may be visible; all certainly are
+
+    DEVICE Verdict(bool any = false, bool every = false) : some(any), all(every) {}
+    // Not the default one: NVRTC 13.0 can spin for good on such a struct if registers return it.
+    DEVICE Verdict(const Verdict &other) : some(other.some), all(other.all) {}
 };
 
 // Functions are called for queries and keys past a sequence's end too, and must not fault there.

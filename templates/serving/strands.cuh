@@ -1,0 +1,165 @@
+// How decode's work is shared out.
+//
+// The query heads of a group, for all of a request's queries, are the rows of one key head. A
+// strand is ROWS of them with all the keys they may see, in tiles of TILE keys. The strands of all
+// requests lie end to end, and each team of blocks takes an equal stretch, however ragged the
+// batch. A team's blocks walk the same keys for neighbouring heads, so that they read whole pages
+// between them.
+
+constexpr bool INVARIANT = $(spec.invariant);
+
+struct Request {
+    int number;
+    Span queries;
+    int keys;
+    int first_key, tiles; // what a variant's mask leaves of them; at least one tile
+    u32 row_tiles;        // 0 if the request is not this kernel's
+
+    DEVICE Request() {}
+    DEVICE Request(const fg_params &params, int i)
+        : number(i), queries(span_of(params.queries, i)), keys(key_span(params, i).length),
+          first_key(0), tiles(max((keys + TILE - 1u) / TILE, 1u)) {
+        const bool ours = !$(decode.mixed) || queries.length <= $(short_queries);
+        row_tiles = ours ? (rows(params) + ROWS - 1) / ROWS : 0;
+        if constexpr (MASKED) trim(params);
+    }
+
+    DEVICE u32 rows(const fg_params &params) const { return queries.length * params.group; }
+
+    DEVICE Place place(const fg_params &params, int head) const {
+        return place_of(params, number, head, queries, {0, keys});
+    }
+
+    // Drops the tiles at either end that bounds prove hidden, by bisection.
+    DEVICE void trim(const fg_params &params) {
+        auto shows = [&](int first, int end) {
+            Range q = {0, queries.length - 1}, k = {first * TILE, end * TILE - 1};
+            return judge_by_bounds(params, place(params, 0), {0, params.queries.heads - 1}, q, k)
+                .some;
+        };
+        int first = 0, end = tiles;
+        ROLLED for (int step = 1 << highest_bit(tiles); step > 0; step /= 2) {
+            if (first + step < end && !shows(first, first + step)) first += step;
+            if (end - step > first && !shows(end - step, end)) end -= step;
+        }
+        first_key = first * TILE, tiles = end - first;
+    }
+
+    DEVICE u32 strands(const fg_params &params) const {
+        return row_tiles * ((u32)params.keys.heads / params.team);
+    }
+
+    // Batch-invariant strands are cut after every so many tiles, and nowhere else.
+    DEVICE u32 cut() const {
+        constexpr u32 LEAST = (256 + TILE - 1) / TILE;
+        const u32 most_pieces = max(FG_INVARIANT_PIECES / row_tiles, 1u);
+        return max((tiles + most_pieces - 1) / most_pieces, LEAST);
+    }
+    DEVICE u32 pieces() const { return (tiles + cut() - 1) / cut(); }
+};
+
+DEVICE u64 shuffle_wide(u64 x, int lane) {
+    return (u64)shuffle(x >> 32, lane) << 32 | shuffle(x, lane);
+}
+
+// The sum over this lane and those before it.
+DEVICE u64 running_sum(u64 x) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        const u64 earlier = (u64)shuffle_up(x >> 32, distance) << 32 | shuffle_up(x, distance);
+        if (lane_id() >= distance) x += earlier;
+    }
+    return x;
+}
+
+// A block's way along its stretch, a tile at a time. Each warp keeps its own.
+struct Walk {
+    Request request;
+    u32 strand;
+    int tile;
+    int head, row; // the strand's key head, and its first row
+    i64 left;      // tiles of the stretch, this one included
+    bool more;
+
+    DEVICE static u64 cost_of(const fg_params &params, int i) {
+        if (i >= params.batch) return 0;
+        const Request request(params, i);
+        return (u64)request.strands(params) * request.tiles;
+    }
+
+    // Returns the length of a stretch.
+    DEVICE u64 start(const fg_params &params) {
+        u64 total = 0;
+        _Pragma("unroll 4") for (int i = lane_id(); i < params.batch; i += 32) total +=
+            cost_of(params, i);
+        total = shuffle_wide(running_sum(total), 31);
+        const u32 teams = gridDim.x / params.team;
+        const u64 quota = (total + teams - 1) / teams;
+        u64 ahead = blockIdx.x / params.team * quota;
+        more = ahead < total;
+        if (!more) return quota;
+        left = min(quota, total - ahead);
+
+        int base = 0, found;
+        ROLLED for (;; base += 32) {
+            const u64 cost = cost_of(params, base + lane_id()), through = running_sum(cost);
+            found = vote_first(ahead < through || base + lane_id() == params.batch - 1);
+            ahead -= found < 0 ? shuffle_wide(through, 31) : shuffle_wide(through - cost, found);
+            if (found >= 0) break;
+        }
+        request = Request(params, base + found);
+        strand = ahead / request.tiles, tile = ahead - (u64)strand * request.tiles;
+        enter(params);
+        if (INVARIANT && tile % request.cut()) { // that piece is the team's before
+            const int last =
+                min((tile / request.cut() + 1) * request.cut(), (u32)request.tiles) - 1;
+            left -= last - tile, tile = last;
+            next(params);
+        }
+        return quota;
+    }
+
+    // Moves on to a request that has the strand, and finds its head and rows.
+    DEVICE void enter(const fg_params &params) {
+        ROLLED while (strand >= request.strands(params)) {
+            more = request.number + 1 < params.batch;
+            if (!more) return;
+            request = Request(params, request.number + 1), strand = 0;
+        }
+        head = strand / request.row_tiles * params.team + blockIdx.x % params.team;
+        row = strand % request.row_tiles * ROWS;
+    }
+
+    // Whether a piece of the strand ends with this tile.
+    DEVICE bool ends_piece() const {
+        return tile + 1 == request.tiles ||
+               (INVARIANT ? (tile + 1) % request.cut() == 0 : left == 1);
+    }
+
+    DEVICE void next(const fg_params &params) {
+        more = left > 1 || !ends_piece();
+        left--, tile++;
+        if (!more || tile < request.tiles) return;
+        strand++, tile = 0;
+        enter(params);
+    }
+
+    DEVICE int key(int crew) const { return request.first_key + tile * TILE + crew * KEYS; }
+};
+
+// What the strand's rows see of a step's keys.
+struct Sight {
+    Range heads, queries;
+
+    DEVICE Sight() {}
+    DEVICE Sight(const fg_params &params, const Walk &walk) {
+        const u32 last = min((u32)walk.row + ROWS, walk.request.rows(params)) - 1;
+        heads = {walk.head * params.group, (walk.head + 1) * params.group - 1};
+        queries = {(int)((u32)walk.row / params.group), (int)(last / params.group)};
+    }
+
+    DEVICE Verdict judge(const fg_params &params, const Walk &walk, int key) const {
+        Range q = queries, k = {key, key + KEYS - 1};
+        const Verdict verdict = judge_by_bounds(params, walk.request.place(params, 0), heads, q, k);
+        return {verdict.some, verdict.all && key + KEYS <= walk.request.keys};
+    }
+};
