@@ -13,8 +13,8 @@ return function(spec, layout)
   end
   names.map_threads, names.sink_threads = MAP_THREADS, SINK_THREADS
   if spec.variant.mapped and launches[#launches].grid ~= "pieces" then
-    add("common/tile_map.cu", 1,
-      { name = "fg_tile_map", grid = "all", threads = MAP_THREADS, per_processor = 8, role = "map" })
+    add("common/tile_map.cu", 1, { name = "fg_tile_map", grid = "all", threads = MAP_THREADS,
+      per_processor = 8, role = "map" })
   end
   if spec.pass == "backward" and spec.features.sinks then
     add("common/sink_gradient.cu", #launches + 1, { name = "fg_backward_sinks", grid = "all",

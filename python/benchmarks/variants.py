@@ -1,0 +1,142 @@
+"""Times attention variants: beside compiled FlexAttention, and beside flashgen's plain kernels."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import bench
+import timing
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import flashgen
+
+CELL = bench.Cell(n=4096, d=128, causal=True)
+EXAMPLES = Path(__file__).parents[2] / "examples" / "variants"
+PASSES = {"forward": bench.forward_of, "backward": bench.backward_of}
+FLEX_CASES = ("causal", "softcap", "alibi", "window")
+CAP, WINDOW = 50.0, 1024
+LUA_CAUSAL = "function mask(b, h, q, k) return q >= k end"
+
+
+def slopes() -> Tensor:
+    return torch.exp2(-8 * torch.arange(1, CELL.heads + 1, device="cuda") / CELL.heads)
+
+
+def keywords(case: str) -> dict[str, Any]:
+    return {
+        "causal": {},
+        "softcap": {"softcap": CAP},
+        "alibi": {"alibi_slopes": slopes()},
+        "window": {"window": (WINDOW - 1, 0)},
+    }[case]
+
+
+def flex(case: str) -> bench.Attention:
+    """On [batch, heads, length, d]. Its block mask is built here, and so is not timed."""
+    slope = slopes()
+    score = {
+        "softcap": lambda s, b, h, q, k: CAP * torch.tanh(s / CAP),
+        "alibi": lambda s, b, h, q, k: s + slope[h] * (k - q),
+    }.get(case)
+
+    def shown(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (q >= k) & (q - k < WINDOW) if case == "window" else q >= k
+
+    torch._functorch.config.donated_buffer = False  # so that backward can be repeated
+    blocks = create_block_mask(shown, None, None, CELL.n, CELL.n)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return functools.partial(compiled, score_mod=score, block_mask=blocks)
+
+
+def heads_first(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.transpose(1, 2).contiguous() for x in tensors]
+
+
+def compare(
+    title: str, candidates: Mapping[str, tuple[bench.Attention, list[Tensor]]], phase_ms: float
+) -> list[float]:
+    """Prints each time and its ratio to the first candidate's. Returns the last one's ratios."""
+    ratios = []
+    for name, run_of in PASSES.items():
+        runs = {label: run_of(*candidate) for label, candidate in candidates.items()}
+        times = timing.microseconds(runs, phase_ms=phase_ms)
+        first, *_, last = times.values()
+        cells = (f"{label} {t:.0f} us ({t / first:.3f})" for label, t in times.items())
+        print(f"{title} {name}: {', '.join(cells)}", flush=True)
+        ratios.append(last / first)
+    return ratios
+
+
+def flex_suite(phase_ms: float) -> None:
+    x, ratios = CELL.tensors(), []
+    y = heads_first(x)
+    for case in FLEX_CASES:
+        ours, theirs = bench.ours(CELL, **keywords(case)), flex(case)
+        torch.testing.assert_close(ours(*x[:3]).transpose(1, 2), theirs(*y[:3]), atol=0.05, rtol=0)
+        ratios += compare(case, {"flashgen": (ours, x), "flex": (theirs, y)}, phase_ms)
+    print("speed over FlexAttention:", timing.summarise(ratios), flush=True)
+
+
+def lua_suite(phase_ms: float) -> None:
+    x = CELL.tensors()
+    written = functools.partial(flashgen.attention, variant=LUA_CAUSAL)
+    compare("causal", {"built-in": (bench.ours(CELL), x), "Lua": (written, x)}, phase_ms)
+
+
+def window_suite(phase_ms: float) -> None:
+    """One sequence, so that time should follow the length."""
+    attend = bench.ours(CELL, **keywords("window"))
+    x = [torch.randn(1, 65536, CELL.heads, CELL.d, device="cuda", dtype=CELL.dtype) for _ in "qkvo"]
+    lengths = {f"{n}k": (attend, [t[:, : n * 1024] for t in x]) for n in (4, 8, 16, 32, 64)}
+    compare(f"window {WINDOW}", lengths, phase_ms)
+
+
+def documents_suite(phase_ms: float) -> None:
+    """Each sequence is cut at random places. The mask is timed with and without building its map."""
+    x, draw = CELL.tensors(), random.Random(0)
+    for count, causal in itertools.product((3, 8), (True, False)):
+        cuts = [[0, *sorted(draw.sample(range(1, CELL.n), count - 1))] for _ in range(CELL.batch)]
+        starts = [b * CELL.n + cut for b, row in enumerate(cuts) for cut in row]
+        offsets = torch.tensor([*starts, CELL.batch * CELL.n], device="cuda", dtype=torch.int32)
+        ids = torch.repeat_interleave(offsets.diff()).int().view(CELL.batch, CELL.n)
+        attend = functools.partial(flashgen.attention, causal=causal)
+        packed = functools.partial(attend, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+        mask: dict[str, Any] = {"variant": EXAMPLES / "documents.lua", "inputs": {"document": ids}}
+        tile_map = flashgen.tile_map(x[0], x[1], x[2], causal=causal, **mask)
+        candidates: dict[str, tuple[bench.Attention, list[Tensor]]] = {
+            "packed": (packed, [t.flatten(0, 1) for t in x]),
+            "mask": (functools.partial(attend, **mask), x),
+            "with its map given": (functools.partial(attend, tile_map=tile_map, **mask), x),
+        }
+        compare(f"{count} documents, causal={causal:d},", candidates, phase_ms)
+
+
+SUITES = {
+    "flex": flex_suite,
+    "lua": lua_suite,
+    "window": window_suite,
+    "documents": documents_suite,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
+    parser.add_argument("--phase-ms", type=float, default=120, help="of each timed phase")
+    options = parser.parse_args()
+    timing.begin()
+    print(CELL)
+    for name in options.suite or SUITES:
+        SUITES[name](options.phase_ms)
+
+
+if __name__ == "__main__":
+    main()
