@@ -83,15 +83,19 @@ def tokens(padding):
 
 def assert_at_most_twice(what, ours, rough, exact):
     error, allowed = (float((x.double() - exact).norm()) for x in (ours, rough))
-    print(f"RATIO {what} {error / allowed:.2f}")
+    print(f"{what}: {error / allowed:.2f} times the error of bf16 eager")
     assert error <= 2 * allowed, what
 
 
 def logits_and_gradients(model, chosen, **inputs):
     logits = model(**inputs).logits[chosen].float()
     (logits * draw(logits.shape, seed=1)[0]).sum().backward()
-    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return {"logits": logits.detach(), **found}
+    found = {"logits": logits.detach()}
+    # A layer's weight and bias count as one, since a key bias has no gradient but rounding errors.
+    for name, layer in model.named_modules():
+        if own := [p.grad.flatten() for p in layer.parameters(False) if p.grad is not None]:
+            found[name] = torch.cat(own)
+    return found
 
 
 def compare(ours, rough, exact):
