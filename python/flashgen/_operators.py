@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 
 from flashgen import _native, _passes, _shapes
@@ -69,6 +70,10 @@ def _needs_gradient(t: Tensors) -> str:
         for name, x in t.items():
             if x.requires_grad:
                 return name
+    if forward_ad._current_level >= 0:
+        for name, x in t.items():
+            if forward_ad.unpack_dual(x).tangent is not None:
+                raise ValueError(f"{name} has a tangent, but flashgen has no forward-mode gradient")
     return ""
 
 

@@ -139,7 +139,7 @@ def _check_new_rows(t: Tensors, s: Shape) -> None:
 
 def _check_features(t: Tensors, s: Shape) -> None:
     packed = "cu_seqlens_q" in t
-    keys = "keys" if packed or "k_cache" in t else s.len_k
+    keys = "keys" if packed or "seqused_k" in t or "block_table" in t else s.len_k
     for name in ("mask", "bias"):
         _expect(t, name, s.batch, s.heads, "queries" if packed else s.len_q, keys, broadcast=True)
     _expect(t, "alibi_slopes", s.batch, s.heads, broadcast=True)

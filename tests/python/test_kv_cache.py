@@ -167,6 +167,7 @@ def test_mistakes_are_named():
         (attend, plain, {"seqused_k": ints([1])}, "seqused_k has shape"),
         (attend, plain, {"block_table": ints([1, 2, 3])}, "block_table has shape"),
         (attend, plain, {"k_scale": 2.0}, "k_scale is given, but the cache is"),
+        (attend, plain, {"mask": angles[:47, 0] > 0}, "mask has shape"),
         (attend, plain, {"out": q[:2]}, "out has shape"),
         (attend, plain, {"dropout": 0.5}, "dropout does not work with a KV cache"),
         (append, (cache, cache, q, None), {}, "give both k and v"),

@@ -1,10 +1,15 @@
 """The operators under PyTorch's tools: opcheck, torch.compile, autocast, checkpoints, graphs."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from unfused import DEVICE, draw, ints, needs_gpu, with_gradients
@@ -127,6 +132,16 @@ def test_a_compiled_step_changes_its_caches():
     assert not torch.equal(ours[1], draw(*SHAPES)[1])
 
 
+def test_a_first_use_inside_the_compiler():
+    script = (
+        "import flashgen, torch; q = torch.empty(1, 8, 2, 64, dtype=torch.half, device='meta'); "
+        "torch.compile(lambda: flashgen.attention(q, q, q), fullgraph=True, backend='eager')()"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(flashgen.__file__).parents[1], check=True
+    )
+
+
 def test_meta_tensors_give_shapes():
     o, lse = plain(*(x.to("meta") for x in draw(*SHAPES)))
     assert (o.shape, lse.shape, lse.dtype) == ((2, 9, 4, 64), (2, 4, 9), torch.float32)
@@ -183,8 +198,10 @@ def test_autograd_notices_changes_in_place():
         o.sum().backward()
 
 
-def test_a_second_derivative_is_refused():
+def test_other_derivatives_are_refused():
     q, k, v = draw(*SHAPES)
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="k has a tangent"):
+        flashgen.attention(q, forward_ad.make_dual(k, v), v)
     o = flashgen.attention(q.requires_grad_(), k, v)
     (dq,) = torch.autograd.grad(o.square().sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
