@@ -5,7 +5,11 @@
 
 #include "flashgen/tools.h"
 
-enum { ROUNDS = 3, CALLS_PER_GRAPH = 2 };
+enum { ROUNDS = 3 };
+
+static int calls_per_graph(const fg_trial *trial) {
+    return trial->cache.copies > 2 ? trial->cache.copies : 2;
+}
 
 typedef struct timer {
     const fg_trial *trial;
@@ -21,8 +25,8 @@ static fg_status record(timer *t) {
     FG_TRY(FG_CU(driver, cuEventCreate, &t->end, CU_EVENT_DEFAULT));
     FG_TRY(FG_CU(driver, cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
     fg_status status = FG_OK;
-    for (int i = 0; status == FG_OK && i < CALLS_PER_GRAPH; i++) {
-        status = fg_trial_launch(t->trial, t->trial->setup.problem.pass);
+    for (int i = 0; status == FG_OK && i < calls_per_graph(t->trial); i++) {
+        status = fg_trial_launch_turn(t->trial, t->trial->setup.problem.pass, i);
     }
     const CUresult ended = driver->cuStreamEndCapture(stream, &t->graph);
     FG_TRY(status);
@@ -51,12 +55,12 @@ fg_status fg_trial_time(const fg_trial *trial, fg_pace pace, double *microsecond
     double replay = 0;
     fg_status status = record(&t);
     if (status == FG_OK) status = time_replays(&t, 1, 1, &replay);
-    if (status == FG_OK && replay * 1e3 / CALLS_PER_GRAPH <= pace.give_up_microseconds) {
+    if (status == FG_OK && replay * 1e3 / calls_per_graph(trial) <= pace.give_up_microseconds) {
         const double each = fmax(replay, 0.01);
         status = time_replays(&t, (int)(pace.untimed_ms / each), (int)ceil(pace.timed_ms / each),
                               &replay);
     }
-    *microseconds = replay * 1e3 / CALLS_PER_GRAPH;
+    *microseconds = replay * 1e3 / calls_per_graph(trial);
     if (t.replay) trial->driver->cuGraphExecDestroy(t.replay);
     if (t.graph) trial->driver->cuGraphDestroy(t.graph);
     if (t.start) trial->driver->cuEventDestroy(t.start);
@@ -64,7 +68,22 @@ fg_status fg_trial_time(const fg_trial *trial, fg_pace pace, double *microsecond
     return status;
 }
 
+// Of the pass's tensors, each moved once.
+static double count_bytes(const fg_trial *trial) {
+    const fg_request *request = fg_trial_request(trial);
+    double bytes = 0;
+    for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
+        const bool read_from_cache =
+            request->pass != FG_PASS_APPEND && (id == FG_K_CACHE || id == FG_V_CACHE);
+        const fg_trial_tensor *t = &trial->tensors[read_from_cache ? id - FG_K_CACHE + FG_K : id];
+        if (fg_tensor_use(request, id) != '-')
+            bytes += (double)fg_trial_count(t) * fg_tensor_item(request, id);
+    }
+    return bytes;
+}
+
 double fg_count_flops(const fg_request *r) {
+    if (r->pass > FG_PASS_DECODE) return 0;
     const double q = (double)r->shape.len_q, k = (double)r->shape.len_k,
                  triangle = fmin(q, k) * fmin(q, k) / 2;
     double scores = q * k;
@@ -92,8 +111,8 @@ static fg_status measure(fg_trial *trial, fg_bench_report *report) {
         FG_TRY(fg_trial_time(trial, (fg_pace){120, 120, INFINITY}, &rounds[i]));
     fg_bench_report ours = {.rounds = ROUNDS};
     ours.microseconds = fg_median(rounds, ROUNDS, &ours.spread);
-    ours.tflops =
-        fg_count_flops(&trial->plans[trial->setup.problem.pass]->request) / ours.microseconds / 1e6;
+    ours.tflops = fg_count_flops(fg_trial_request(trial)) / ours.microseconds / 1e6;
+    ours.terabytes_per_second = count_bytes(trial) / ours.microseconds / 1e6;
     fg_write_struct(report, &ours, sizeof ours);
     return FG_OK;
 }

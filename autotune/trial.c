@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "autotune/numbers.h"
+#include "autotune/trial_cache.h"
 
 enum { POISON = 0xff }; // bytes of it are NaN in every float format
 
@@ -17,6 +18,14 @@ size_t fg_trial_count(const fg_trial_tensor *t) {
 
 static bool is_output(fg_tensor_id id) { return strpbrk(FG_TENSOR_KINDS[id].uses, "wW"); }
 
+static bool is_backward(const fg_trial *trial) {
+    return trial->setup.problem.pass == FG_PASS_BACKWARD;
+}
+
+const fg_request *fg_trial_request(const fg_trial *trial) {
+    return &trial->plans[is_backward(trial)]->request;
+}
+
 bool fg_trial_writes(const fg_trial *trial, fg_tensor_id id) {
     return trial->tensors[id].values && is_output(id);
 }
@@ -26,9 +35,10 @@ void fg_trial_span(const fg_trial *trial, bool keys, int64_t i, int64_t *start, 
     const int64_t rows = keys ? trial->setup.problem.len_k : trial->setup.problem.len_q;
     *start = offsets ? offsets[i] : i * rows;
     *length = offsets ? offsets[i + 1] - offsets[i] : rows;
+    if (keys && trial->setup.used_k) *length = trial->setup.used_k[i];
 }
 
-static void arrange(fg_trial_tensor *t, fg_arrangement arrangement, bool statistic) {
+void fg_trial_arrange(fg_trial_tensor *t, fg_arrangement arrangement, bool statistic) {
     if (arrangement == FG_STANDARD && statistic) arrangement = FG_HEAD_MAJOR;
     const int64_t w = t->width, token = t->heads * w;
     const int64_t strides[FG_ARRANGEMENTS][3] = {
@@ -44,7 +54,8 @@ static void arrange(fg_trial_tensor *t, fg_arrangement arrangement, bool statist
 static void draw_values(fg_trial *trial, fg_tensor_id id) {
     const fg_case *c = &trial->setup;
     fg_trial_tensor *t = &trial->tensors[id];
-    const int32_t *offsets = FG_TENSOR_KINDS[id].of_keys ? c->offsets_k : c->offsets_q;
+    const bool by_keys = FG_TENSOR_KINDS[id].of_keys && c->problem.pass != FG_PASS_APPEND;
+    const int32_t *offsets = by_keys ? c->offsets_k : c->offsets_q;
     const size_t count = fg_trial_count(t), token = (size_t)(t->heads * t->width);
     const size_t first = offsets ? (size_t)offsets[0] * token : 0;
     const size_t end = offsets ? (size_t)offsets[c->problem.batch] * token : count;
@@ -61,17 +72,20 @@ static fg_status allocate(const fg_trial *trial, CUdeviceptr *buffer, size_t byt
 
 static fg_status make_tensor(fg_trial *trial, fg_tensor_id id) {
     const fg_case *c = &trial->setup;
-    const fg_problem *p = &c->problem;
+    const fg_request *request = fg_trial_request(trial);
     const fg_tensor_kind *kind = &FG_TENSOR_KINDS[id];
-    if (fg_tensor_use(&trial->plans[p->pass]->request, id) == '-') return FG_OK;
-    if (id == FG_D_LSE && !c->with_d_lse) return FG_OK;
+    const bool append = request->pass == FG_PASS_APPEND,
+               of_cache = id == FG_K_CACHE || id == FG_V_CACHE;
+    const bool on_host = append ? of_cache : request->cached && (id == FG_K || id == FG_V);
+    if (!on_host && (fg_tensor_use(request, id) == '-' || of_cache)) return FG_OK;
+    if (id == FG_K_SCALE || id == FG_V_SCALE || (id == FG_D_LSE && !c->with_d_lse)) return FG_OK;
 
     fg_trial_tensor *t = &trial->tensors[id];
-    *t = (fg_trial_tensor){.batch = p->layout == FG_LAYOUT_PACKED ? 1 : p->batch,
-                           .rows = kind->of_keys ? p->len_k : p->len_q,
-                           .heads = kind->of_keys ? p->heads_kv : p->heads,
-                           .width = fg_tensor_width(&trial->plans[0]->request, id)};
-    arrange(t, c->arrangements[id], kind->statistic);
+    int64_t extents[3];
+    fg_tensor_extents(request, &trial->args, !on_host ? id : append ? FG_K : FG_K_CACHE, extents);
+    *t = (fg_trial_tensor){extents[0], extents[1], extents[2],
+                           .width = fg_tensor_width(request, id)};
+    if (!on_host) fg_trial_arrange(t, c->arrangements[id], kind->statistic);
     FG_TRY(allocate(trial, &t->buffer, t->elements * item_bytes(id)));
     if (!c->timing_only) {
         t->values = calloc(fg_trial_count(t) + 1, sizeof(float));
@@ -89,7 +103,7 @@ static fg_status make_tensor(fg_trial *trial, fg_tensor_id id) {
 static fg_status make_offsets(fg_trial *trial) {
     const fg_case *c = &trial->setup;
     const size_t bytes = (size_t)(c->problem.batch + 1) * sizeof(int32_t);
-    for (int keys = 0; c->offsets_q && keys < 2; keys++) {
+    for (int keys = 0; keys < 2 && (keys ? c->offsets_k : c->offsets_q); keys++) {
         FG_TRY(allocate(trial, &trial->offsets[keys], bytes));
         FG_TRY(FG_CU(trial->driver, cuMemcpyHtoD, trial->offsets[keys],
                      keys ? c->offsets_k : c->offsets_q, bytes));
@@ -102,20 +116,21 @@ static fg_status make_offsets(fg_trial *trial) {
 // The tiling is for the case's own pass, and plans want the lengths of one sequence.
 static fg_status make_plan(fg_engine *engine, int32_t device, int32_t pass, fg_trial *trial) {
     fg_problem p = trial->setup.problem;
-    if (p.layout == FG_LAYOUT_PACKED && p.batch > 0) p.len_q /= p.batch, p.len_k /= p.batch;
+    if (trial->setup.offsets_q && p.batch > 0) p.len_q /= p.batch;
+    if (trial->setup.offsets_k && p.batch > 0) p.len_k /= p.batch;
     if (pass != p.pass) p.pass = pass, p.tiling = NULL;
     fg_plan *plan;
     FG_TRY(fg_plan_create(engine, &p, device, &plan));
-    fg_plan_destroy(trial->plans[pass]);
-    trial->plans[pass] = plan;
+    fg_plan_destroy(trial->plans[pass == FG_PASS_BACKWARD]);
+    trial->plans[pass == FG_PASS_BACKWARD] = plan;
     return FG_OK;
 }
 
 // Exactly as large as the plans ask, so that the twins notice a write beyond it.
 static fg_status make_workspace(fg_trial *trial) {
     uint64_t bytes[2] = {0, 0};
-    for (int32_t pass = 0; pass <= trial->setup.problem.pass; pass++)
-        FG_TRY(fg_workspace_size(trial->plans[pass], &trial->args, &bytes[pass]));
+    for (int i = 0; i <= is_backward(trial); i++)
+        FG_TRY(fg_workspace_size(trial->plans[i], &trial->args, &bytes[i]));
     const uint64_t needed = bytes[0] > bytes[1] ? bytes[0] : bytes[1];
     if (needed == trial->args.workspace_bytes) return FG_OK;
     if (trial->workspace) FG_TRY(FG_CU(trial->driver, cuMemFree, trial->workspace));
@@ -153,6 +168,7 @@ fg_status fg_trial_create(fg_engine *engine, int32_t device, const fg_case *setu
     for (int id = 0; id < FG_TENSORS; id++) FG_TRY(make_tensor(trial, (fg_tensor_id)id));
     FG_TRY(make_workspace(trial));
     FG_TRY(make_offsets(trial));
+    FG_TRY(fg_trial_cache_create(trial));
     return fg_trial_inputs_create(trial);
 }
 
@@ -166,6 +182,7 @@ void fg_trial_destroy(fg_trial *trial) {
         if (trial->tensors[id].buffer) driver->cuMemFree(trial->tensors[id].buffer);
         free(trial->tensors[id].values);
     }
+    fg_trial_cache_destroy(trial);
     fg_trial_inputs_destroy(trial);
     const CUdeviceptr others[] = {trial->offsets[0], trial->offsets[1], trial->workspace};
     for (size_t i = 0; i < FG_COUNT(others); i++) {
@@ -255,6 +272,7 @@ static fg_status poison_outputs(const fg_trial *trial) {
             FG_TRY(poison(trial, trial->tensors[id].buffer,
                           trial->tensors[id].elements * item_bytes(id)));
     }
+    FG_TRY(fg_trial_cache_reset(trial));
     FG_TRY(fg_trial_inputs_reset(trial));
     return poison(trial, trial->workspace, trial->args.workspace_bytes);
 }
@@ -264,14 +282,20 @@ fg_status fg_trial_upload(fg_trial *trial) {
     for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
         if (trial->tensors[id].values && !is_output(id)) FG_TRY(transfer(trial, id, true));
     }
+    FG_TRY(fg_trial_cache_upload(trial));
     FG_TRY(fg_trial_inputs_upload(trial));
     return poison_outputs(trial);
 }
 
 fg_status fg_trial_launch(const fg_trial *trial, int32_t pass) {
+    return fg_trial_launch_turn(trial, pass, 0);
+}
+
+fg_status fg_trial_launch_turn(const fg_trial *trial, int32_t pass, int turn) {
     fg_args args = trial->args;
+    if (turn) fg_trial_cache_turn(trial, turn, &args);
     if (pass == FG_PASS_FORWARD && trial->setup.without_workspace) args.workspace = NULL;
-    return fg_execute(trial->plans[pass], &args, trial->stream);
+    return fg_execute(trial->plans[pass == FG_PASS_BACKWARD], &args, trial->stream);
 }
 
 fg_status fg_trial_download(fg_trial *trial) {
@@ -280,64 +304,18 @@ fg_status fg_trial_download(fg_trial *trial) {
         if (fg_trial_writes(trial, (fg_tensor_id)id))
             FG_TRY(transfer(trial, (fg_tensor_id)id, false));
     }
+    FG_TRY(fg_trial_cache_download(trial));
     return fg_trial_inputs_download(trial);
 }
 
 fg_status fg_trial_rerun(fg_trial *trial) {
     FG_TRY(poison_outputs(trial));
-    for (int32_t pass = 0; pass <= trial->setup.problem.pass; pass++)
-        FG_TRY(fg_trial_launch(trial, pass));
+    if (is_backward(trial)) FG_TRY(fg_trial_launch(trial, FG_PASS_FORWARD));
+    FG_TRY(fg_trial_launch(trial, trial->setup.problem.pass));
     return fg_trial_download(trial);
 }
 
 fg_status fg_trial_run(fg_trial *trial) {
     FG_TRY(fg_trial_upload(trial));
     return fg_trial_rerun(trial);
-}
-
-// Sequences of the full length, or for `ragged` the first of it and the others of any less.
-static fg_status pack_case(fg_case *setup, bool ragged, int32_t **offsets) {
-    fg_problem *p = &setup->problem;
-    if ((double)p->batch * (double)(p->len_q > p->len_k ? p->len_q : p->len_k) > INT32_MAX) {
-        return FG_FAIL(FG_ERROR_INVALID, "batch times the length does not fit cu_seqlens' int32");
-    }
-    int32_t *q = *offsets = calloc(2 * (size_t)(p->batch + 1), sizeof(int32_t));
-    if (!q) return FG_OUT_OF_MEMORY();
-    int32_t *k = q + p->batch + 1;
-    uint64_t state = setup->seed;
-    for (int64_t i = 0; i < p->batch; i++) {
-        const int64_t share = ragged && i > 0 ? fg_random_below(&state, 1025) : 1024;
-        q[i + 1] = q[i] + (int32_t)(p->len_q * share / 1024);
-        k[i + 1] = k[i] + (int32_t)(p->len_k * share / 1024);
-    }
-    setup->offsets_q = q, setup->offsets_k = k;
-    p->len_q *= p->batch, p->len_k *= p->batch;
-    return FG_OK;
-}
-
-fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *options, bool ragged,
-                       fg_case *setup, int32_t **offsets) {
-    *offsets = NULL;
-    fg_trial_options o = {0};
-    if (options) {
-        FG_TRY(fg_read_struct(&o, sizeof o, options, FG_THROUGH(fg_trial_options, seed),
-                              "fg_trial_options"));
-    }
-    fg_request request;
-    FG_TRY(fg_request_from(problem, &request));
-    *setup = (fg_case){.has_scale = o.has_scale,
-                       .scale = o.scale,
-                       .seed = o.seed,
-                       .inputs = {o.softcap, o.dropout, o.window_left, o.window_right, o.chunk,
-                                  o.bindings, o.binding_count}};
-    fg_problem *p = &setup->problem;
-    FG_TRY(fg_problem_read(problem, p));
-    if (!p->len_k) p->len_k = p->len_q;
-    if (!p->batch || !p->heads || !p->len_q) {
-        return FG_FAIL(FG_ERROR_INVALID, "%s is 0, but a trial needs a shape",
-                       !p->batch   ? "batch"
-                       : !p->heads ? "heads"
-                                   : "len_q");
-    }
-    return request.packed ? pack_case(setup, ragged, offsets) : FG_OK;
 }

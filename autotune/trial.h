@@ -18,6 +18,9 @@ typedef enum fg_arrangement {
 typedef struct fg_case {
     fg_problem problem; // its shape is the trial's; if packed, the lengths count a tensor's rows
     const int32_t *offsets_q, *offsets_k; // packed: cu_seqlens, on the host
+    const int32_t *used_k;                // a KV cache: seqused_k, on the host, or NULL
+    int64_t page_size;                    // 0: that cache is contiguous
+    int32_t rotary, rotary_dim;           // append
     bool has_scale;
     double scale;
     uint64_t seed;
@@ -36,14 +39,25 @@ typedef struct fg_trial_tensor {
     CUdeviceptr buffer;
 } fg_trial_tensor;
 
+// A KV cache on the GPU. The trial's tensors hold what it means: for attention, FG_K and FG_V as if
+// they were dense; for append, FG_K_CACHE and FG_V_CACHE with just the new rows.
+typedef struct fg_trial_cache {
+    fg_trial_tensor stores[2]; // of K and V, by page
+    int copies;                // of them, so that timed calls do not find them in L2
+    int32_t *table;
+    float *scales[2], *angles; // e4m3's scales; rotary embedding's cosines, and then its sines
+    CUdeviceptr others[5];     // the device's copies of those four, and of the lengths
+} fg_trial_cache;
+
 typedef struct fg_trial {
     fg_case setup;
-    fg_plan *plans[2]; // by pass; a backward trial has both
+    fg_plan *plans[2]; // the case's; or for backward, forward's and then its own
     const fg_driver *driver;
     bool pushed; // the plans' device is current on the creating thread while the trial lives
     CUstream stream;
     fg_trial_tensor tensors[FG_TENSORS];
     CUdeviceptr offsets[2], workspace;
+    fg_trial_cache cache;
     struct fg_trial_inputs *inputs;
     fg_args args;
 } fg_trial;
@@ -59,6 +73,12 @@ bool fg_trial_writes(const fg_trial *trial, fg_tensor_id id);
 // The rows of sequence i.
 void fg_trial_span(const fg_trial *trial, bool keys, int64_t i, int64_t *start, int64_t *length);
 
+// The request of the case's own pass.
+const fg_request *fg_trial_request(const fg_trial *trial);
+
+// Sets a tensor's strides and size from its extents.
+void fg_trial_arrange(fg_trial_tensor *tensor, fg_arrangement arrangement, bool statistic);
+
 size_t fg_trial_count(const fg_trial_tensor *tensor);
 
 // Sends the inputs' values, rounding them in place. Outputs, gaps and workspace are poisoned.
@@ -67,8 +87,9 @@ fg_status fg_trial_upload(fg_trial *trial);
 // Changes the tiling of the case's pass. The text must outlive the trial's next use.
 fg_status fg_trial_retile(fg_engine *engine, int32_t device, const char *tiling, fg_trial *trial);
 
-// Enqueues one pass on the trial's stream.
+// Enqueues one pass on the trial's stream. The second takes the turn-th copy of a KV cache.
 fg_status fg_trial_launch(const fg_trial *trial, int32_t pass);
+fg_status fg_trial_launch_turn(const fg_trial *trial, int32_t pass, int turn);
 
 // Waits, and fetches the outputs' values. Fails if anything between their rows was written.
 fg_status fg_trial_download(fg_trial *trial);

@@ -16,6 +16,7 @@ static fg_engine *engine;
 static fg_trial checked, timed;
 static fg_standard standard;
 static int32_t *offsets[2];
+static fg_trial_options options = {.size = sizeof options};
 
 // Small enough for float64, but with several ragged tiles each way, and more of them than blocks.
 static fg_status prepare_check(void) {
@@ -23,8 +24,10 @@ static fg_status prepare_check(void) {
     small.len_q = 200, small.len_k = 330, small.batch = 2;
     small.heads_kv = timed.plans[0]->device.processors / 8 + 1;
     small.heads = 2 * small.heads_kv;
+    if (fg_trial_request(&timed)->bucket.len_q <= 64 && fg_trial_request(&timed)->cached)
+        small.len_q = 9, small.len_k = 2300; // for the decode kernel
     fg_case c;
-    FG_TRY(fg_case_from(&small, NULL, true, &c, &offsets[1]));
+    FG_TRY(fg_case_from(&small, &options, true, &c, &offsets[1]));
     FG_TRY(fg_trial_create(engine, setup.device, &c, &checked));
     FG_TRY(fg_trial_upload(&checked));
     return fg_standard_compute(&checked, &standard);
@@ -42,8 +45,11 @@ static fg_status prepare(ssize_t received) {
         &engine));
     setup.problem.tiling = setup.tiling, setup.problem.family = setup.family;
     setup.problem.variant = *setup.variant ? setup.variant : NULL;
+    fg_request request;
+    FG_TRY(fg_request_from(&setup.problem, &request));
+    options.page_size = request.cached ? 16 : 0; // the commonest
     fg_case c;
-    FG_TRY(fg_case_from(&setup.problem, NULL, false, &c, &offsets[0]));
+    FG_TRY(fg_case_from(&setup.problem, &options, false, &c, &offsets[0]));
     c.timing_only = true;
     FG_TRY(fg_trial_create(engine, setup.device, &c, &timed));
     FG_TRY(fg_trial_upload(&timed));

@@ -59,7 +59,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     for_each_row(params, [&](Slice slice, int row) {
         const int request = PACKED ? request_of(params, row) : slice.batch;
         const Span span = span_of(params.queries, request);
-        if ((u32)(row - span.start) >= (u32)span.length) return;
+        if ((u32)(row - span.start) >= (u32)span.length) {
+            if (params.q_rotated.address) clear_rows<D_QK>(params.q_rotated, slice, row, 1);
+            return;
+        }
 
         // The length is not clamped here, or too long a request would overwrite its earlier keys.
         const i64 length = params.keys.offsets

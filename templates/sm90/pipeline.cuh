@@ -56,12 +56,11 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
 
     // The loader waits for the buffer, and announces the bytes that will fill it.
     DEVICE void reserve(u32 bytes, Step step = {}) const {
-        if (leads_loader()) {
-            wait_free();
-            if (MASKED) store_shared1(full() + 16, 2 * step.tile + step.open);
-            mbarrier_expect(full(), bytes);
-        }
-        if (WARP_LOADS) sync_warp();
+        wait_free();
+        if (WARP_LOADS) sync_warp(); // or a late lane could miss the phase
+        if (!leads_loader()) return;
+        if (MASKED) store_shared1(full() + 16, 2 * step.tile + step.open);
+        mbarrier_expect(full(), bytes);
     }
 
     // What the full buffer holds. Without such a mask, the consumer knows.

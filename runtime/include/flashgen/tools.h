@@ -90,9 +90,10 @@ FG_API fg_status fg_check(fg_engine *engine, const fg_problem *problem, int32_t 
 typedef struct fg_bench_report {
     uint32_t size;
     int32_t rounds;
-    double microseconds; /* per call: the median of the rounds */
-    double spread;       /* slowest round less fastest, over the median */
-    double tflops;
+    double microseconds;         /* per call: the median of the rounds */
+    double spread;               /* slowest round less fastest, over the median */
+    double tflops;               /* as if no mask but the causal one hid anything */
+    double terabytes_per_second; /* as if each tensor moved once */
 } fg_bench_report;
 
 FG_API fg_status fg_bench(fg_engine *engine, const fg_problem *problem, int32_t device,

@@ -1,0 +1,3 @@
+foreach(name decode requests append)
+  flashgen_test(${name} SOURCE serving/test_${name}.c LABELS emulated gpu)
+endforeach()
