@@ -1,23 +1,29 @@
 // The disk cache, with a kernel so small that compiling it takes no time.
 #include <dirent.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "autotune/numbers.h"
 #include "runtime/file.h"
-#include "tests/support/harness.h"
+#include "tests/host/apart.h"
 
 static const fg_problem PROBLEM = {
     .size = sizeof(fg_problem), .dtype = FG_DTYPE_BF16, .head_dim = 64, .arch = "sm_90a"};
 static char *templates, *cache;
 
+enum { NOBODY = 65534 };
+
 typedef struct listing {
     int good, damaged;
+    uint64_t bytes;
     char path[PATH_MAX];
 } listing;
 
@@ -31,7 +37,7 @@ static int begin(void **state) {
 
 static int end(void **state) {
     remove_folder(templates), remove_folder(cache);
-    return 0;
+    return unsetenv("FLASHGEN_CACHE_LIMIT");
 }
 
 // Asks a new engine, as another process would.
@@ -50,6 +56,7 @@ static bool is_hit(const fg_problem *problem) {
 static void note(void *user, const char *path, uint64_t bytes, const fg_kernel_report *kernel) {
     listing *l = user;
     ++*(kernel ? &l->good : &l->damaged);
+    l->bytes += bytes;
     snprintf(l->path, sizeof l->path, "%s", path);
 }
 
@@ -119,7 +126,8 @@ static void a_failed_compile_caches_nothing(void **state) {
     write_file(templates, "part.cuh", "nonsense\n");
     fg_engine *engine;
     assert_ok(fg_engine_create(NULL, &engine));
-    assert_refused(fg_compile(engine, &PROBLEM, NULL), FG_ERROR_COMPILE, "part.cuh(1): error");
+    assert_refused(fg_compile(engine, &PROBLEM, NULL), FG_ERROR_COMPILE,
+                   on_twins() ? "part.cuh:1" : "part.cuh(1): error");
     fg_engine_destroy(engine);
     assert_int_equal(count_files(), 0);
 }
@@ -170,8 +178,186 @@ static void clearing_removes_only_entries(void **state) {
     assert_int_equal(count_files(), 1);
 }
 
+static fg_problem with_dim(int32_t head_dim) {
+    fg_problem problem = PROBLEM;
+    problem.head_dim = head_dim;
+    return problem;
+}
+
+static void age(const char *path, time_t seconds) {
+    const struct timespec then = {.tv_sec = time(NULL) - seconds};
+    assert_int_equal(utimensat(AT_FDCWD, path, (struct timespec[]){then, then}, 0), 0);
+}
+
+static void age_entry(void *user, const char *path, uint64_t bytes,
+                      const fg_kernel_report *kernel) {
+    age(path, strstr(kernel->spec, "-d16") ? 300 : strstr(kernel->spec, "-d24") ? 200 : 100);
+}
+
+static void what_was_used_longest_ago_is_evicted(void **state) {
+    const fg_problem all[] = {with_dim(16), with_dim(24), with_dim(32), with_dim(40)};
+    for (int i = 0; i < 3; i++) assert_false(is_hit(&all[i]));
+    const uint64_t limit = list().bytes * 7 / 6;
+    char text[32];
+    snprintf(text, sizeof text, "%llu", (unsigned long long)limit);
+    setenv("FLASHGEN_CACHE_LIMIT", text, 1);
+    fg_engine *engine;
+    assert_ok(fg_engine_create(NULL, &engine));
+    assert_ok(fg_cache_list(engine, age_entry, NULL));
+    fg_engine_destroy(engine);
+    write_file(cache, "records.jsonl", "\n");
+
+    assert_true(is_hit(&all[0]));
+    assert_false(is_hit(&all[3]));
+    assert_true(list().good == 3 && list().bytes <= limit && count_files() == 4);
+    assert_true(is_hit(&all[0]) && is_hit(&all[2]) && is_hit(&all[3]));
+    assert_false(is_hit(&all[1]));
+
+    setenv("FLASHGEN_CACHE_LIMIT", "1", 1);
+    assert_false(is_hit(&PROBLEM));
+    assert_int_equal(count_files(), 1);
+}
+
+static void the_limit_is_read_strictly(void **state) {
+    const struct {
+        const char *text;
+        uint64_t bytes;
+    } limits[] = {{"", 1 << 30},
+                  {"77", 77},
+                  {"2k", 2048},
+                  {"200M", 200 << 20},
+                  {"99999999999T", UINT64_MAX},
+                  {"0", 0},
+                  {"-1", 0},
+                  {"1.5G", 0},
+                  {"G", 0},
+                  {"1MB", 0}};
+    for (size_t i = 0; i < FG_COUNT(limits); i++) {
+        fg_engine *engine;
+        setenv("FLASHGEN_CACHE_LIMIT", limits[i].text, 1);
+        assert_int_equal(fg_engine_create(NULL, &engine), limits[i].bytes ? 0 : FG_ERROR_INVALID);
+        assert_int_equal(engine ? engine->cache_limit : 0, limits[i].bytes);
+        fg_engine_destroy(engine);
+    }
+}
+
+static void what_killed_writers_left_is_swept_up(void **state) {
+    char old[PATH_MAX];
+    write_file(cache, "0123456789abcdef0123456789abcdef.fgpack.fresh1", "still being written");
+    assert_true(fg_file_path(cache, "0123456789abcdef0123456789abcdef", ".fgpack.killed", old));
+    assert_true(fg_file_publish(old, "", 0));
+    age(old, 7200);
+    assert_false(is_hit(&PROBLEM));
+    assert_int_equal(count_files(), 2);
+    assert_int_not_equal(access(old, F_OK), 0);
+}
+
+static mode_t mode_of(const char *path) {
+    struct stat status;
+    assert_int_equal(stat(path, &status), 0);
+    return status.st_mode & ALLPERMS;
+}
+
+static void the_cache_is_private(void **state) {
+    char below[PATH_MAX];
+    assert_true(fg_file_path(cache, "new/below", "", below));
+    setenv("FLASHGEN_CACHE_DIR", below, 1);
+    const mode_t mask = umask(0);
+    assert_false(is_hit(&PROBLEM));
+    umask(mask);
+    const listing entry = list();
+    assert_int_equal(mode_of(below), 0700);
+    assert_int_equal(mode_of(entry.path), 0600);
+
+    assert_int_equal(chmod(entry.path, 0644), 0);
+    assert_true(is_hit(&PROBLEM));
+    assert_int_equal(chmod(entry.path, 0664), 0);
+    assert_false(is_hit(&PROBLEM));
+    assert_int_equal(mode_of(entry.path), 0600);
+    if (chown(entry.path, NOBODY, NOBODY) != 0) return; // only root can
+    assert_false(is_hit(&PROBLEM));
+    assert_true(is_hit(&PROBLEM));
+}
+
+static void whatever_stands_in_an_entrys_place_gives_way(void **state) {
+    assert_false(is_hit(&PROBLEM));
+    const listing entry = list();
+    const char *path = entry.path;
+    for (int kind = 0; kind < 4; kind++) {
+        assert_int_equal(kind == 3 ? truncate(path, 1L << 32) : unlink(path), 0);
+        if (kind < 3) {
+            assert_int_equal(
+                kind ? symlink(kind == 1 ? path : "/dev/zero", path) : mkdir(path, 0700), 0);
+        }
+        assert_false(is_hit(&PROBLEM));
+        assert_true(is_hit(&PROBLEM));
+    }
+}
+
+static void the_folder_may_vanish_under_an_engine(void **state) {
+    fg_engine *engine;
+    assert_ok(fg_engine_create(NULL, &engine));
+    assert_int_equal(rmdir(cache), 0);
+    assert_ok(fg_compile(engine, &PROBLEM, NULL));
+    fg_engine_destroy(engine);
+    assert_true(is_hit(&PROBLEM));
+}
+
+static fg_status hit_one_and_miss_one(void) {
+    fg_engine *engine;
+    fg_kernel_report report = {.size = sizeof report};
+    const fg_problem other = with_dim(16);
+    FG_TRY(fg_engine_create(NULL, &engine));
+    FG_TRY(fg_compile(engine, &PROBLEM, &report));
+    EXPECT(report.cached);
+    FG_TRY(fg_compile(engine, &other, &report));
+    EXPECT(!report.cached && count_files() == 1);
+    return FG_OK;
+}
+
+static fg_status as_a_mere_user(void *user, int index) {
+    EXPECT(geteuid() != 0 || seteuid(NOBODY) == 0);
+    return hit_one_and_miss_one();
+}
+
+static fg_status with_small_files_only(void *user, int index) {
+    EXPECT(setrlimit(RLIMIT_FSIZE, &(struct rlimit){200, 200}) == 0);
+    return hit_one_and_miss_one();
+}
+
+static void a_folder_that_takes_no_more_still_gives_hits(void **state) {
+    if (on_twins()) skip(); // whose compiler writes files too
+    assert_false(is_hit(&PROBLEM));
+    assert_ok(in_child(false, with_small_files_only, NULL));
+
+    const char *const names[] = {".", "sm90", "sm90/forward.cu", "part.cuh"};
+    for (size_t i = 0; i < FG_COUNT(names); i++) {
+        char path[PATH_MAX];
+        assert_true(fg_file_path(templates, names[i], "", path) && chmod(path, 0755) == 0);
+    }
+    assert_int_equal(chmod(list().path, 0444) || chmod(cache, 0555), 0);
+    const fg_status status = in_child(false, as_a_mere_user, NULL);
+    chmod(cache, 0700);
+    assert_int_equal(status, FG_OK);
+}
+
+static void no_state_of_the_records_holds_up_a_plan(void **state) {
+    char path[PATH_MAX], lock_path[PATH_MAX];
+    assert_false(is_hit(&PROBLEM));
+    assert_true(fg_file_path(cache, "records.lock", "", lock_path));
+    const int lock = fg_file_lock(lock_path); // as a process that is stopped would
+    assert_int_equal(fg_file_lock_within(lock_path, 0.02), FG_LOCK_BUSY);
+    assert_true(fg_file_path(cache, "records.jsonl", "", path) && mkfifo(path, 0600) == 0);
+    assert_true(is_hit(&PROBLEM));
+    write_file(cache, "records.jsonl", "{\"spec\": \"forward-bf16-d64\", [[[[");
+    assert_true(is_hit(&PROBLEM));
+    assert_int_equal(truncate(path, 1L << 32), 0);
+    assert_true(is_hit(&PROBLEM));
+    fg_file_unlock(lock);
+}
+
 static void racing_processes_leave_one_good_entry(void **state) {
-    for (int round = 0; round < 5; round++) {
+    for (int round = 0; round < setting_or("CACHE_RACE_ROUNDS", 5); round++) {
         int gate[2];
         assert_int_equal(pipe(gate), 0);
         for (int i = 0; i < 8; i++) {
@@ -200,6 +386,14 @@ int main(void) {
         TEST(an_unusable_folder_means_memory_only),
         TEST(the_folder_follows_the_settings_in_order),
         TEST(clearing_removes_only_entries),
+        TEST(what_was_used_longest_ago_is_evicted),
+        TEST(the_limit_is_read_strictly),
+        TEST(what_killed_writers_left_is_swept_up),
+        TEST(the_cache_is_private),
+        TEST(whatever_stands_in_an_entrys_place_gives_way),
+        TEST(the_folder_may_vanish_under_an_engine),
+        TEST(a_folder_that_takes_no_more_still_gives_hits),
+        TEST(no_state_of_the_records_holds_up_a_plan),
         TEST(racing_processes_leave_one_good_entry),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
