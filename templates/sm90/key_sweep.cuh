@@ -145,7 +145,7 @@ struct KeySweep {
     // (or the LSEs, for Weights) and the deltas from STRIPS on. Shared memory answers slowly while
     // wgmma reads it, so the loads run ahead of their use.
     template <int END> struct Columns {
-        static constexpr int AHEAD = 4;
+        static constexpr int AHEAD = REWEIGHED || MASKED ? 2 : 4; // variants need the registers
         u32 stats;
         Words4 ahead[AHEAD];
 
