@@ -100,7 +100,7 @@ def window_suite(phase_ms: float) -> None:
 
 
 def documents_suite(phase_ms: float) -> None:
-    """Each sequence is cut at random places. The mask is timed with and without building its map."""
+    """Sequences are cut at random. The mask is timed with and without building its map."""
     x, draw = CELL.tensors(), random.Random(0)
     for count, causal in itertools.product((3, 8), (True, False)):
         cuts = [[0, *sorted(draw.sample(range(1, CELL.n), count - 1))] for _ in range(CELL.batch)]
