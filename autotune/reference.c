@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "autotune/numbers.h"
+#include "autotune/reference_rowwise.h"
 #include "gen/parallel.h"
 
 #ifdef __x86_64__
@@ -248,6 +249,10 @@ fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results)
     }
     for (size_t i = 0; i < fg_trial_count(&trial->tensors[FG_LSE]); i++) {
         results->tensors[FG_LSE][i] = -INFINITY;
+    }
+    if (trial->setup.problem.pass > FG_PASS_DECODE) {
+        fg_reference_rowwise(trial, unfused, results->tensors);
+        return FG_OK;
     }
 
     const fg_case *c = &trial->setup;
