@@ -120,7 +120,8 @@ static void list_entry(void *user, const char *path, uint64_t bytes, const fg_ke
     } else if (k) {
         printf("%.8s %6" PRIu64 "  %s  %s  %s\n", name, bytes, k->arch, k->spec, k->tiling);
     } else {
-        printf("%.8s %6" PRIu64 "  damaged; it will be compiled again\n", name, bytes);
+        printf("%.8s %6" PRIu64 "  damaged, or not private; it will be compiled again\n", name,
+               bytes);
     }
 }
 
@@ -132,6 +133,9 @@ int run_cache(options *o) {
                 o->words[o->word_count - 1]);
         return EXIT_USAGE;
     }
+    uint64_t limit;
+    const fg_status configured = fg_cache_limit(NULL, &limit);
+    if (configured != FG_OK) return outcome_of(configured);
     if (!dir) {
         fputs("flashgen: there is no cache folder; set FLASHGEN_CACHE_DIR or HOME\n", stderr);
         return EXIT_FAILED;
@@ -147,7 +151,8 @@ int run_cache(options *o) {
     } else if (clear) {
         printf("removed %" PRIu64 " files from %s\n", t.entries, dir);
     } else if (list) {
-        printf("%" PRIu64 " entries, %" PRIu64 " bytes, in %s\n", t.entries, t.bytes, dir);
+        printf("%" PRIu64 " entries, %" PRIu64 " bytes of at most %" PRIu64 ", in %s\n", t.entries,
+               t.bytes, limit, dir);
     } else {
         puts(dir);
     }
@@ -160,6 +165,9 @@ int run_doctor(options *o) {
                                         [FG_PART_NVRTC] = "nvrtc",
                                         [FG_PART_DRIVER] = "driver",
                                         [FG_PART_GPU] = "gpu"};
+    uint64_t limit;
+    const fg_status configured = fg_cache_limit(NULL, &limit);
+    if (configured != FG_OK) return outcome_of(configured);
     const char *dir = fg_cache_dir(NULL);
     json_t *object = json_pack("{s:s s:o?}", "version", fg_version(), "cache", json_string(dir));
     if (!o->json) printf("flashgen %s\ncache    %s\n", fg_version(), dir ? dir : "in memory only");

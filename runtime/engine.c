@@ -123,6 +123,13 @@ const char *fg_cache_dir(fg_engine *engine) {
     return fg_engine_resolve(&engine) == FG_OK ? engine->cache_dir : NULL;
 }
 
+fg_status fg_cache_limit(fg_engine *engine, uint64_t *bytes) {
+    FG_REQUIRE(bytes);
+    FG_TRY(fg_engine_resolve(&engine));
+    *bytes = engine->cache_limit;
+    return FG_OK;
+}
+
 void fg_engine_forget_routes(fg_engine *engine) {
     fg_lock();
     for (fg_route *route = engine->routes, *next; route; route = next) {

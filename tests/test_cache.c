@@ -236,7 +236,9 @@ static void the_limit_is_read_strictly(void **state) {
         fg_engine *engine;
         setenv("FLASHGEN_CACHE_LIMIT", limits[i].text, 1);
         assert_int_equal(fg_engine_create(NULL, &engine), limits[i].bytes ? 0 : FG_ERROR_INVALID);
-        assert_int_equal(engine ? engine->cache_limit : 0, limits[i].bytes);
+        uint64_t bytes = 0;
+        if (engine) assert_ok(fg_cache_limit(engine, &bytes));
+        assert_int_equal(bytes, limits[i].bytes);
         fg_engine_destroy(engine);
     }
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <semaphore.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "flashgen/warmup.h"
 #include "tests/host/apart.h"
@@ -133,6 +134,24 @@ static void a_warmup_can_be_polled_and_keeps_its_own_copies(void **state) {
     assert_int_equal(compiled(), 2);
 }
 
+static void *let_go_soon(void *unused) {
+    nanosleep(&(struct timespec){.tv_nsec = 300000000}, NULL);
+    let_go();
+    return NULL;
+}
+
+static void destroying_drops_what_has_not_begun(void **state) {
+    fg_warmup *warmup;
+    pthread_t releaser;
+    seen.holding = true;
+    assert_ok(fg_warmup_start(engine, list, 4, 0, 1, &warmup));
+    sem_wait(&seen.arrived);
+    assert_int_equal(pthread_create(&releaser, NULL, let_go_soon, NULL), 0);
+    fg_warmup_destroy(warmup);
+    pthread_join(releaser, NULL);
+    assert_in_range(compiled(), 1, 3);
+}
+
 static void threads_that_want_one_kernel_compile_it_once(void **state) {
     fg_warmup *warmup;
     const fg_problem *same[] = {list[0], list[0], list[0]};
@@ -222,6 +241,7 @@ int main(void) {
         TEST(without_a_compiler_support_means_a_pack),
         TEST(one_bad_problem_does_not_stop_the_others),
         TEST(a_warmup_can_be_polled_and_keeps_its_own_copies),
+        TEST(destroying_drops_what_has_not_begun),
         TEST(threads_that_want_one_kernel_compile_it_once),
         TEST(an_engine_can_change_while_it_is_used),
         TEST(a_child_does_not_wait_for_its_parents_threads),

@@ -66,6 +66,9 @@ FG_API fg_status fg_engine_create(const fg_engine_options *options, fg_engine **
  * may use them after that. */
 FG_API void fg_engine_destroy(fg_engine *engine);
 
+/* The limit that the options or the environment gave. */
+FG_API fg_status fg_cache_limit(fg_engine *engine, uint64_t *bytes);
+
 /* Verifies a pack and keeps a copy of it. Plans try an engine's packs in the order of their adding,
  * before they compile. A pack is executable code: add only those that you trust. */
 FG_API fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size);

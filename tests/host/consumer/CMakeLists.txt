@@ -1,0 +1,20 @@
+# Another project, in C++ only, that takes flashgen in the way that WAY names.
+cmake_minimum_required(VERSION 3.18)
+project(consumer LANGUAGES CXX)
+
+if(WAY STREQUAL "find_package")
+  find_package(flashgen 0.1 REQUIRED)
+elseif(WAY STREQUAL "add_subdirectory")
+  add_subdirectory("${CHECKOUT}" flashgen)
+else()
+  include(FetchContent)
+  FetchContent_Declare(flashgen SOURCE_DIR "${CHECKOUT}")
+  FetchContent_MakeAvailable(flashgen)
+endif()
+
+configure_file(main.c main.cpp COPYONLY)
+foreach(library flashgen flashgen-rt)
+  add_executable(on_${library} "${CMAKE_CURRENT_BINARY_DIR}/main.cpp")
+  target_compile_options(on_${library} PRIVATE -std=c++11 -Wall -Wextra -Wpedantic -Werror)
+  target_link_libraries(on_${library} PRIVATE flashgen::${library})
+endforeach()
