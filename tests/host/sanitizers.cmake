@@ -24,3 +24,5 @@ foreach(kind asan tsan)
   target_link_options(flashgen_${kind} PUBLIC ${${kind}})
 endforeach()
 target_compile_options(flashgen_asan PRIVATE -fsanitize=fuzzer-no-link)
+# The choice among a function's clones would run before the sanitizer has started.
+target_compile_options(flashgen_tsan PRIVATE "-Dtarget_clones(...)=unused")

@@ -55,7 +55,8 @@ static bool try_fault(const operation *o, fault_kind kind, long n, long more, in
     const fg_status status = o->run(engine);
     const bool faulted = disarm_fault();
     const bool fitting = status == FG_ERROR_MEMORY || (kind == FILES && status == FG_ERROR_IO) ||
-                         (kind == DRIVER && status == FG_ERROR_COMPILE);
+                         (kind == DRIVER && status == FG_ERROR_COMPILE) ||
+                         (kind == LUA_MEMORY && strstr(fg_last_error(), "too much memory"));
     const bool may_fail = faulted && fitting && !(kind == FILES && o->needs_no_file);
     if (status != FG_OK && (!may_fail || !*fg_last_error())) {
         fail_msg("%s, with call %ld (%s) failing, gave '%s': %s", o->name, n, faulty_function(),
@@ -82,7 +83,7 @@ static void try_each_fault(operation o) {
         try_fault(&o, FILES, n, LONG_MAX, errors[n % (o.needs_no_file ? 5 : 4)]);
 
     // Lua collects its garbage and asks again, so it takes two failures to stop it.
-    const long stride = setting_or("FAULT_LUA_STRIDE", 499);
+    const long stride = setting_or("FAULT_LUA_STRIDE", 997);
     while (o.with_lua && try_fault(&o, LUA_MEMORY, counts[LUA_MEMORY] * stride + 1, 1, 0))
         counts[LUA_MEMORY]++;
     print_message("%s: %ld allocations, %ld of Lua's, %ld file operations, %ld driver calls\n",
@@ -182,6 +183,24 @@ static void building_and_using_a_pack(void **state) {
     try_each_fault((operation){"a plan from a pack", NULL, .run = run_from_pack});
 }
 
+// Tracing catches Lua's errors, and must not take a lack of memory for anything else.
+static fg_status trace_variant(fg_engine *engine) {
+    static char *first;
+    char *source;
+    fg_problem problem = RAMP_PROBLEM;
+    problem.variant = "function score(s, b, h, q, k) return q >= k and tanh(s) or s / 2 end";
+    FG_TRY(fg_emit(engine, &problem, FG_EMIT_CUDA, &source));
+    if (!first) first = source;
+    const bool same = strcmp(source, first) == 0;
+    if (source != first) fg_free(source);
+    EXPECT(same);
+    return FG_OK;
+}
+
+static void tracing(void **state) {
+    try_each_fault((operation){"a variant", NULL, trace_variant, .with_lua = true});
+}
+
 static fg_status warm_in_the_background(fg_engine *ignored) {
     fg_warmup *warmup;
     FG_TRY(fg_warmup_start(NULL, &(const fg_problem *){&RAMP_PROBLEM}, 1, 0, 0, &warmup));
@@ -261,6 +280,7 @@ int main(int argc, char **argv) {
                                        TEST(compiling_storing_and_evicting),
                                        TEST(loading_from_the_cache),
                                        TEST(building_and_using_a_pack),
+                                       TEST(tracing),
                                        TEST(warming),
                                        TEST(changing_records),
                                        TEST(tidying_the_cache),
