@@ -140,6 +140,21 @@ static void features_combine_in_packed_batches(void **state) {
     assert_passes(c);
 }
 
+// Long requests go to the forward kernel and its tile map, and short ones to decode.
+static void features_combine_in_paged_caches(void **state) {
+    static const int32_t used[] = {333, 20, 0, 340, 275};
+    const uint32_t all =
+        FG_SOFTCAP | FG_ALIBI | FG_BIAS | FG_WINDOW | FG_CHUNK | FG_MASK | FG_SINKS;
+    fg_case c = packed_case(all, FG_CAUSAL_BOTTOM_RIGHT);
+    c.problem.pass = FG_PASS_FORWARD, c.problem.kv_cache = 1, c.problem.len_k = 340;
+    c.offsets_k = NULL, c.used_k = used, c.page_size = 16, c.with_d_lse = false,
+    c.inputs.chunk = 170;
+    c.problem.variant = "local id, t = tensor('id', 'int64', 2), tensor('t', 'float16', 2)\n"
+                        "function score(s, b, h, q, k) return s + t[h][abs(q + offset - k)] end\n"
+                        "function mask(b, h, q, k) return id[b][q + offset] >= id[b][k] end";
+    assert_passes(c);
+}
+
 static void wide_heads_take_features_too(void **state) {
     fg_case c = grouped_case(FG_SOFTCAP | FG_WINDOW | FG_BIAS | FG_BIAS_GRADIENT | FG_DROPOUT,
                              FG_CAUSAL_BOTTOM_RIGHT);
@@ -282,9 +297,10 @@ static void bad_bindings_are_named(void **state) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 2) return EXIT_FAILURE;
+    if (argc < 2) return EXIT_FAILURE;
     examples = argv[1];
     require_device();
+    if (argc == 3) cmocka_set_test_filter(argv[2]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(softcap_comes_before_the_mask),
         cmocka_unit_test(window_bounds_are_included),
@@ -293,6 +309,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(biases_and_masks_broadcast),
         cmocka_unit_test(the_other_features_pass_alone),
         cmocka_unit_test(features_combine_in_packed_batches),
+        cmocka_unit_test(features_combine_in_paged_caches),
         cmocka_unit_test(wide_heads_take_features_too),
         cmocka_unit_test(sinks_take_weight_and_have_a_steady_gradient),
         cmocka_unit_test(dropout_has_its_rate_whatever_the_tiling),
