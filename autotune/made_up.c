@@ -31,7 +31,7 @@ static double window_bound(int64_t given, double otherwise) {
 static double scalar_for(const fg_host_input *host, const fg_case_inputs *given, int64_t longest) {
     const fg_input *input = &host->input;
     const double reach = fmin(ceil((double)longest / 3), 1024);
-    if (is(host, ".softcap")) return given->softcap ? given->softcap : 2; // so that it bends scores
+    if (is(host, ".softcap")) return given->softcap != 0 ? given->softcap : 2; // which bends scores
     if (is(host, ".window_left")) return window_bound(given->window_left, reach);
     if (is(host, ".window_right")) return window_bound(given->window_right, floor(reach / 2));
     if (is(host, ".chunk")) return given->chunk ? fmin((double)given->chunk, INT32_MAX) : reach;
@@ -48,7 +48,7 @@ void fg_make_up_scalars(fg_trial *trial) {
     }
     if (!(c->problem.features & FG_DROPOUT)) return;
     uint64_t state = c->seed;
-    trial->args.dropout = c->inputs.dropout ? c->inputs.dropout : 0.2;
+    trial->args.dropout = c->inputs.dropout != 0 ? c->inputs.dropout : 0.2;
     trial->args.dropout_seed = fg_random(&state);
 }
 

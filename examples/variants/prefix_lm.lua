@@ -1,4 +1,4 @@
--- A prefix language model: each sequence has a prefix that all its queries see, and is causal after.
+-- A prefix language model: all queries see their sequence's prefix, and the rest is causal.
 local prefix = tensor("prefix", "int32", 1) -- [batch]: its length
 
 function mask(b, h, q, k)

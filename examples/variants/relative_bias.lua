@@ -1,5 +1,5 @@
--- T5's learned bias, by head and by a bucket of the distance. Half of the buckets are for keys after
--- the query. In each half, near distances have one each, and far ones share them by their logarithm.
+-- T5's learned bias, by head and by a bucket of the distance. Half the buckets are for keys after
+-- the query. In each half, near distances have one each, and far ones share by their logarithm.
 local BUCKETS, FARTHEST = 32, 128
 local bias = tensor("table", "float32", 2, { gradient = true }) -- [head, bucket]
 

@@ -156,7 +156,7 @@ static void common_masks_have_tight_bounds(void **state) {
                  "  where(which == 1, k < t[b][0] or k <= q + offset,\n"
                  "  where(which == 2, q - k < t[0][h], floor(q / 12) == k // 12))) end");
     for (int i = 0; i < 80; i++) {
-        set(&trial, "which", i / 20);
+        set(&trial, "which", i % 8 >> 1);
         probe(&trial, i % 2 ? LONGEST : 300, SAME_MASK | TIGHT);
     }
     fg_trial_destroy(&trial);
@@ -170,7 +170,7 @@ static void try_random(char *(*make)(uint64_t, int), int asked) {
         char *text = make(seed, EXPRESSIONS);
         fg_trial trial = start(0, text);
         for (int i = 0; i < 8 * EXPRESSIONS; i++, boxes += BOXES) {
-            set(&trial, "which", i / 8), set(&trial, "n", divisors[i % 8]),
+            set(&trial, "which", i % EXPRESSIONS), set(&trial, "n", divisors[i % 8]),
                 set(&trial, "m", below(41));
             settled += probe(&trial, asked == SAME_SCORE || below(2) ? 300 : LONGEST, asked);
         }

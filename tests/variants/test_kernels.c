@@ -192,7 +192,7 @@ static void dropout_has_its_rate_whatever_the_tiling(void **state) {
     c.problem.features = FG_DROPOUT, c.inputs.dropout = 0.5;
     fg_trial trial = start(&c);
     fill(&trial, FG_Q, 0);
-    for (int i = 0; i < 64 * 64; i++) trial.tensors[FG_V].values[i] = i % 65 == 0;
+    for (int i = 0; i < 64 * 64; i++) trial.tensors[FG_V].values[i] = i % 65 ? 0 : 1;
     assert_true(trial_passes(&trial));
     const float *o = trial.tensors[FG_O].values;
     int kept = 0, as_left = 0, as_above = 0;
