@@ -22,40 +22,6 @@ M.knobs = {
   space.choice("dq_warps", { 2, 4, 8 }),
 }
 
---- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
---- is taken.
----@param spec Spec
----@param shape Shape
----@return table[]
-function M.preferences(spec, shape)
-  local width = math.max(spec.d_qk, spec.d_v)
-  local base = { m = 64, n = 128, warps = 8, blocks = 1, team = 2, parts = 1, stages = 2,
-    fused = shape.len_q > 128 and not spec.deterministic, spread = true, dq_m = 128, dq_n = 32,
-    dq_warps = 4 }
-  local wanted
-  if width <= 64 then
-    base.dq_n = 64
-    wanted = { { warps = 4, team = 1, parts = 2 } }
-  elseif width <= 128 then
-    wanted = { {}, { m = 32, stages = 1 } }
-  else
-    base.n, base.team, base.dq_m = 64, 4, 64
-    wanted = { {}, { stages = 1 } }
-  end
-  wanted[#wanted + 1] = { m = 32, n = 32, warps = 4, team = 2, stages = 1 }
-  return space.over(base, wanted)
-end
-
---- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
----@param name string
----@param t table
----@param spec Spec
----@return (integer|boolean)[]?
-function M.worth_trying(name, t, spec)
-  return ({
-  })[name]
-end
-
 --- The columns that each of some warps takes.
 ---@param width integer
 ---@param warps integer
@@ -82,19 +48,33 @@ local function dq_groups(spec, t)
   return best
 end
 
+--- The columns of each gradient that one warp holds.
 ---@param spec Spec
 ---@param t table
----@param names table what the template sees so far
+---@return {dk: integer, dv: integer, dq: integer}
+local function columns_of(spec, t)
+  return { dk = share(spec.d_qk, t.team), dv = share(spec.d_v, t.team),
+    dq = share(spec.d_qk, t.warps // dq_groups(spec, t)) }
+end
+
+---@param t table
+---@return integer
+local function stats_bytes(t)
+  return block.round_up(12 * t.m + t.m // 16 * 4, 16)
+end
+
+---@param spec Spec
+---@param t table
 ---@return table?
 ---@return string?
-local function key_sweep(spec, t, names)
+local function key_sweep(spec, t)
   if t.n * t.team % (16 * t.warps) ~= 0 then
-    return nil, "each team needs a multiple of 16 keys"
+    return nil, "n must be a multiple of 16 * warps / team"
   elseif t.m % (16 * t.team * t.parts) ~= 0 then
     return nil, "m must be a multiple of 16 * team * parts"
   end
-  local columns, strips = names.columns, t.n * t.team // (16 * t.warps)
-  local dq = t.fused and t.m // names.dq_groups * columns.dq // 32 or 0
+  local columns, strips = columns_of(spec, t), t.n * t.team // (16 * t.warps)
+  local dq = t.fused and t.m // dq_groups(spec, t) * columns.dq // 32 or 0
   local live = strips * (columns.dk + columns.dv) // 2
     + math.max(strips * t.m // (t.team * t.parts), dq)
   return block.new(spec, { warps = t.warps, blocks = t.blocks, live = live, regions = {
@@ -104,7 +84,7 @@ local function key_sweep(spec, t, names)
     { "DO_TILES", t.stages * block.tile(t.m, spec.d_v) },
     { "P_TILE", t.team > 1 and 2 * t.m * t.n or 0 },
     { "DS_TILE", (t.team > 1 or t.fused) and 2 * t.m * t.n or 0 },
-    { "STATS", t.stages * names.slots.stats_bytes },
+    { "STATS", t.stages * stats_bytes(t) },
   } })
 end
 
@@ -125,6 +105,72 @@ local function query_sweep(spec, t)
   } })
 end
 
+--- Tilings of the query sweep, the best first.
+---@param spec Spec
+---@return table[]
+local function query_preferences(spec)
+  local wanted = { { dq_n = 64, dq_warps = 8 }, { dq_warps = 8 }, { dq_m = 64 },
+    { dq_m = 32, dq_n = 16, dq_warps = 2 } }
+  if spec.d_qk <= (block.is_crowded(spec) and 64 or 128) then
+    table.insert(wanted, 1, {})
+  end
+  return block.busiest_first(spec, space.over({ dq_m = 128, dq_n = 32, dq_warps = 4 }, wanted),
+    query_sweep)
+end
+
+--- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
+--- is taken.
+---@param spec Spec
+---@param shape Shape
+---@return table[]
+function M.preferences(spec, shape)
+  -- Short sequences would mostly add up padding, and need much workspace for it.
+  local base = { m = 64, n = 128, warps = 8, blocks = 1, team = 2, parts = 1, stages = 1,
+    fused = shape.len_q > 128 and not spec.deterministic, spread = true }
+  local width, crowded = math.max(spec.d_qk, spec.d_v), block.is_crowded(spec)
+  local wanted
+  if width <= 64 then
+    wanted = { { warps = 4, team = 1, parts = crowded and 4 or 2 }, { stages = 2 } }
+  elseif width <= 128 then
+    wanted = { { parts = crowded and 2 or 1 }, { m = 32 } }
+    if shape.len_q > 512 and not crowded then
+      table.insert(wanted, 1, { m = 128, parts = 2 })
+    end
+  else
+    wanted = { { n = 64, team = 4 }, { m = 32, n = 64 } }
+  end
+  wanted[#wanted + 1] = { m = 32, n = 32, warps = 4 }
+
+  local all, queries = {}, query_preferences(spec)
+  for _, keys in ipairs(block.busiest_first(spec, space.over(base, wanted), key_sweep)) do
+    table.move(space.over(keys, queries), 1, #queries, #all + 1, all)
+  end
+  return all
+end
+
+--- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
+---@param name string
+---@param t table
+---@param spec Spec
+---@return (integer|boolean)[]?
+function M.worth_trying(name, t, spec)
+  local width = math.max(spec.d_qk, spec.d_v)
+  if name == "team" then -- one strip of keys for each warp, or two
+    local narrowest = 16 * t.warps // t.n
+    return narrowest == 0 and { 1 } or narrowest == 4 and { 4 } or { narrowest, 2 * narrowest }
+  elseif name == "parts" then -- of 32 queries, or as near as can be
+    return { math.min(math.max(t.m // (32 * t.team), 1), 4) }
+  end
+  return ({
+    m = { 32, 64, 128 },
+    n = width <= 64 and { 128, 256 } or width <= 128 and { 64, 128 } or { 32, 64 },
+    warps = { 4, 8 },
+    stages = { 1, 2 },
+    fused = { false, true },
+    dq_n = not t.fused and { 32, 64 } or nil,
+  })[name]
+end
+
 --- The template's names and the launches for one tiling, or nil and why it is impossible.
 ---@param spec Spec
 ---@param t table
@@ -134,16 +180,12 @@ function M.layout(spec, t)
   if t.fused and spec.deterministic then
     return nil, "fused=1 adds up dQ in no fixed order"
   end
-  local slots = {
-    rows = t.m,
-    stats_bytes = block.round_up(12 * t.m + t.m // 16 * 4, 16),
-    sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0,
-  }
-  local names = { slots = slots, row_threads = ROW_THREADS, dq_groups = dq_groups(spec, t) }
-  names.columns = { dk = share(spec.d_qk, t.team), dv = share(spec.d_v, t.team),
-    dq = share(spec.d_qk, t.warps // names.dq_groups) }
+  local slots = { rows = t.m, stats_bytes = stats_bytes(t),
+    sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0 }
+  local names = { slots = slots, row_threads = ROW_THREADS, dq_groups = dq_groups(spec, t),
+    columns = columns_of(spec, t) }
   local why
-  names.keys, why = key_sweep(spec, t, names)
+  names.keys, why = key_sweep(spec, t)
   if not why and not t.fused then
     names.queries, why = query_sweep(spec, t)
   end

@@ -5,6 +5,8 @@ local M = {}
 -- Besides its fragments, a thread holds operands, addresses and counters.
 local OTHER_REGISTERS = 24
 local WORK_BYTES = 64
+local RESERVED_BYTES = 1024 -- of shared memory, by the driver for each block
+local ENOUGH_WARPS = 8 -- two for each scheduler, so that one computes while the other waits
 
 ---@param x integer
 ---@param step integer
@@ -48,6 +50,30 @@ function M.new(spec, needs)
   end
   return { threads = 32 * needs.warps, shared_bytes = offset, work = work,
     constants = table.concat(lines, "\n    ") }
+end
+
+--- The same tilings: first those that leave a processor enough warps, and last those that do not
+--- fit. `lay_out` gives the block of one, or nil.
+---@param spec Spec
+---@param tilings table[]
+---@param lay_out fun(spec: Spec, t: table): table?
+---@return table[]
+function M.busiest_first(spec, tilings, lay_out)
+  local busy, idle, unfit = {}, {}, {}
+  for _, t in ipairs(tilings) do
+    local b = lay_out(spec, t)
+    local blocks = b and (spec.shared_limit + RESERVED_BYTES) // (b.shared_bytes + RESERVED_BYTES)
+    table.insert(not b and unfit or blocks * b.threads >= 32 * ENOUGH_WARPS and busy or idle, t)
+  end
+  table.move(idle, 1, #idle, #busy + 1, busy)
+  return table.move(unfit, 1, #unfit, #busy + 1, busy)
+end
+
+--- Whether a kernel needs registers for more than plain attention.
+---@param spec Spec
+---@return boolean
+function M.is_crowded(spec)
+  return spec.variant.scored or spec.variant.masked or spec.features.dropout or spec.cached
 end
 
 return M

@@ -16,28 +16,49 @@ M.knobs = {
   space.switch("imax"),
 }
 
+---@param spec Spec
+---@param t table
+---@return table?
+---@return string?
+local function lay_out(spec, t)
+  if t.m % (16 * t.warps) ~= 0 then
+    return nil, "m must be a multiple of 16 * warps"
+  end
+  local held_q = t.q_regs and block.round_up(spec.d_qk, 16) // 4 or 0
+  return block.new(spec, { warps = t.warps, blocks = t.blocks,
+    live = t.m // (16 * t.warps) * (spec.d_v // 2 + t.n // 2 + held_q), regions = {
+    { "Q_TILE", block.tile(t.m, spec.d_qk) },
+    { "K_TILES", t.stages * block.tile(t.n, spec.d_qk) },
+    { "V_TILES", t.stages * block.tile(t.n, spec.d_v) },
+  } })
+end
+
 --- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
 --- is taken.
 ---@param spec Spec
 ---@param shape Shape
 ---@return table[]
 function M.preferences(spec, shape)
-  local base = { m = 128, n = 64, warps = 4, blocks = 1, stages = 1, q_regs = false, spread = true,
+  local base = { m = 128, n = 64, warps = 4, blocks = 1, stages = 2, q_regs = false, spread = true,
     imax = false }
+  local crowded = block.is_crowded(spec)
   local wanted
   if shape.len_q <= 64 then
-    wanted = { { m = 64 } }
-  elseif spec.d_v <= 64 and spec.d_qk <= 64 then
-    wanted = { { q_regs = true, stages = 2 } }
+    wanted = { { m = 64, stages = 1 }, { m = 64, n = 32, stages = 1 } }
+  elseif math.max(spec.d_qk, spec.d_v) <= 64 then
+    wanted = { { q_regs = not crowded } }
   elseif spec.d_v <= 128 then
-    wanted = { {} }
+    -- Beside two strips of O, the scores of 64 keys would fill the registers to the last.
+    local n = crowded and 32 or 48
+    wanted = { { n = n }, { n = 32 }, { n = 32, stages = 1 }, { warps = 8, stages = 1 } }
   else
-    wanted = { { warps = 8 } }
+    wanted = { { warps = 8 }, { warps = 8, n = crowded and 64 or 96, stages = 1 },
+      { warps = 8, stages = 1 } }
   end
-  wanted[#wanted + 1] = { warps = 8, n = 32 }
-  wanted[#wanted + 1] = { m = 64, n = 32 }
-  wanted[#wanted + 1] = { m = 32, n = 16, warps = 2 }
-  return space.over(base, wanted)
+  wanted[#wanted + 1] = { n = 32, warps = 8, stages = 1 }
+  wanted[#wanted + 1] = { m = 64, n = 32, stages = 1 }
+  wanted[#wanted + 1] = { m = 32, n = 16, warps = 2, stages = 1 }
+  return block.busiest_first(spec, space.over(base, wanted), lay_out)
 end
 
 --- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
@@ -50,11 +71,14 @@ function M.worth_trying(name, t, spec, shape)
   local both = { false, true }
   local small = shape.len_q <= 512 or shape.rows <= 32768
   return ({
-    m = small and { 64, 128 } or { 64, 128, 256 },
-    n = spec.d_v <= 64 and { 64, 96, 128 } or { 32, 48, 64, 96 },
-    warps = t.m == 64 and { 4 } or { 4, 8 },
+    m = small and { 64, 128 } or spec.d_v <= 128 and { 128, 256 } or { 64, 128 },
+    n = spec.d_v <= 64 and { 32, 64, 96, 128 } or spec.d_v <= 128 and { 32, 48, 64 }
+      or { 32, 64, 80, 96, 128 },
+    warps = t.m == 64 and { 4 } or t.m == 256 and { 8 } or { 4, 8 },
+    blocks = spec.d_v <= 64 and t.warps == 4 and { 1, 3 } or nil,
     stages = { 1, 2 },
     q_regs = both,
+    imax = both,
   })[name]
 end
 
@@ -64,16 +88,7 @@ end
 ---@return Layout?
 ---@return string?
 function M.layout(spec, t)
-  if t.m % (16 * t.warps) ~= 0 then
-    return nil, "each warp needs a multiple of 16 queries"
-  end
-  local held_q = t.q_regs and block.round_up(spec.d_qk, 16) // 4 or 0
-  local forward, why = block.new(spec, { warps = t.warps, blocks = t.blocks,
-    live = t.m // (16 * t.warps) * (spec.d_v // 2 + t.n // 2 + held_q), regions = {
-    { "Q_TILE", block.tile(t.m, spec.d_qk) },
-    { "K_TILES", t.stages * block.tile(t.n, spec.d_qk) },
-    { "V_TILES", t.stages * block.tile(t.n, spec.d_v) },
-  } })
+  local forward, why = lay_out(spec, t)
   if not forward then
     return nil, why
   end

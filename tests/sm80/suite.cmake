@@ -1,10 +1,10 @@
-# The kernel suites again, on the mma.sync family: with a Hopper's shared memory, and with 99 KB.
-# The twins run each suite with one of the two, and a short stretch of the sweep with both.
+# The kernel suites again, on the mma.sync family. A GPU runs them with its own shared memory, with
+# 163 KB and with 99 KB, so that it sees every target's tilings. The twins take a sample of that.
 function(flashgen_sm80_test label suite limit)
   set(name ${label}.sm80.${suite})
   set(environment ${cache} FLASHGEN_TEST_FAMILY=sm80 ${ARGN})
   if(limit)
-    string(APPEND name .capped)
+    string(APPEND name .${limit})
     list(APPEND environment FLASHGEN_TEST_SHARED_LIMIT=${limit})
   endif()
   if(label STREQUAL "emulated")
@@ -15,12 +15,14 @@ function(flashgen_sm80_test label suite limit)
                                           SKIP_RETURN_CODE 77 TIMEOUT 3600)
 endfunction()
 
-foreach(suite sweep forward backward layouts)
-  flashgen_sm80_test(gpu ${suite} 0)
-  flashgen_sm80_test(gpu ${suite} 101376)
+foreach(suite sweep forward backward layouts decode requests)
+  foreach(limit 0 166912 101376)
+    flashgen_sm80_test(gpu ${suite} ${limit})
+  endforeach()
 endforeach()
 flashgen_sm80_test(emulated sweep 0 SWEEP_COUNT=18)
 flashgen_sm80_test(emulated sweep 101376 SWEEP_FIRST=18 SWEEP_COUNT=18)
 flashgen_sm80_test(emulated forward 0)
 flashgen_sm80_test(emulated backward 101376)
-flashgen_sm80_test(emulated layouts 0)
+flashgen_sm80_test(emulated layouts 166912)
+flashgen_sm80_test(emulated requests 101376)
