@@ -192,8 +192,7 @@ static fg_status log_usage(const fg_engine *engine, const fg_request *request) {
     if (!line) return FG_OUT_OF_MEMORY();
     const fg_status status = fg_file_append(engine->usage_log, line)
                                  ? FG_OK
-                                 : FG_FAIL(FG_ERROR_IO, "cannot write the usage log %s: %s",
-                                           engine->usage_log, strerror(errno));
+                                 : fg_file_failure("write the usage log", engine->usage_log);
     free(line);
     return status;
 }

@@ -73,7 +73,10 @@ if(FLASHGEN_SANITIZERS)
                                                     ENVIRONMENT "${cache};${twins}")
   endfunction()
 
-  sanitize(asan faults)
+  sanitize(asan faults except planning_*)
+  add_test(NAME asan.faults_in_planning COMMAND asan_faults only planning_*)
+  set_tests_properties(asan.faults asan.faults_in_planning
+                       PROPERTIES LABELS sanitized ENVIRONMENT "${cache};${twins}" COST 100)
   target_link_options(asan_faults PRIVATE ${wrapped})
   sanitize(asan limits)
   sanitize(asan cache)

@@ -1,6 +1,7 @@
 // Fails each allocation, file operation and driver call of an operation in turn. The operation must
 // give the right result or a status, release all that it took, and work when it is tried again.
 // Lua makes so many allocations that only every $FAULT_LUA_STRIDE-th is taken.
+// The arguments `only PATTERN` or `except PATTERN` choose among the tests.
 #include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
@@ -121,10 +122,12 @@ static void opening_libraries(void **state) {
 }
 
 static fg_status plan_and_run(fg_engine *engine) {
-    // The checking makes driver calls too. If one of them fails, the output is left unspoilt.
     const fg_status status = ramp_plan_and_run(&data, engine);
-    if (status != FG_OK) ramp_check(&data);
-    return status;
+    if (status == FG_OK) return FG_OK;
+    char message[512];
+    snprintf(message, sizeof message, "%s", fg_last_error());
+    ramp_check(&data); // spoils the output, in case the fault hit the checking
+    return FG_FAIL(status, "%s", message);
 }
 
 static void leave_only_an_old_entry(void) {
@@ -138,13 +141,13 @@ static void leave_only_an_old_entry(void) {
         fg_file_publish("cache/0123456789abcdef0123456789abcdef.fgpack", large, sizeof large));
 }
 
-static void compiling_storing_and_evicting(void **state) {
+static void planning_from_nothing(void **state) {
     try_each_fault((operation){"a first plan", leave_only_an_old_entry, plan_and_run,
                                .options.cache_limit_bytes = 1 << 20, .with_lua = true,
                                .needs_no_file = true});
 }
 
-static void loading_from_the_cache(void **state) {
+static void planning_from_the_cache(void **state) {
     try_each_fault((operation){"a cached plan", NULL, plan_and_run, .needs_no_file = true});
 }
 
@@ -277,15 +280,16 @@ static int end(void **state) {
 int main(int argc, char **argv) {
 #define TEST(function) cmocka_unit_test_setup_teardown(function, begin, end)
     const struct CMUnitTest tests[] = {cmocka_unit_test(opening_libraries),
-                                       TEST(compiling_storing_and_evicting),
-                                       TEST(loading_from_the_cache),
+                                       TEST(planning_from_nothing),
+                                       TEST(planning_from_the_cache),
                                        TEST(building_and_using_a_pack),
                                        TEST(tracing),
                                        TEST(warming),
                                        TEST(changing_records),
                                        TEST(tidying_the_cache),
                                        TEST(checking)};
-    if (argc > 1) cmocka_set_test_filter(argv[1]);
+    if (argc == 3)
+        (strcmp(argv[1], "only") ? cmocka_set_skip_filter : cmocka_set_test_filter)(argv[2]);
     folder = make_folder();
     if (chdir(folder) != 0) return EXIT_FAILURE;
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
