@@ -96,6 +96,7 @@ static fg_status tune_all(fg_gpu_lab *lab, const fg_manifest *manifest, int32_t 
     FG_TRY(fg_records_path(lab->engine, "trials.jsonl", lab->journal_path));
     snprintf(lab->worker.setup.cache_dir, PATH_MAX, "%s", lab->engine->cache_dir);
     snprintf(lab->worker.setup.nvrtc, PATH_MAX, "%s", compiler->path);
+    lab->worker.setup.cache_limit = lab->engine->cache_limit;
     lab->worker.setup.device = device.handle;
 
     lab->event = (fg_tune_event){.size = sizeof lab->event, .problems = (int32_t)manifest->count};
@@ -105,7 +106,7 @@ static fg_status tune_all(fg_gpu_lab *lab, const fg_manifest *manifest, int32_t 
         const int lock = fg_file_lock(lock_path);
         fg_record record;
         const fg_status status = tune_problem(lab, &record);
-        if (lock >= 0) close(lock);
+        fg_file_unlock(lock);
         FG_TRY(status);
         fg_gpu_lab_report(lab, FG_TUNE_RESULT, &record);
     }

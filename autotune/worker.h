@@ -12,6 +12,7 @@
 typedef struct fg_worker_setup {
     char version[32];
     char cache_dir[PATH_MAX], nvrtc[PATH_MAX];
+    uint64_t cache_limit;
     int32_t device;
     fg_problem problem; // with a shape, and without strings
     char tiling[FG_TILING_BYTES], family[8], variant[FG_LARGEST_VARIANT + 1];

@@ -28,7 +28,7 @@ typedef struct fg_cache {
     long long table_stride; // in bytes
     int pages, page_size;
     unsigned int divider, shift; // key / page_size = 2 * key * divider >> 32 + shift
-    int box_rows;                // of map_k and map_v; it divides page_size
+    int box_rows;                // of map_k and map_v; 0: the pages are too small for TMA
 } fg_cache;
 
 typedef struct fg_rotary {
@@ -88,15 +88,14 @@ typedef struct fg_params {
     unsigned long long pieces; // decode: the partial results of strands that are cut
     int piece_rows;            // that each has room for
     int decode_blocks;
-    int team; // blocks that walk the same keys, each for its own key head
+    int team;       // blocks that walk the same keys, each for its own key head
+    int team_turns; // key heads / team
 
     int map_pitch; // cells in a row of the tile map
     unsigned long long tile_map;
     unsigned long long sinks, d_sinks;
     fg_dropout dropout;
     fg_input_values inputs;
-
-    fg_tensor_map map_row[2]; // a cache's K and V, in boxes of one row
 } fg_params;
 
 #define FG_COUNTERS 8

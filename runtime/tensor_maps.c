@@ -1,6 +1,7 @@
 #include "runtime/tensor_maps.h"
 
-enum { BOX_COLUMNS = 64, OUTPUT_ROWS = 16 };
+enum { BOX_COLUMNS = 64, OUTPUT_ROWS = 16, SWIZZLE_ROWS = 8 };
+enum { LEAST_PAGED_BOX = 16 }; // TMA takes about 30 ns for a box, however small
 
 _Static_assert(sizeof(fg_tensor_map) == sizeof(CUtensorMap), "a tensor map is 128 bytes");
 
@@ -29,16 +30,16 @@ static fg_status encode(const fg_plan *plan, const fg_call *call, fg_tensor_id i
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-// A box may cross neither a page nor a tile, and the last of a request goes row by row.
+// A box may cross neither a page nor a tile.
 static fg_status encode_cache(const fg_plan *plan, const fg_call *call, int tile_rows,
                               fg_params *params) {
-    int rows = 32;
-    while (tile_rows % rows || (params->cache.table && params->cache.page_size % rows)) rows /= 2;
-    params->cache.box_rows = rows;
+    int rows = tile_rows / SWIZZLE_ROWS * SWIZZLE_ROWS;
+    while (rows && (tile_rows % rows || (params->cache.table && params->cache.page_size % rows)))
+        rows -= SWIZZLE_ROWS;
+    params->cache.box_rows = rows = rows < LEAST_PAGED_BOX ? 0 : rows;
+    if (!rows) return FG_OK;
     FG_TRY(encode(plan, call, FG_K_CACHE, rows, &params->map_k));
-    FG_TRY(encode(plan, call, FG_V_CACHE, rows, &params->map_v));
-    FG_TRY(encode(plan, call, FG_K_CACHE, 1, &params->map_row[0]));
-    return encode(plan, call, FG_V_CACHE, 1, &params->map_row[1]);
+    return encode(plan, call, FG_V_CACHE, rows, &params->map_v);
 }
 
 fg_status fg_tensor_maps_bind(const fg_plan *plan, const fg_call *call, const fg_launch *launch,

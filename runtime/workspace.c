@@ -82,8 +82,9 @@ static layout lay_out(const fg_plan *plan, const fg_call *call) {
     }
     const uint64_t end = w.tile_map + (call->args.tile_map ? 0 : fg_tile_map_bytes(plan, call));
     w.optional = end == w.row_stats && !kernel->slot_rows;
-    bool counted = false;
-    for (int i = 0; i < kernel->launch_count; i++) counted |= kernel->launches[i].dynamic;
+    bool counted = false; // counters deal nothing unless there are more tiles than blocks
+    for (const fg_launch *l = kernel->launches; l < kernel->launches + kernel->launch_count; l++)
+        counted |= l->dynamic && fg_count_blocks(plan, call, l) >= resident_blocks(plan, l);
     w.bytes = counted || !w.optional ? end + REGION_ALIGNMENT : 0;
     return w;
 }
@@ -129,6 +130,7 @@ fg_status fg_workspace_bind(const fg_plan *plan, const fg_call *call, fg_params 
     if (decode) {
         params->piece_rows = (int)piece_rows(call, decode);
         params->team = team_width(plan, call, decode);
+        params->team_turns = call->keys.heads / params->team;
         params->decode_blocks = (int)fg_count_blocks(plan, call, decode);
     }
     return FG_OK;

@@ -40,9 +40,10 @@ static fg_status prepare(ssize_t received) {
     }
     unsetenv("FLASHGEN_PACKS"), unsetenv("FLASHGEN_PACKS_ONLY"), unsetenv("FLASHGEN_USAGE_LOG");
     setenv("FLASHGEN_NVRTC", setup.nvrtc, 1); // the host may have found it where we would not
-    FG_TRY(fg_engine_create(
-        &(fg_engine_options){.size = sizeof(fg_engine_options), .cache_dir = setup.cache_dir},
-        &engine));
+    FG_TRY(fg_engine_create(&(fg_engine_options){.size = sizeof(fg_engine_options),
+                                                 .cache_dir = setup.cache_dir,
+                                                 .cache_limit_bytes = setup.cache_limit},
+                            &engine));
     setup.problem.tiling = setup.tiling, setup.problem.family = setup.family;
     setup.problem.variant = *setup.variant ? setup.variant : NULL;
     fg_request request;

@@ -156,7 +156,12 @@ function M.read(text, name)
   text = text:gsub("^\239\187\191", ""):gsub("\r\n?", "\n")
   local problems = {}
   local env = { ipairs = ipairs }
+
+  -- A pattern can take for ever within one step, so the manifest's own code gets none.
+  local strings = getmetatable("")
+  local harmless = { format = string.format, lower = string.lower, upper = string.upper }
   function env.kernels(entry)
+    strings.__index = string
     local _, where = pcall(error, "", 3) -- the caller's position
     local line = math.tointeger(tonumber(where:match("(%d+): $"))) or 1
     local lists, key, why = read_entry(entry)
@@ -164,6 +169,7 @@ function M.read(text, name)
       error(("manifest:%d: %s"):format(line_of(text, line, key), why), 0)
     end
     expand(lists, { line = line }, 1, problems)
+    strings.__index = harmless
   end
   setmetatable(env, {
     __index = function(_, key)
@@ -174,7 +180,9 @@ function M.read(text, name)
 
   local ok, why = load(text, "=manifest", "t", env)
   if ok then
+    strings.__index = harmless
     ok, why = pcall(ok)
+    strings.__index = string
   end
   if not ok then
     local rest = tostring(why):match("^manifest(:%d+: .*)")

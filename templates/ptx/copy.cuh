@@ -7,14 +7,15 @@ DEVICE void copy_async(u32 to, u64 from, bool present) {
                  : "memory");
 }
 
-// The same for data that is read once, which L2 then evicts first.
+// The same for data that is read once, which L2 then evicts first. The mask changes no address. It
+// keeps ptxas 13.0 from folding a uniform register into one, which here is an illegal instruction.
 DEVICE void copy_async_once(u32 to, u64 from, bool present) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
-        "l"(from), "r"(present ? 16 : 0), "l"(policy)
-        : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                     to & 0xffffff),
+                 "l"(from), "r"(present ? 16 : 0), "l"(policy)
+                 : "memory");
 }
 
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

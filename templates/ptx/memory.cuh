@@ -77,6 +77,11 @@ template <class T> DEVICE void store_global(u64 address, T x) {
     *(T *)__cvta_global_to_generic(address) = x;
 }
 
+// Starts to bring the line into L2.
+DEVICE void prefetch_global(u64 address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 DEVICE void add_global(u64 address, float x) {
     asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(address), "f"(x) : "memory");
 }

@@ -1,4 +1,5 @@
 //% include "common/prelude.cuh"
+//% include "ptx/launch.cuh"
 //% include "serving/rowwise.cuh"
 //% include "serving/cache.cuh"
 
@@ -55,6 +56,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     fg_append(const __grid_constant__ fg_params params) {
     const fg_cache &cache = params.cache;
     const fg_rotary &rotary = params.rotary;
+    let_later_kernels_start();
     if (params.batch == 0) return;
     for_each_row(params, [&](Slice slice, int row) {
         const int request = PACKED ? request_of(params, row) : slice.batch;

@@ -16,6 +16,7 @@ namespace decode {
 
 constexpr int ROWS = $(decode.m), KEYS = $(decode.n), STAGES = $(decode.stages);
 constexpr int CREW_WARPS = ROWS / 16, CREWS = $(decode.warps) / CREW_WARPS, TILE = CREWS * KEYS;
+constexpr int WARM = $(decode.warm); // bytes for each prefetch of the rehearsal; 0: there is none
 
 //% include "serving/strands.cuh"
 //% include "serving/stage.cuh"
@@ -48,13 +49,15 @@ struct Feeder {
                            lane_id() < Stage::OWN && key < walk.request.keys);
     }
 
-    DEVICE Feeder(const fg_params &params, const Walk &from, Warp self)
-        : walk(from), sight(params, from) {
+    DEVICE void start(const fg_params &params, const Walk &from, Warp self) {
+        walk = from, sight = Sight(params, from);
         look_up(params, self);
     }
 
-    DEVICE void feed(const fg_params &params, int stage, Warp self) {
-        if (live) Warp::stage(self.crew, stage).fill(params.cache, slot, walk.head, self.member);
+    DEVICE void feed(const fg_params &params, int stage, Warp self, bool rehearsal = false) {
+        if (live && rehearsal) Stage::prefetch(params.cache, slot, walk.head);
+        if (live && !rehearsal)
+            Warp::stage(self.crew, stage).fill(params.cache, slot, walk.head, self.member);
         copy_commit();
         if (!walk.more) return;
         walk.next(params);
@@ -188,13 +191,27 @@ DEVICE void sweep(const fg_params &params) {
     const Warp self = {warp / CREW_WARPS, warp % CREW_WARPS};
     const float scale = binary_scale(params);
     Walk walk;
-    const u64 quota = walk.start(params);
+    Feeder feeder;
+    u64 quota;
+
+    // Finding the first pages takes microseconds, in which memory would idle. So the block
+    // rehearses that while the kernel ahead may still run, and asks L2 for them. If that kernel
+    // changes the lengths or the table, the wrong pages of the cache were asked for, and nothing
+    // worse.
+    ROLLED for (int round = WARM ? 0 : 1; round < 2; round++) {
+        if (round == 1) {
+            if (WARM) sync_block();
+            wait_for_earlier_kernels();
+            if (WARM) forget_earlier_reads();
+        }
+        quota = walk.start(params);
+        if (!walk.more) continue;
+        feeder.start(params, walk, self);
+        ROLLED for (int stage = 0; stage < STAGES; stage++)
+            feeder.feed(params, stage, self, round == 0);
+    }
     if (!INVARIANT && threadIdx.x == 0) Cut{}.write(Piece(params, 2 * blockIdx.x + 1));
     if (warp == 0) clear_result_padding(params);
-    if (!walk.more) return;
-
-    Feeder feeder(params, walk, self);
-    ROLLED for (int stage = 0; stage < STAGES; stage++) feeder.feed(params, stage, self);
 
     for (int stage = 0; walk.more;) {
         Queries queries(params, walk, self);
@@ -246,10 +263,9 @@ DEVICE void sweep(const fg_params &params) {
 
 } // namespace decode
 
-extern "C" __global__ void __launch_bounds__(32 * $(decode.warps), $(decode.blocks))
+extern "C" __global__ void __launch_bounds__($(decode.bound), $(decode.blocks))
     fg_decode(const __grid_constant__ fg_params params) {
     let_later_kernels_start();
-    wait_for_earlier_kernels();
     decode::sweep(params);
 }
 

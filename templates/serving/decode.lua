@@ -13,6 +13,7 @@ M.knobs = {
   space.range("stages", 2, 6, 1),
   space.range("blocks", 1, 2, 1), -- for each processor
   space.switch("once"), -- tell L2 that the cache is read only once
+  space.choice("warm", { 0, 32, 64, 128 }), -- bytes for each prefetch before the launch may begin
 }
 
 --- Bytes of a key and its value in shared memory.
@@ -33,18 +34,17 @@ function M.preferences(spec, shape)
   -- A batch-invariant kernel cannot follow the shape, and most requests have few rows.
   local m = spec.invariant and 16 or math.min(shape.len_q, 64)
   while m >= 16 do
-    -- About 8 KiB for each warp's step, and as many steps under way as there is room for.
+    -- About 8 KiB for each warp's step. More than 128 KiB under way only slows memory down.
     local n = row_bytes(spec) <= 256 and 2 * m or m
     for _, keys in ipairs(n > m and { n, m } or { n }) do
       for _, warps in ipairs({ 8, 4, 2, 1 }) do
-        for _, stages in ipairs({ 3, 2 }) do
-          wanted[#wanted + 1] = { m = m, n = keys, warps = warps, stages = stages }
-        end
+        wanted[#wanted + 1] = { m = m, n = keys, warps = warps }
       end
     end
     m = m // 2
   end
-  return space.over({ blocks = 1, once = true }, wanted)
+  return space.over({ stages = 2, blocks = 1, once = true,
+    warm = spec.capability >= 90 and 64 or 0 }, wanted)
 end
 
 --- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
@@ -82,13 +82,16 @@ function M.layout(spec, t)
     return nil, ("it needs %d bytes of shared memory, and a processor has %d"):format(
       t.blocks * shared_bytes, spec.shared_limit)
   end
+  -- Claiming more threads caps the registers, so that a block of the joining kernel fits beside.
+  local light = t.m == 16 and live <= 104 and not (spec.variant.scored or spec.variant.masked)
+  local bound = 32 * t.warps + (t.warps == 8 and light and JOIN_THREADS or 0)
   local early = spec.capability >= 90
   return {
     templates = { "serving/decode.cu" },
     names = {
       short_queries = 0,
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
-        once = t.once, mixed = false, stage_bytes = stage_bytes, sums_at = sums_at,
+        once = t.once, warm = t.warm, bound = bound, mixed = false, stage_bytes = stage_bytes, sums_at = sums_at,
         join_threads = JOIN_THREADS },
     },
     launches = {

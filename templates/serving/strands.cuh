@@ -45,9 +45,7 @@ struct Request {
         first_key = first * TILE, tiles = end - first;
     }
 
-    DEVICE u32 strands(const fg_params &params) const {
-        return row_tiles * ((u32)params.keys.heads / params.team);
-    }
+    DEVICE u32 strands(const fg_params &params) const { return row_tiles * params.team_turns; }
 
     // Batch-invariant strands are cut after every so many tiles, and nowhere else.
     DEVICE u32 cut() const {
@@ -57,10 +55,6 @@ struct Request {
     }
     DEVICE u32 pieces() const { return (tiles + cut() - 1) / cut(); }
 };
-
-DEVICE u64 shuffle_wide(u64 x, int lane) {
-    return (u64)shuffle(x >> 32, lane) << 32 | shuffle(x, lane);
-}
 
 // The sum over this lane and those before it.
 DEVICE u64 running_sum(u64 x) {
@@ -89,8 +83,11 @@ struct Walk {
     // Returns the length of a stretch.
     DEVICE u64 start(const fg_params &params) {
         u64 total = 0;
-        _Pragma("unroll 4") for (int i = lane_id(); i < params.batch; i += 32) total +=
-            cost_of(params, i);
+        // Each warp starts elsewhere, so that between them they fetch all lengths at once.
+        const u32 padded = (params.batch + 31u) / 32 * 32,
+                  own = threadIdx.x < padded ? threadIdx.x : lane_id();
+        ROLLED for (u32 i = own; i < own / 32 * 32 + padded; i += 32) total +=
+            cost_of(params, i < padded ? i : i - padded);
         total = shuffle_wide(running_sum(total), 31);
         const u32 teams = gridDim.x / params.team;
         const u64 quota = (total + teams - 1) / teams;

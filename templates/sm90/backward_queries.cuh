@@ -33,7 +33,7 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
 
     DEVICE static void clear_all_padding(const fg_params &) {} // the key sweep has done it
 
-    DEVICE static void load(const fg_params &params) {
+    DEVICE static void load(const fg_params &params, int) {
         Queue queue;
         QRing q;
         KRing k;

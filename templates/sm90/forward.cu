@@ -2,12 +2,14 @@
 //% include "sm90/pipeline.cuh"
 //% include "sm90/query_sweep.cuh"
 //% include "common/softmax.cuh"
+//% if spec.cached then include "sm90/paged.cuh" end
 
 // Forward attention on Hopper. Queries stay resident; keys and values stream past, last tile
 // first. While a warpgroup exponentiates tile j, its product with the values of tile j + 1 runs.
 constexpr int BM = $(tiling.m), BN = $(tiling.n);
 constexpr int STAGES = $(tiling.stages), Q_STAGES = $(tiling.q_stages);
 constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer early, and saves its reads
+constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
 constexpr bool PINGPONG = $(tiling.pingpong);
 constexpr bool CHAIN = $(tiling.chain); // issue the next tile's first QK with this tile's last PV
 constexpr bool INTEGER_MAX = $(tiling.imax);
@@ -43,13 +45,54 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         clear_results(params, slice, first, count, lse);
     }
 
-    DEVICE static void clear_all_padding(const fg_params &params) {
-        if (!CACHED) clear_result_padding(params); // or the decode kernel does
+    DEVICE static void clear_all_padding(const fg_params &params) { clear_result_padding(params); }
+
+    DEVICE static void load_q(const fg_params &params, const Work &work, QRing &q) {
+        q.reserve(GROUPS * QTile::BYTES);
+        ROLLED for (int group = 0; group < GROUPS; group++) {
+            q_tile(q, group).load(params.map_q, q.full(), {work.batch, work.head, work.queries},
+                                  work.row + 64 * group);
+        }
+        q.next();
     }
 
+    DEVICE static void prefetch_q(const fg_params &params, const Work &work) {
+        ROLLED for (int group = 0; !Q_FREE_EARLY && group < GROUPS; group++) {
+            QTile::prefetch(params.map_q, {work.batch, work.head, work.queries},
+                            work.row + 64 * group);
+        }
+    }
+
+    //% if spec.cached then
+    // Pages take many copies, so K, Q and V have a warp each. The decode kernel clears the padding.
+    DEVICE static void load(const fg_params &params, int warp) {
+        Queue queue;
+        QRing q;
+        KRing k;
+        VRing v;
+        for (Work work; (work = queue.take()).steps;) {
+            if (warp == 2) {
+                prefetch_q(params, work);
+                load_q(params, work, q);
+                continue;
+            }
+            const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
+            TileWalk walk{work.end};
+            ROLLED for (int j = work.steps - 1; j >= 0; j--) {
+                if (warp == 0 && j == min(work.steps - 1, 2)) Queue::ask_for_more();
+                const Step step = next_step(params, work, walk, j);
+                if (warp == 0)
+                    load_pages(k_tile(k), k, params.cache, params.cache.k, params.map_k, keys,
+                               step);
+                if (warp != 0)
+                    load_pages(v_tile(v), v, params.cache, params.cache.v, params.map_v, keys,
+                               step);
+            }
+        }
+    }
+    //% else
     // The loader. K runs one tile ahead of V, from one work item into the next too.
-    DEVICE static void load(const fg_params &params) {
-        constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
+    DEVICE static void load(const fg_params &params, int) {
         Queue queue;
         QRing q;
         KRing k;
@@ -59,49 +102,29 @@ struct Forward : QuerySweep<BM / 64, BN, !CHAIN && BM == 192> {
         auto load_owed_v = [&] {
             if (owed_row < 0) return;
             v.reserve(VTile::BYTES);
-            //% if spec.cached then
-            v_tile(v).load(params.cache, params.map_v, params.map_row[1], v.full(), owed_slice,
-                           owed_row);
-            //% else
             v_tile(v).load(params.map_v, v.full(), owed_slice, owed_row);
-            //% end
             v.next();
         };
 
         for (Work work; (work = queue.take()).steps;) {
-            const Slice queries = {work.batch, work.head, work.queries};
             const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
-            ROLLED for (int group = 0; !Q_FREE_EARLY && group < GROUPS; group++) {
-                QTile::prefetch(params.map_q, queries, work.row + 64 * group);
-            }
-            auto load_q = [&] {
-                q.reserve(GROUPS * QTile::BYTES);
-                ROLLED for (int group = 0; group < GROUPS; group++) {
-                    q_tile(q, group).load(params.map_q, q.full(), queries, work.row + 64 * group);
-                }
-                q.next();
-            };
-
-            if (Q_FREE_EARLY) load_q();
+            prefetch_q(params, work);
+            if (Q_FREE_EARLY) load_q(params, work, q);
             TileWalk walk{work.end};
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
                 if (j == min(work.steps - 1, 2)) Queue::ask_for_more();
                 const Step step = next_step(params, work, walk, j);
                 k.reserve(KTile::BYTES, step);
-                //% if spec.cached then
-                k_tile(k).load(params.cache, params.map_k, params.map_row[0], k.full(), keys,
-                               step.tile * BN);
-                //% else
                 k_tile(k).load(params.map_k, k.full(), keys, step.tile * BN);
-                //% end
                 k.next();
                 load_owed_v();
                 owed_slice = keys, owed_row = step.tile * BN;
-                if (!Q_FREE_EARLY && j == work.steps - 1) load_q();
+                if (!Q_FREE_EARLY && j == work.steps - 1) load_q(params, work, q);
             }
         }
         load_owed_v();
     }
+    //% end
 
     // Multiplies a warpgroup's queries by params.q_factor, where they lie.
     DEVICE static void rescale_q(QTile tile, float factor, Consumer self) {

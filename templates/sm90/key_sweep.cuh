@@ -78,7 +78,7 @@ struct KeySweep {
         }
     };
 
-    DEVICE static void load(const fg_params &params) {
+    DEVICE static void load(const fg_params &params, int) {
         Queue queue;
         KeyRing resident;
         QueryRing ring;
@@ -145,7 +145,7 @@ struct KeySweep {
     // (or the LSEs, for Weights) and the deltas from STRIPS on. Shared memory answers slowly while
     // wgmma reads it, so the loads run ahead of their use.
     template <int END> struct Columns {
-        static constexpr int AHEAD = REWEIGHED || MASKED ? 2 : 4; // variants need the registers
+        static constexpr int AHEAD = REWEIGHED ? 2 : MASKED ? 3 : 4; // variants need the registers
         u32 stats;
         Words4 ahead[AHEAD];
 

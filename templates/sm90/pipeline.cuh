@@ -1,7 +1,8 @@
 // What the warps of a block say to each other.
 //
 // Warpgroup 0 is the producer: one warp schedules tiles, one loads them and one clears
-// padding. The other warpgroups are consumers and take 64 resident rows each.
+// padding; for a KV cache, three load. The other warpgroups are consumers and take 64 resident rows
+// each.
 //% include "ptx/barrier.cuh"
 //% include "ptx/tma.cuh"
 //% include "ptx/wgmma.cuh"
@@ -10,7 +11,6 @@
 //% include "common/mask.cuh"
 //% include "common/schedule.cuh"
 //% include "common/visible.cuh"
-//% if spec.cached then include "serving/cache.cuh" end
 //% include "sm90/tile.cuh"
 
 // Where a consumer thread stands.
@@ -54,13 +54,17 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
     DEVICE void wait_full() const { mbarrier_wait(full(), lap()); }
     DEVICE void wait_free() const { mbarrier_wait(free(), lap() ^ 1); }
 
-    // The loader waits for the buffer, and announces the bytes that will fill it.
-    DEVICE void reserve(u32 bytes, Step step = {}) const {
+    // The loader waits for the buffer, and notes what it will hold.
+    DEVICE void claim(Step step) const {
         wait_free();
         if (WARP_LOADS) sync_warp(); // or a late lane could miss the phase
-        if (!leads_loader()) return;
-        if (MASKED) store_shared1(full() + 16, 2 * step.tile + step.open);
-        mbarrier_expect(full(), bytes);
+        if (MASKED && leads_loader()) store_shared1(full() + 16, 2 * step.tile + step.open);
+    }
+
+    // It also announces the bytes that TMA will fill it with.
+    DEVICE void reserve(u32 bytes, Step step = {}) const {
+        claim(step);
+        if (leads_loader()) mbarrier_expect(full(), bytes);
     }
 
     // What the full buffer holds. Without such a mask, the consumer knows.
@@ -102,7 +106,7 @@ template <u32 AT> struct WorkQueue {
     Ring<AT, SLOTS> ring;
 
     DEVICE static void init(int consumer_warps) {
-        Ring<AT, SLOTS>::init(1, consumer_warps + 1);
+        Ring<AT, SLOTS>::init(1, consumer_warps + (CACHED ? 3 : 1));
         mbarrier_init(shared_base() + WANTED, 1);
     }
 
@@ -214,8 +218,8 @@ template <class Sweep> DEVICE void run_sweep(const fg_params &params) {
     constexpr int PRODUCER_REGISTERS = Sweep::PRODUCER_REGISTERS;
     if (warp < 4) {
         if (Sweep::GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == 0) {
-            if (WARP_LOADS || lane_id() == 0) Sweep::load(params);
+        if (warp == 0 || (CACHED && warp > 1)) {
+            if (WARP_LOADS || lane_id() == 0) Sweep::load(params, warp);
         } else if (warp == 1) {
             schedule_tiles<Sweep>(params);
         } else if (warp == 2) {

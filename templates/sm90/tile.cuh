@@ -78,28 +78,6 @@ template <int ROWS, int WIDTH> struct Tile {
         }
     }
 
-    //% if spec.cached then
-    // The same from a KV cache, with a box for each lane. The box that a request ends in goes row
-    // by row, so that what follows in its page arrives as zeros.
-    DEVICE void load(const fg_cache &cache, const fg_tensor_map &boxes, const fg_tensor_map &rows,
-                     u32 barrier, Slice slice, int row) const {
-        auto copy = [&](const fg_tensor_map &map, int at) {
-            const Slot slot = slot_of(cache, slice.batch, row + at, slice.has(row + at));
-            UNROLL for (int box = 0; box < boxes_of(WIDTH); box++) {
-                tma_load(address + box * BOX_BYTES + at * BOX_ROW_BYTES, map, barrier,
-                         {64 * box, slot.row, slice.head, slot.exists(cache) ? slot.page : -1, 0});
-            }
-        };
-        const int present = slice.span.length - row, step = cache.box_rows;
-        const int cut = present < ROWS && present & (step - 1) ? present & -step : -1;
-        ROLLED for (int at = lane_id() * step; at < ROWS; at += 32 * step) {
-            if (at != cut) copy(boxes, at);
-        }
-        if (cut >= 0 && lane_id() < step) copy(rows, cut + lane_id());
-        sync_warp();
-    }
-
-    //% end
     DEVICE static void prefetch(const fg_tensor_map &map, Slice slice, int row) {
         if (!leads_loader()) return;
         UNROLL for (int box = 0; box < boxes_of(WIDTH); box++) {

@@ -136,8 +136,9 @@ void copy_async(u32 to, u64 from, bool present) {
     if (present) memcpy(copy.bytes.data(), global_at(from, CHUNK, CHUNK), CHUNK);
     memset(shared_at(to, CHUNK, CHUNK), POISON, CHUNK);
     ChunkState &state = self().block->chunks[to / CHUNK];
-    if (state.arriving)
-        fault("copies to shared memory at %u while another load is on its way", to - SHARED_BASE);
+    if (state.arriving || is_being_read(state))
+        fault("copies to shared memory at %u while a load or a wgmma is using it",
+              to - SHARED_BASE);
     state.arriving = true;
     self().uncommitted_copies.push_back(std::move(copy));
 }
@@ -153,7 +154,11 @@ void copy_wait(int pending) {
          groups.pop_front()) {
         for (const Copy &copy : groups.front()) {
             memcpy(&self().block->shared[copy.address], copy.bytes.data(), CHUNK);
-            self().block->chunks[copy.address / CHUNK].arriving = false;
+            ChunkState &state = self().block->chunks[copy.address / CHUNK];
+            state.arriving = false;
+            if (state.unfenced) continue;
+            state.unfenced++;
+            self().unfenced_chunks.push_back(copy.address / CHUNK);
         }
     }
 }

@@ -30,7 +30,7 @@ void for_each_chunk(const TensorMap &map, u32 box, const int *coordinates, Visit
     const u32 item = map.strides[0];
     if (map.box[0] * item != map.span) fault("copies a box that is narrower than its swizzle");
     if (coordinates[0] * item % CHUNK) fault("copies a box at a misaligned column");
-    shared_at(box, box_bytes(map), 128); // the swizzle follows the address, wherever the box starts
+    shared_at(box, box_bytes(map), 8 * map.span);
 
     for (u32 row = 0; row < box_bytes(map) / map.span; row++) {
         u64 address = map.address;

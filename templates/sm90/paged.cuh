@@ -1,0 +1,53 @@
+// Fills tiles from a KV cache, with one warp.
+//% include "ptx/copy.cuh"
+//% include "serving/cache.cuh"
+
+// Rows one by one, for pages too small for TMA, and for the tile that a request ends in: what
+// follows there must arrive as zeros. `slot` is that of the lane's first row.
+template <int ROWS, int WIDTH>
+DEVICE void copy_rows(Tile<ROWS, WIDTH> tile, const fg_cache &cache, const fg_view &view,
+                      Slice slice, int first, Slot slot) {
+    constexpr int CHUNKS = WIDTH / 8;
+    const u32 chunk = lane_id() % 8;
+    ROLLED for (int base = 0; base < ROWS; base += 32) {
+        const u64 own = slot.exists(cache) ? slot.address(view, slice.head) : 0;
+        const int next = base + 32 + lane_id();
+        slot = slot_of(cache, slice.batch, first + next, next < ROWS && slice.has(first + next));
+        _Pragma("unroll 2") for (int pass = 0; pass < (ROWS % 32 ? min(32, ROWS - base) : 32);
+                                 pass += 4) {
+            const u32 row = pass + lane_id() / 8;
+            const u64 from = shuffle_wide(own, row);
+            const u32 to = tile.address + (base + row) * BOX_ROW_BYTES + 16 * (chunk ^ row % 8);
+            UNROLL for (int box = 0; box < boxes_of(WIDTH); box++) {
+                copy_async(to + box * tile.BOX_BYTES, from + 128 * box + 16 * chunk,
+                           from && 8 * box + chunk < CHUNKS);
+            }
+        }
+    }
+    copy_commit();
+    copy_wait<0>();
+    fence_async();
+    sync_warp();
+}
+
+// The pages are looked up while the ring's buffer is still in use.
+template <int ROWS, int WIDTH, class Ring>
+DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache,
+                       const fg_view &view, const fg_tensor_map &map, Slice slice, Step step) {
+    const int first = step.tile * ROWS;
+    const bool by_boxes = cache.box_rows && slice.has(first + ROWS - 1);
+    const int at = lane_id() * (by_boxes ? cache.box_rows : 1);
+    const Slot slot = slot_of(cache, slice.batch, first + at, at < ROWS && slice.has(first + at));
+    if (by_boxes) {
+        ring.reserve(tile.BYTES, step);
+        UNROLL for (int box = 0; at < ROWS && box < boxes_of(WIDTH); box++) {
+            tma_load(tile.address + box * tile.BOX_BYTES + at * BOX_ROW_BYTES, map, ring.full(),
+                     {64 * box, slot.row, slice.head, slot.exists(cache) ? slot.page : -1, 0});
+        }
+    } else {
+        ring.claim(step);
+        copy_rows(tile, cache, view, slice, first, slot);
+        if (leads_loader()) mbarrier_arrive(ring.full());
+    }
+    ring.next();
+}
