@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from flashgen import _device, _operators, _options
-from flashgen._options import Causal, Features, Tensors
+from flashgen._options import Causal, Features, Options, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -21,6 +21,15 @@ def autocast(t: Tensors, *names: str) -> None:
         for name in names:
             if name in t and t[name].dtype in (torch.float32, torch.float16, torch.bfloat16):
                 t[name] = t[name].to(dtype)
+
+
+def attend(options: Options, t: Tensors, return_lse: bool) -> Any:
+    autocast(t, "q", "k", "v", "k_cache", "v_cache")
+    if options.dropout:
+        # A seed on the device is drawn anew by each replay of a graph, and again by checkpointing.
+        t["dropout_offset"] = torch.randint(2**62, (1,), device=t["q"].device)
+    results = _operators.attention(options, t, return_lse)
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 @overload
@@ -94,12 +103,7 @@ def attention(
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
         t.update(_options.given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
     options = _options.read(t, causal, scale, features, deterministic)
-    autocast(t, "q", "k", "v")
-    if options.dropout:
-        # A seed on the device is drawn anew by each replay of a graph, and again by checkpointing.
-        t["dropout_offset"] = torch.randint(2**62, (1,), device=q.device)
-    results = _operators.attention(options, t, return_lse)
-    return (results[0], results[1]) if return_lse else results[0]
+    return attend(options, t, return_lse)
 
 
 def tile_map(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flashgen import _device, _native, _shapes
-from flashgen._options import GRADIENT, INPUT, Options, Tensors
+from flashgen._options import GRADIENT, INPUT, ROWS, Options, Tensors
 
 _DTYPES = {
     torch.float16: _native.F16,
@@ -37,9 +36,6 @@ _FEATURES = {
 _RANKS = {"alibi_slopes": 2, "bias": 4, "mask": 4, "tree": 3}
 MOST_DECODE_QUERIES = 16
 _LARGEST = 2**31 - 1  # ctypes would wrap a larger number round
-
-# The tensors whose last axis is a head dim.
-ROWS = frozenset("q k v o d_o dq dk dv k_cache v_cache q_rotated o_a o_b".split())
 
 
 def _clamp(number: int) -> int:
@@ -124,7 +120,10 @@ def _describe(x: Tensor, rank: int) -> _native.Tensor:
 
 
 class Call:
-    """The tensors must be as the kernels take them. `wanted` names the outputs to allocate."""
+    """The tensors must be as the kernels take them, even with heads_first.
+
+    `wanted` names the outputs to allocate.
+    """
 
     def __init__(
         self, which: int, options: Options, t: Tensors, wanted: Sequence[str], s: _shapes.Shape
@@ -146,20 +145,20 @@ class Call:
         }
         self._slots = [self._bind(name, x, s) for name, x in t.items()]
         self._makers = []
+        self._output_count = len(wanted)
         for name in wanted:
-            self._makers.append(self._maker(*_shapes.result(name, t, s), name.startswith(GRADIENT)))
+            layout = _shapes.result(name, t, s, options.heads_first)
+            self._makers.append(self._maker(layout, zeroed=name.startswith(GRADIENT)))
             self._slots.append(self._bind(name, None, s))
         self._bind_inputs(options, t)
         self._size_workspace(t)
 
-    def _maker(
-        self, shape: Sequence[int], dtype: torch.dtype, zeroed: bool
-    ) -> Callable[[], Tensor]:
+    def _maker(self, layout: _shapes.Layout, zeroed: bool = False) -> Callable[[], Tensor]:
         if zeroed:
+            shape, _, dtype = layout
             return functools.partial(torch.zeros, shape, dtype=dtype, device=self._device)
-        strides = [math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape))]
         empty = _device.empty if self._device.type == "cuda" else _device.public_empty
-        return functools.partial(empty, tuple(shape), tuple(strides), dtype)
+        return functools.partial(empty, *layout)
 
     def _bind(self, name: str, x: Tensor | None, s: _shapes.Shape) -> tuple[object, str]:
         """Sets all but the address, and returns the struct and field for that."""
@@ -200,8 +199,9 @@ class Call:
                     "it was built for another mask or shape"
                 )
         size = self._args.workspace_bytes = self._plan.workspace_size(self._args)
-        self._makers.append(self._maker((size,), torch.uint8, False))
-        self._slots.append((self._args, "workspace"))
+        if size:
+            self._makers.append(self._maker(((size,), (1,), torch.uint8)))
+            self._slots.append((self._args, "workspace"))
 
     def __call__(self, addresses: list[int]) -> list[Tensor]:
         """Takes the address of each input, and returns the outputs."""
@@ -218,8 +218,7 @@ class Call:
                 setattr(struct, field, address)
             if status := self._execute(_device.stream(self._index)):
                 _native.check(status)
-        outputs.pop()  # the workspace
-        return outputs
+        return outputs[: self._output_count]  # without the workspace
 
     def build_tile_map(self, addresses: list[int]) -> Tensor:
         with self._lock, torch.cuda.device(self._index):

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from flashgen._call import ROWS
-from flashgen._options import INPUT, Tensors
+from flashgen._options import INPUT, ROWS, Tensors
 
 ALIGNMENT = 16
 _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "positions")

@@ -38,10 +38,11 @@ def _unflatten(tensors: Sequence[Tensor], names: str, *fields: Any) -> tuple[Opt
     return options, dict(zip(names.split(), tensors, strict=True))
 
 
-def _fakes(t: Tensors, *wanted: str) -> list[Tensor]:
+def _fakes(options: Options, t: Tensors, *wanted: str) -> list[Tensor]:
+    t = _shapes.rows_first(options, t)
     shape, first = _shapes.check(t), _shapes.leader(t)
-    results = (_shapes.result(name, t, shape) for name in wanted)
-    return [first.new_empty(size, dtype=dtype) for size, dtype in results]
+    results = (_shapes.result(name, t, shape, options.heads_first) for name in wanted)
+    return [first.new_empty_strided(size, strides, dtype=dtype) for size, strides, dtype in results]
 
 
 def _no_gradients(ctx: Any) -> list[object]:
@@ -87,7 +88,7 @@ def _attention(*flat: Any) -> tuple[Tensor, ...]:
 
 @_attention.register_fake
 def _(*flat: Any) -> tuple[Tensor, ...]:
-    return tuple(_fakes(_unflatten(*flat)[1], "o", "lse"))
+    return tuple(_fakes(*_unflatten(*flat), "o", "lse"))
 
 
 @_operator("attention_backward", "str learned, ", "Tensor[]")
@@ -97,31 +98,35 @@ def _attention_backward(learned: str, *flat: Any) -> list[Tensor]:
 
 @_attention_backward.register_fake
 def _(learned: str, *flat: Any) -> list[Tensor]:
-    t = _unflatten(*flat)[1]
-    return [t[name].new_empty(t[name].shape) for name in ("q", "k", "v", *learned.split())]
+    options, t = _unflatten(*flat)
+    others = [t[name].new_empty(t[name].shape) for name in learned.split()]
+    return _fakes(options, t, "dq", "dk", "dv") + others
 
 
 def _remember(ctx: Any, options: Options, t: Tensors, o: Tensor, lse: Tensor) -> None:
-    ctx.options, ctx.names = options, tuple(t)
-    ctx.learned = tuple([name for name in ctx.names[3:] if t[name].requires_grad])
-    for name in ctx.learned:
-        if name not in ("bias", "sinks") and not name.startswith(INPUT):
-            raise ValueError(f"{name} requires a gradient, but has none; detach it")
+    names, learned = tuple(t), []
+    for name in names[3:]:
+        if t[name].requires_grad:
+            if name not in ("bias", "sinks") and not name.startswith(INPUT):
+                raise ValueError(f"{name} requires a gradient, but has none; detach it")
+            learned.append(name)
+    ctx.call = options, names, tuple(learned)
     ctx.save_for_backward(*t.values(), o, lse)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
-    t = dict(zip((*ctx.names, "o", "lse"), ctx.saved_tensors, strict=True))
+    options, names, learned = ctx.call
+    t = dict(zip((*names, "o", "lse"), ctx.saved_tensors, strict=True))
     t["d_o"] = torch.zeros_like(t["o"]) if d_o is None else d_o
     if d_lse is not None:
         t["d_lse"] = d_lse
     if _is_watched(t):
-        found = _attention_backward(" ".join(ctx.learned), *_flatten(ctx.options, t))
+        found = _attention_backward(" ".join(learned), *_flatten(options, t))
     else:
-        found = _passes.backward(ctx.options, t, ctx.learned)
-    by_name = dict(zip(("q", "k", "v", *ctx.learned), found, strict=True))
-    return [by_name.get(name) for name in ctx.names]
+        found = _passes.backward(options, t, learned)
+    by_name = dict(zip(("q", "k", "v", *learned), found, strict=True))
+    return [by_name.get(name) for name in names]
 
 
 def _setup_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -137,15 +142,16 @@ _attention.register_autograd(_differentiate_attention, setup_context=_setup_atte
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Options, t: Tensors, *_tracked: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, call: tuple[Options, Tensors, bool], *_: Tensor) -> tuple[Tensor, ...]:
+        options, t, with_lse = call
         o, lse = _passes.run(_native.FORWARD, options, t, ("o", "lse"))
         _remember(ctx, options, t, o, lse)
-        return o, lse
+        return (o, lse) if with_lse else (o,)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx, d_o, d_lse)
+    def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
+        return None, *_gradients(ctx, d_o, d_lse)
 
 
 # Function.apply only adds support for functorch, whose calls go to the operator.
@@ -158,7 +164,7 @@ def attention(options: Options, t: Tensors, with_lse: bool) -> Sequence[Tensor]:
     if _is_watched(t):
         results = _attention(*_flatten(options, t))
     elif _needs_gradient(t):
-        results = _apply(options, t, *t.values())
+        results = _apply((options, t, with_lse), *t.values())
     else:
         results = _passes.run(_native.FORWARD, options, t, ("o", "lse") if with_lse else ("o",))
     return results
@@ -201,7 +207,8 @@ def _attention_into(out: Tensor, *flat: Any) -> Tensor:
 
 @_attention_into.register_fake
 def _(out: Tensor, *flat: Any) -> Tensor:
-    return _fakes({**_unflatten(*flat)[1], "o": out}, "lse")[0]
+    options, t = _unflatten(*flat)
+    return _fakes(options, {**t, "o": out}, "lse")[0]
 
 
 def attention_with_cache(
@@ -233,8 +240,8 @@ def _append(k_cache: Tensor, v_cache: Tensor, *flat: Any) -> Tensor:
 
 @_append.register_fake
 def _(k_cache: Tensor, v_cache: Tensor, *flat: Any) -> Tensor:
-    t = {**_unflatten(*flat)[1], "k_cache": k_cache, "v_cache": v_cache}
-    results = _fakes(t, *_rotated(t))
+    options, t = _unflatten(*flat)
+    results = _fakes(options, {**t, "k_cache": k_cache, "v_cache": v_cache}, *_rotated(t))
     return results[0] if results else k_cache.new_empty(0)
 
 
@@ -261,7 +268,7 @@ def _merge(*flat: Any) -> tuple[Tensor, ...]:
 
 @_merge.register_fake
 def _(*flat: Any) -> tuple[Tensor, ...]:
-    return tuple(_fakes(_unflatten(*flat)[1], "o", "lse"))
+    return tuple(_fakes(*_unflatten(*flat), "o", "lse"))
 
 
 def _setup_merge(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

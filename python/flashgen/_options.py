@@ -16,6 +16,9 @@ from flashgen import _native
 Tensors = dict[str, Tensor]
 INPUT, GRADIENT = "inputs.", "d_"
 
+# The tensors whose last axis is a head dim.
+ROWS = frozenset("q k v o d_o dq dk dv k_cache v_cache q_rotated o_a o_b".split())
+
 Causal = bool | Literal["bottom_right", "top_left"]
 
 
@@ -45,6 +48,7 @@ class Options(NamedTuple):
     causal: int = _native.NOT_CAUSAL
     scale: float | None = None
     deterministic: bool = False
+    heads_first: bool = False  # ROWS, outputs too, are [batch, heads, length, d]
     window_left: int = -1
     window_right: int = -1
     chunk: int | None = None
@@ -64,13 +68,13 @@ class Options(NamedTuple):
 
 # The same fields, as the arguments of an operator.
 SCHEMA = (
-    "int causal, float? scale, bool deterministic, SymInt window_left, SymInt window_right, "
-    "SymInt? chunk, float softcap, float dropout, str variant, str variant_file, str parameters, "
-    "Scalar[] values, bool batch_invariant, str tiling, str family, int shared_limit, "
-    "bool? decode, int rotary"
+    "int causal, float? scale, bool deterministic, bool heads_first, SymInt window_left, "
+    "SymInt window_right, SymInt? chunk, float softcap, float dropout, str variant, "
+    "str variant_file, str parameters, Scalar[] values, bool batch_invariant, str tiling, "
+    "str family, int shared_limit, bool? decode, int rotary"
 )
 
-_KEYWORDS = tuple(Features.__annotations__)
+_KEYWORDS = frozenset(Features.__annotations__)
 _TENSOR_KEYWORDS = ("alibi_slopes", "mask", "bias", "sinks", "tile_map")
 _CAUSAL = {
     False: _native.NOT_CAUSAL,
@@ -101,9 +105,7 @@ def _real(name: str, value: object) -> float:
     return float(value)
 
 
-def _whole(name: str, value: Any, default: int) -> int:
-    if value is None:
-        return default
+def _whole(name: str, value: Any) -> int:
     if isinstance(value, (int, torch.SymInt)):
         return cast(int, value)
     if not hasattr(value, "__index__"):
@@ -112,25 +114,9 @@ def _whole(name: str, value: Any, default: int) -> int:
 
 
 def _text(name: str, value: object) -> str:
-    if value is not None and not isinstance(value, str):
+    if not isinstance(value, str):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a string")
-    return value or ""
-
-
-def _read_window(window: object) -> tuple[int, int]:
-    if window is None:
-        return -1, -1
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise ValueError(f"window is {window!r}; it must be (left, right)")
-    return _whole("window[0]", window[0], -1), _whole("window[1]", window[1], -1)
-
-
-def _read_variant(variant: object) -> tuple[str, str]:
-    """Its text or its file."""
-    if isinstance(variant, os.PathLike):
-        return "", str(variant)
-    text = _text("variant", variant)
-    return ("", text) if text.endswith(".lua") and "\n" not in text else (text, "")
+    return value
 
 
 def _read_inputs(inputs: Mapping[str, float | Tensor], tensors: Tensors) -> dict[str, float]:
@@ -146,45 +132,49 @@ def _read_inputs(inputs: Mapping[str, float | Tensor], tensors: Tensors) -> dict
     return parameters
 
 
+def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
+    """The fields of Options that it sets."""
+    if name in _TENSOR_KEYWORDS:
+        require_tensors({name: x})
+        tensors[name] = x
+        return {}
+    if name == "window":
+        if not isinstance(x, (tuple, list)) or len(x) != 2:
+            raise ValueError(f"window is {x!r}; it must be (left, right)")
+        left, right = (-1 if bound is None else _whole("a bound of window", bound) for bound in x)
+        return {"window_left": left, "window_right": right}
+    if name == "variant":
+        if isinstance(x, os.PathLike) or (_text(name, x).endswith(".lua") and "\n" not in x):
+            return {"variant_file": str(x)}
+        return {"variant": x}
+    if name == "inputs":
+        parameters = _read_inputs(x, tensors)
+        return {"parameters": " ".join(parameters), "values": tuple(parameters.values())}
+    if name in ("softcap", "dropout"):
+        return {name: _real(name, x)}
+    if name in ("chunk", "shared_limit"):
+        return {name: _whole(name, x)}
+    return {name: bool(x) if name == "batch_invariant" else _text(name, x)}
+
+
 def read(
     tensors: Tensors,
     causal: Causal,
     scale: float | None,
-    features: Features,
+    features: Mapping[str, object],
     deterministic: bool = False,
+    heads_first: bool = False,
     decode: bool | None = None,
 ) -> Options:
     """Returns the options, and adds the features' tensors to `tensors`."""
     if not isinstance(causal, (int, str)) or causal not in _CAUSAL:
         raise ValueError(f"causal is {causal!r}; allowed: False, True, 'bottom_right', 'top_left'")
-    if scale is not None:
+    if scale is not None and not isinstance(scale, float):
         scale = _real("scale", scale)
-    if not features and decode is None:
-        return Options(_CAUSAL[causal], scale, bool(deterministic))
-
+    fields: dict[str, Any] = {} if decode is None else {"decode": bool(decode)}
     for name, x in features.items():
         if name not in _KEYWORDS:
             raise TypeError(f"there is no keyword argument '{name}'")
-        if x is not None and name in _TENSOR_KEYWORDS:
-            require_tensors({name: x})
-            tensors[name] = x
-    get = features.get
-    parameters = _read_inputs(features.get("inputs") or {}, tensors)
-    chunk, softcap = get("chunk"), get("softcap")
-    return Options(
-        _CAUSAL[causal],
-        scale,
-        bool(deterministic),
-        *_read_window(get("window")),
-        None if chunk is None else _whole("chunk", chunk, 0),
-        0.0 if softcap is None else _real("softcap", softcap),
-        _real("dropout", get("dropout", 0.0)),
-        *_read_variant(get("variant")),
-        " ".join(parameters),
-        tuple(parameters.values()),
-        bool(get("batch_invariant")),
-        _text("tiling", get("tiling")),
-        _text("family", get("family")),
-        _whole("shared_limit", get("shared_limit"), 0),
-        None if decode is None else bool(decode),
-    )
+        if x is not None:
+            fields.update(_read_feature(name, x, tensors))
+    return Options(_CAUSAL[causal], scale, bool(deterministic), heads_first, **fields)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from flashgen import _copies, _native, _shapes
-from flashgen._call import ROWS, Call
-from flashgen._options import GRADIENT, Options, Tensors
+from flashgen._call import Call
+from flashgen._options import GRADIENT, ROWS, Options, Tensors
 
 _MOST_PREPARED = 4096
 _WRITTEN = {_native.FORWARD: ("o",), _native.APPEND: ("k_cache", "v_cache")}
@@ -34,14 +34,17 @@ def _run_on_copies(
     shape = _shapes.check(t)
     if options.scale is None and shape.head_dim:
         options = options._replace(scale=shape.head_dim**-0.5)
-    outputs = run(which, options, copies, wanted)
+    outputs = run(which, options._replace(heads_first=False), copies, wanted)
     for name in _WRITTEN.get(which, ()):
         if name in t and copies[name] is not t[name]:
             t[name].copy_(copies[name][..., : t[name].shape[-1]])
-    return [
-        x[..., : _shapes.result(name, t, shape)[0][-1]].contiguous() if name in ROWS else x
-        for name, x in zip(wanted, outputs, strict=True)
-    ]
+    for i, name in enumerate(wanted):
+        size, strides, _ = _shapes.result(name, t, shape, options.heads_first)
+        if name in ROWS and (options.heads_first or outputs[i].shape != size):
+            x = outputs[i][..., : size[-1]]
+            x = x.transpose(1, 2) if options.heads_first else x
+            outputs[i] = x.new_empty_strided(size, strides).copy_(x)
+    return outputs
 
 
 def run(which: int, options: Options, t: Tensors, wanted: tuple[str, ...]) -> list[Tensor]:
@@ -58,6 +61,7 @@ def run(which: int, options: Options, t: Tensors, wanted: tuple[str, ...]) -> li
 
     call: Call | None = _native.prepared.get(key)
     if call is None:
+        t = _shapes.rows_first(options, t)
         shape = _shapes.check(t)
         copies = _copies.conform(t, _shapes.leader(t).dtype)
         if any(copies[name] is not x for name, x in t.items()):
@@ -76,7 +80,8 @@ def backward(options: Options, t: Tensors, learned: tuple[str, ...]) -> list[Ten
     ordered = options.deterministic or options.batch_invariant
     if ordered and "bias" in learned and "cu_seqlens_q" not in t:
         # Each score gets an element of its own, and PyTorch adds those up in a fixed order.
-        inputs = {**t, "bias": t["bias"].expand(*t["lse"].shape, t["k"].shape[1])}
+        keys = t["k"].shape[2 if options.heads_first else 1]
+        inputs = {**t, "bias": t["bias"].expand(*t["lse"].shape, keys)}
     wanted = ("dq", "dk", "dv", *[GRADIENT + name for name in learned])
     gradients = run(_native.BACKWARD, options, inputs, wanted)
     for i, name in enumerate(learned, 3):

@@ -5,14 +5,13 @@ Nothing here reads a tensor's memory, so it serves for fake tensors too.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from flashgen import _device
-from flashgen._options import GRADIENT, INPUT, Tensors
+from flashgen._options import GRADIENT, INPUT, ROWS, Options, Tensors
 
 _HALVES = (torch.float16, torch.bfloat16)
 _REALS = (torch.float32, *_HALVES, torch.float64)
@@ -29,6 +28,8 @@ _DTYPES = {
     "dropout_offset": (torch.int64,),
 }
 _CALLED = {"o": "out"}
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], "torch.dtype"]  # shape, strides and dtype
 
 
 class Shape(NamedTuple):
@@ -193,13 +194,28 @@ def check(t: Tensors) -> Shape:
     return s
 
 
-def result(name: str, t: Tensors, s: Shape) -> tuple[Sequence[int], torch.dtype]:
-    """The shape and dtype of an output, which is contiguous."""
+def rows_first(options: Options, t: Tensors) -> Tensors:
+    """The tensors as everything in this module takes them."""
+    if not options.heads_first:
+        return t
+    return {name: x.transpose(1, 2) if name in ROWS else x for name, x in t.items()}
+
+
+def result(name: str, t: Tensors, s: Shape, heads_first: bool = False) -> Layout:
+    """That of an output. It is contiguous, or with heads_first the transpose of that."""
     q = leader(t)
     if name == "o":
-        return (*q.shape[:-1], s.head_dim_v), q.dtype
-    if name == "lse":
-        return lse_shape(q), torch.float32
-    if name.startswith(GRADIENT):
-        return t[name.removeprefix(GRADIENT)].shape, torch.float32
-    return t[name.removeprefix("d").removesuffix("_rotated")].shape, q.dtype
+        shape, dtype = [*q.shape[:-1], s.head_dim_v], q.dtype
+    elif name == "lse":
+        shape, dtype = list(lse_shape(q)), torch.float32
+    elif name.startswith(GRADIENT):
+        shape, dtype = list(t[name.removeprefix(GRADIENT)].shape), torch.float32
+    else:
+        shape, dtype = list(t[name.removeprefix("d").removesuffix("_rotated")].shape), q.dtype
+    strides = [1] * len(shape)
+    for axis in reversed(range(1, len(shape))):
+        strides[axis - 1] = strides[axis] * torch.sym_max(shape[axis], 1)
+    if heads_first and name in ROWS:
+        for axes in (shape, strides):
+            axes[1], axes[2] = axes[2], axes[1]
+    return tuple(shape), tuple(strides), dtype

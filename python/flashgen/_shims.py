@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flashgen._attention import attention, autocast
+from flashgen import _attention, _options
 from flashgen._call import MOST_DECODE_QUERIES
-from flashgen._serving import attention_with_cache
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, deterministic: bool = False, **keywords: Any) -> Any:
+def _is_generation(q: Tensor, k: Tensor, heads_first: bool) -> bool:
+    queries, keys, axis = q.shape, k.shape, 2 if heads_first else 1
+    if len(queries) != 4 or len(keys) != 4 or queries[0] != keys[0]:
+        return False
+    return bool(queries[axis] <= MOST_DECODE_QUERIES < keys[axis])
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: _options.Causal,
+    scale: float | None,
+    features: Mapping[str, object],
+    deterministic: bool = False,
+    heads_first: bool = False,
+    return_lse: bool = False,
+) -> Any:
     """Dense attention, by the decode kernel where the call looks like a step of generation."""
-    if (
-        not torch.is_grad_enabled()
-        and not keywords.get("dropout")
-        and q.dim() == k.dim() == 4
-        and q.shape[0] == k.shape[0]
-        and q.shape[1] <= MOST_DECODE_QUERIES < k.shape[1]
-    ):
-        t = {"k": k, "v": v}
-        autocast(t, "k", "v")
-        return attention_with_cache(q, t["k"], t["v"], **keywords)
-    return attention(q, k, v, deterministic=deterministic, **keywords)
+    if torch.is_grad_enabled() or features.get("dropout") or not _is_generation(q, k, heads_first):
+        t = {"q": q, "k": k, "v": v}
+    else:
+        t = {"q": q, "k_cache": k, "v_cache": v}
+    options = _options.read(t, causal, scale, features, deterministic, heads_first)
+    return _attention.attend(options, t, return_lse)

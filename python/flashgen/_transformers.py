@@ -24,7 +24,7 @@ NAME = "flashgen"
 _SAME_DOCUMENT = """local document = tensor("document", "int32", 2)
 function mask(b, h, q, k) return document[b][q] == document[b][k] end
 """
-_REFUSED = ("head_mask", "indices", "block_indices", "cache")
+_REFUSED = ("head_mask", "indices", "block_indices", "cache", "output_attentions")
 
 # Models that can run on FlashAttention pass their mask on unread, so it need not be a tensor.
 _opaque_model_types: set[str] = set()
@@ -98,10 +98,10 @@ def _mask(**arguments: Any) -> Pattern | Tensor | None:
 
 def _documents_at(position_ids: object, q: Tensor, k: Tensor) -> Tensor | None:
     """As for FlashAttention, a lone row is split wherever its positions start again."""
-    length = q.shape[1]
+    length = q.shape[2]
     if not isinstance(position_ids, Tensor) or position_ids.shape != (1, length):
         return None
-    if q.shape[0] != 1 or length != k.shape[1] or length == 1:
+    if length != k.shape[2] or length == 1:
         return None
     starts = position_ids == position_ids.min()
     if not is_tracing(starts) and not starts[:, 1:].any():
@@ -109,31 +109,29 @@ def _documents_at(position_ids: object, q: Tensor, k: Tensor) -> Tensor | None:
     return starts.cumsum(-1, dtype=torch.int32)
 
 
-def _as_keywords(pattern: Pattern) -> dict[str, Any]:
-    keywords: dict[str, Any] = {"causal": pattern.causal, "window": pattern.window}
+def _read_pattern(pattern: Pattern, features: dict[str, Any]) -> None:
+    features["window"] = pattern.window
     if pattern.padding is not None:
-        keywords["mask"] = pattern.padding[:, None, None, :]
+        features["mask"] = pattern.padding[:, None, None, :]
     if pattern.documents is not None:
-        keywords.update(variant=_SAME_DOCUMENT, inputs={"document": pattern.documents})
-    return keywords
+        features.update(variant=_SAME_DOCUMENT, inputs={"document": pattern.documents})
+
+
+def _read_full_mask(mask: Tensor, features: dict[str, Any]) -> None:
+    if not mask.dtype.is_floating_point:
+        features["mask"] = mask.bool()
+    else:
+        features["bias"] = mask if features["bias"] is None else mask + features["bias"]
 
 
 def _attend_packed(
-    q: Tensor, k: Tensor, v: Tensor, mask: Pattern, offsets: list[Any], keywords: dict[str, Any]
+    q: Tensor, k: Tensor, v: Tensor, mask: Pattern | Tensor, **keywords: Any
 ) -> Tensor:
-    if mask.padding is not None or keywords["bias"] is not None:
-        raise ValueError("cu_seq_lens_q does not work with padding or a position_bias")
-    o = attention(
-        q.flatten(0, 1),
-        k.flatten(0, 1),
-        v.flatten(0, 1),
-        cu_seqlens_q=offsets[0],
-        cu_seqlens_k=offsets[1],
-        causal=mask.causal,
-        window=mask.window,
-        **keywords,
-    )
-    return o.unflatten(0, q.shape[:2])
+    if not isinstance(mask, Pattern) or mask.padding is not None or keywords["bias"] is not None:
+        raise ValueError("cu_seq_lens_q does not work with an attention_mask or a position_bias")
+    rows = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    o = attention(*rows, causal=mask.causal, window=mask.window, **keywords)
+    return o.unflatten(0, (q.shape[0], q.shape[2]))
 
 
 def _attention(
@@ -152,41 +150,38 @@ def _attention(
     deterministic: bool | None = None,
     **others: Any,  # models pass on all the keywords of their own forward, too
 ) -> tuple[Tensor, None]:
-    for name in (*_REFUSED, "output_attentions"):
+    for name in _REFUSED:
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'flashgen cannot honour {name}; use attn_implementation="eager"')
-    # Norms and rotary tables in fp32 can leave the queries and keys wider than the model.
-    q, k, v = (x.to(value.dtype).transpose(1, 2) for x in (query, key, value))
-    keywords: dict[str, Any] = {
-        "scale": scaling,
-        "dropout": dropout,
+    q, k, v = query, key, value
+    if q.dtype != v.dtype or k.dtype != v.dtype:  # norms and rotary tables may be in fp32
+        q, k = q.to(v.dtype), k.to(v.dtype)
+    features = {
+        "dropout": dropout or None,
         "softcap": softcap,
         "sinks": s_aux,
         "bias": position_bias,
-        "deterministic": bool(deterministic),
     }
-    offsets = [others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")]
-    packed = offsets[0] is not None or offsets[1] is not None
 
     mask = attention_mask
     if mask is None or (isinstance(mask, Tensor) and mask.dim() == 2):
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
         mask = Pattern(causal, window, None if mask is None else mask.bool(), None)
-    if not isinstance(mask, Pattern):
-        if packed:
-            raise ValueError("cu_seq_lens_q does not work with a four-dimensional mask")
-        if mask.dtype.is_floating_point:
-            keywords["bias"] = mask if position_bias is None else mask + position_bias
-        else:
-            keywords["mask"] = mask.bool()
-    elif packed:
-        return _attend_packed(q, k, v, mask, offsets, keywords), None
-    else:
-        if mask.padding is None and mask.documents is None:
+    for_q, for_k = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
+    if for_q is not None or for_k is not None:
+        features.update(cu_seqlens_q=for_q, cu_seqlens_k=for_k, deterministic=deterministic)
+        return _attend_packed(q, k, v, mask, scale=scaling, **features), None
+
+    if isinstance(mask, Pattern):
+        if mask.padding is None and mask.documents is None and q.shape[0] == 1:
             mask = mask._replace(documents=_documents_at(others.get("position_ids"), q, k))
-        keywords.update(_as_keywords(mask))
-    return _shims.attend(q, k, v, **keywords), None
+        _read_pattern(mask, features)
+    else:
+        _read_full_mask(mask, features)
+    causal = isinstance(mask, Pattern) and mask.causal
+    o = _shims.attend(q, k, v, causal, scaling, features, bool(deterministic), heads_first=True)
+    return o.transpose(1, 2), None
 
 
 # ---- Registration ----

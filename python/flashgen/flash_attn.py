@@ -28,26 +28,24 @@ __all__ = [
 ]
 
 
-def _keywords(
-    softmax_scale: float | None,
-    causal: bool,
+def _features(
     window_size: tuple[int, int],
     softcap: float,
     alibi_slopes: Tensor | None,
     dropout_p: float = 0.0,
     return_attn_probs: bool = False,
 ) -> dict[str, Any]:
+    """Only those that are on, since each takes time to read."""
     if return_attn_probs and dropout_p:
         raise ValueError("return_attn_probs does not work with dropout_p; no weights are stored")
-    return {
-        "scale": softmax_scale,
-        "causal": bool(causal),
-        "window": window_size,
-        "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
-        "dropout": dropout_p,
-        "return_lse": return_attn_probs,
-    }
+    features: dict[str, Any] = {} if window_size == (-1, -1) else {"window": window_size}
+    if softcap:
+        features["softcap"] = softcap
+    if alibi_slopes is not None:
+        features["alibi_slopes"] = alibi_slopes
+    if dropout_p:
+        features["dropout"] = dropout_p
+    return features
 
 
 def _with_probs(result: Any) -> Any:
@@ -80,10 +78,19 @@ def flash_attn_func(
 ) -> Any:
     """Attention on [batch, length, heads, d]. Returns O, or with return_attn_probs (O, LSE, _)."""
     _options.require_tensors({"q": q, "k": k, "v": v})
-    keywords = _keywords(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, return_attn_probs
+    features = _features(window_size, softcap, alibi_slopes, dropout_p, return_attn_probs)
+    return _with_probs(
+        _shims.attend(
+            q,
+            k,
+            v,
+            bool(causal),
+            softmax_scale,
+            features,
+            deterministic,
+            return_lse=return_attn_probs,
+        )
     )
-    return _with_probs(_shims.attend(q, k, v, deterministic, **keywords))
 
 
 def flash_attn_qkvpacked_func(
@@ -141,9 +148,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention on packed [tokens, heads, d]. With block_table, k and v are paged caches."""
     _options.require_tensors({"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k})
-    keywords = _keywords(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, return_attn_probs
-    )
+    keywords = _features(window_size, softcap, alibi_slopes, dropout_p, return_attn_probs)
+    keywords.update(causal=bool(causal), scale=softmax_scale, return_lse=return_attn_probs)
     keywords["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
         return _with_probs(
@@ -297,8 +303,9 @@ def flash_attn_with_kvcache(
 
     caches = k_cache, v_cache
     table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
-    keywords = _keywords(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    keywords.update(return_lse=return_softmax_lse, batch_invariant=num_splits == 1)
+    keywords = _features(window_size, softcap, alibi_slopes)
+    keywords.update(causal=bool(causal), scale=softmax_scale, return_lse=return_softmax_lse)
+    keywords["batch_invariant"] = num_splits == 1
     with torch.no_grad():
         if k is not None and v is not None and used is not None:
             advancing = causal or max(window_size) >= 0

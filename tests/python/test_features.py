@@ -193,7 +193,7 @@ def test_mistakes_are_named():
         ((q[0],) * 3, {"cu_seqlens_q": ints([0, 8])}, "give both"),
         (plain, {"windows": (1, 1)}, "no keyword argument 'windows'"),
         (plain, {"window": 5}, "window is 5"),
-        (plain, {"window": (1.5, 0)}, r"window\[0\] is a float"),
+        (plain, {"window": (1.5, 0)}, "window is a float"),
         (plain, {"softcap": "1"}, "softcap is a str"),
         (plain, {"mask": q[0, :, 0, :8]}, "mask has dtype"),
         (plain, {"mask": q[0, :, 0, :7] > 0}, r"mask has shape \[8, 7\]"),

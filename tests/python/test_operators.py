@@ -82,7 +82,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "flashgen":
-            self.calls[operator.__name__.removesuffix(".default")] = operator, args
+            self.calls.setdefault(operator.__name__.removesuffix(".default"), []).append(args)
         return operator(*args, **(kwargs or {}))
 
 
@@ -100,6 +100,7 @@ def fresh(args, gradients):
         (packed, ["attention", "attention_backward"]),
         (featured, ["attention", "attention_backward"]),
         (varied, ["attention", "attention_backward"]),
+        (through_shims, ["attention", "attention_backward"]),
         (mapped, ["tile_map"]),
         (merged, ["merge"]),
         (step, ["append", "attention_into", "attention"]),
@@ -109,8 +110,10 @@ def test_opcheck(function, names):
     with Recorder() as recorder:
         step(*draw(*SHAPES)) if function is step else with_gradients(function, draw(*SHAPES))
     for name in names:
-        operator, args = recorder.calls[name]
-        torch.library.opcheck(operator, fresh(args, name != "attention_backward"))
+        operator, backward = getattr(torch.ops.flashgen, name).default, name.endswith("backward")
+        torch.library.opcheck(
+            operator, fresh(recorder.calls[name][0 if backward else -1], not backward)
+        )
 
 
 @pytest.mark.parametrize("function", TRAINED)

@@ -46,6 +46,10 @@ def test_sdpa_shapes(query, key, value, keywords):
     compare_with_pytorch(*draw((*query, 9, 64), (*key, 20, 64), (*value, 20, 64)), **keywords)
 
 
+def test_sdpa_pads_odd_head_dims():
+    compare_with_pytorch(*draw((2, 3, 9, 60), (2, 3, 20, 60), (2, 3, 20, 57)))
+
+
 @pytest.mark.parametrize("shape", [(9, 20), (2, 1, 1, 1, 20), (2, 3, 2, 9, 20)])
 def test_sdpa_masks(shape):
     *inputs, noise = draw((2, 3, 2, 9, 64), *[(2, 3, 2, 20, 64)] * 2, shape)
