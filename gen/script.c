@@ -1,5 +1,6 @@
 #include "gen/script.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <locale.h>
 #include <stdio.h>
@@ -15,6 +16,7 @@ enum { MEMORY_LIMIT = 64 << 20, STEP_LIMIT = 50000000, LARGEST_SOURCE = 1 << 20 
 // A variant's own code gets less. Few steps can take long, so the processor's time counts too.
 enum { CONFINED_STEPS = 5000000, STEPS_PER_HOOK = 1000 };
 #define CONFINED_SECONDS 1.0
+#define CALL_SECONDS 10.0
 
 // One call. Lua's errors unwind by longjmp, so whatever must be freed is kept here.
 typedef struct job {
@@ -24,6 +26,7 @@ typedef struct job {
     const void *data;
     size_t memory;
     int steps;
+    double deadline;
     int last_step;      // while confined; else 0
     double last_second; // likewise
     char *override;
@@ -45,13 +48,16 @@ static void *allocate(void *user, void *block, size_t old_size, size_t size) {
 }
 
 // A file of the same name under $FLASHGEN_TEMPLATE_DIR takes the place of the embedded one.
-static const char *find_source(job *j, const char *name, size_t *size) {
+static const char *find_source(lua_State *state, const char *name, size_t *size) {
+    job *j = job_of(state);
     const char *folder = fg_setting("FLASHGEN_TEMPLATE_DIR");
     char path[PATH_MAX];
     if (folder && snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX) {
         free(j->override);
         j->override = fg_file_read(path, LARGEST_SOURCE, size);
         if (j->override) return j->override;
+        if (errno != ENOENT && errno != ENOTDIR)
+            j->lua->luaL_error(state, "cannot read %s: %s", path, strerror(errno));
     }
     const fg_source *source = fg_source_named(name);
     *size = source ? source->size : 0;
@@ -62,7 +68,7 @@ static int read_source(lua_State *state) {
     job *j = job_of(state);
     const char *name = j->lua->luaL_checklstring(state, 1, NULL);
     size_t size;
-    const char *text = find_source(j, name, &size);
+    const char *text = find_source(state, name, &size);
     if (!text) return j->lua->luaL_error(state, "there is no template named '%s'", name);
     j->lua->lua_pushlstring(state, text, size);
     return 1;
@@ -86,13 +92,15 @@ static int confine(lua_State *state) {
 static void count_steps(lua_State *state, lua_Debug *where) {
     (void)where;
     job *j = job_of(state);
+    const double now = thread_seconds();
     if (j->steps <= STEP_LIMIT) j->steps += STEPS_PER_HOOK;
-    if (j->last_step && (j->steps > j->last_step || thread_seconds() > j->last_second)) {
+    if (j->last_step && (j->steps > j->last_step || now > j->last_second)) {
         j->last_step = 0;
         j->lua->lua_pushstring(state, "it runs for too long; look for a loop that does not end");
         j->lua->lua_error(state);
     }
-    if (j->steps > STEP_LIMIT) j->lua->luaL_error(state, "it runs for too long");
+    if (j->steps > STEP_LIMIT || now > j->deadline)
+        j->lua->luaL_error(state, "it runs for too long");
 }
 
 // All that can raise an error runs in here, under lua_pcall.
@@ -109,7 +117,7 @@ static int run(lua_State *state) {
     lua->lua_setglobal(state, "confine");
 
     size_t size;
-    const char *boot = find_source(j, "boot.lua", &size);
+    const char *boot = find_source(state, "boot.lua", &size);
     if (lua->luaL_loadbufferx(state, boot, size, "=boot.lua", "t") != LUA_OK) lua->lua_error(state);
     lua->lua_callk(state, 0, 1, 0, NULL);
     lua->lua_getfield(state, -1, j->function);
@@ -150,6 +158,7 @@ fg_status fg_script_call(const char *function, fg_pusher *push, const void *data
                          char *results[2]) {
     job j = {.function = function, .push = push, .data = data};
     FG_TRY(fg_lua_get(&j.lua));
+    j.deadline = thread_seconds() + CALL_SECONDS;
     const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain) return FG_OUT_OF_MEMORY();
     const locale_t theirs = uselocale(plain);
