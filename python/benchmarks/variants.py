@@ -14,6 +14,7 @@ import bench
 import timing
 import torch
 from torch import Tensor
+from torch._functorch import config
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import flashgen
@@ -50,7 +51,7 @@ def flex(case: str) -> bench.Attention:
     def shown(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return (q >= k) & (q - k < WINDOW) if case == "window" else q >= k
 
-    torch._functorch.config.donated_buffer = False  # so that backward can be repeated
+    config.donated_buffer = False  # so that backward can be repeated
     blocks = create_block_mask(shown, None, None, CELL.n, CELL.n)
     compiled = torch.compile(flex_attention, dynamic=False)
     return functools.partial(compiled, score_mod=score, block_mask=blocks)

@@ -1,6 +1,6 @@
 -- The kernels that variants and features add to those of any family.
 
-local MAP_THREADS, SINK_THREADS = 128, 1024
+local MAP_THREADS, MAP_BLOCKS, SINK_THREADS = 128, 8, 1024
 
 --- Adds them to a layout.
 ---@param spec Spec
@@ -11,10 +11,10 @@ return function(spec, layout)
     table.insert(layout.templates, template)
     table.insert(launches, position, launch)
   end
-  names.map_threads, names.sink_threads = MAP_THREADS, SINK_THREADS
+  names.map_threads, names.map_blocks, names.sink_threads = MAP_THREADS, MAP_BLOCKS, SINK_THREADS
   if spec.variant.mapped and launches[#launches].grid ~= "pieces" then
     add("common/tile_map.cu", 1, { name = "fg_tile_map", grid = "all", threads = MAP_THREADS,
-      per_processor = 8, role = "map" })
+      per_processor = MAP_BLOCKS, role = "map" })
   end
   if spec.pass == "backward" and spec.features.sinks then
     add("common/sink_gradient.cu", #launches + 1, { name = "fg_backward_sinks", grid = "all",

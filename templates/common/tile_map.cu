@@ -2,24 +2,30 @@
 //% include "common/query_tiles.cuh"
 //% include "common/visible.cuh"
 
-// Tries the scores, until some have been seen shown and some hidden. Each lane has 16 x 8 of them,
-// and repeats the last query or key in place of those that do not exist.
-DEVICE u32 try_cell(const fg_params &params, const Place &place, Range q, Range k) {
-    bool shows = false, hides = false;
-    ROLLED for (int top = 0; top < FG_MAP_CELL && !(shows && hides); top += 32) {
+// Whether each score of a cell is SEEN, or else each is not. A lane takes 16 x 8 of them, and
+// repeats the last query or key in place of those that do not exist.
+template <bool SEEN, class Test> DEVICE bool all_are(Range q, Range k, Test shows) {
+    bool alike = true;
+    ROLLED for (int top = 0; top < FG_MAP_CELL && alike; top += 32) {
         UNROLL for (int i = 0; i < 64; i++) {
-            const int query = min(q.low + top + i / 8 * 4 + lane_id() / 8, q.high);
-            const int key = min(k.low + i % 8 * 8 + lane_id() % 8, k.high);
-            const bool seen =
-                (!CAUSAL || key <= query + place.shift) & variant_mask(params, place, query, key);
-            shows |= seen, hides |= !seen;
+            alike &= shows(min(q.low + top + i / 8 * 4 + lane_id() / 8, q.high),
+                           min(k.low + i % 8 * 8 + lane_id() % 8, k.high)) == SEEN;
         }
-        shows = vote_any(shows), hides = vote_any(hides);
+        alike = !vote_any(!alike);
     }
-    return (shows ? CELL_SHOWS : 0) | (hides ? CELL_HIDES : 0);
+    return alike;
 }
 
-extern "C" __global__ void __launch_bounds__($(map_threads))
+// Where the causal mask cuts a cell, it may be called mixed though nothing is left of it.
+DEVICE u32 try_cell(const fg_params &params, const Place &place, Range q, Range k) {
+    auto shows = [&](int query, int key) { return variant_mask(params, place, query, key); };
+    constexpr u32 MIXED = CELL_SHOWS | CELL_HIDES;
+    if (!shows(q.low, k.low)) return all_are<false>(q, k, shows) ? CELL_HIDES : MIXED;
+    const bool cut = CAUSAL && k.high > q.low + place.shift;
+    return !cut && all_are<true>(q, k, shows) ? CELL_SHOWS : MIXED;
+}
+
+extern "C" __global__ void __launch_bounds__($(map_threads), $(map_blocks))
     fg_tile_map(const __grid_constant__ fg_params params) {
     using Tile = QueryTile<FG_MAP_CELL>;
     constexpr int WARPS_IN_BLOCK = $(map_threads) / 32;
