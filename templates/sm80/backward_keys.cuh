@@ -33,7 +33,7 @@ struct KeyGradients {
 
     const fg_params &params;
     int warp = warp_id();
-    Lanes lanes = {};
+    mutable Lanes lanes = {};
 
     DEVICE Work work() const { return Work::read(params, WORK); }
     DEVICE u32 member() const { return (u32)warp % TEAM; }
@@ -241,6 +241,7 @@ struct KeyGradients {
         Copy<KTile, THREADS>(k_tile(), Source(params.k, w.key_slice()), w.row)(0, 1);
         Copy<VTile, THREADS>(v_tile(), Source(params.v, w.key_slice()), w.row)(0, 1);
         fill(0, turn)(0, 1);
+        lanes.renew();
         finish_copies();
 
         ROLLED for (u32 stage = 0; turn.step.tile >= 0; stage ^= STAGES - 1) {
@@ -250,9 +251,10 @@ struct KeyGradients {
             if (SCORED && turn.step.tile == end - 1) turn.step.open = false;
             auto fill_next = [&] { return spread<SPREAD>(fill(stage ^ (STAGES - 1), next)); };
 
-            UNROLL for (int part = 0; part < PARTS; part++) {
+            ROLLED for (int part = 0; part < PARTS; part++) {
                 const int first = (member() * PARTS + part) * PART_STRIPS;
                 Packed p, ds;
+
                 if (STAGES > 1 && part == 0) {
                     weigh(p, ds, stage, turn, first, fill_next);
                 } else {
@@ -264,6 +266,7 @@ struct KeyGradients {
                     multiply<PART_STRIPS>(dv, p, do_tile(stage).down(16 * first));
                     multiply<PART_STRIPS>(dk, ds, q_tile(stage).down(16 * first));
                 }
+                if (PARTS > 1) lanes.renew();
             }
             if (TEAM > 1 || FUSED || STAGES == 1) sync_block();
 
@@ -284,6 +287,7 @@ struct KeyGradients {
                 if constexpr (FUSED) find_dq(turn, fill_next())(0, 1);
                 if (!FUSED && STAGES == 1) fill_next()(0, 1);
             }
+            lanes.renew();
             finish_copies();
             turn = next;
         }

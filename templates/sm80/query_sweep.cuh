@@ -11,7 +11,7 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
     static constexpr u32 WORK = WORK_;
 
     const fg_params &params;
-    Lanes lanes = {};
+    mutable Lanes lanes = {};
 
     DEVICE Work work() const { return Work::read(params, WORK); }
 
@@ -91,12 +91,14 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
                 second_half(late[stage], NoChore(), step);
                 stage ^= 1;
             }
+            lanes.renew();
             finish_copies();
             step = next;
         };
 
         copy_early(0, step)(0, 1);
         if (STAGES > 1) copy_late(0, step)(0, 1);
+        lanes.renew();
         finish_copies();
         begin();
 

@@ -7,10 +7,13 @@ struct Lanes {
     u32 down = place(lane_id() % 16, lane_id() / 16);
     u32 across = place(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
 
-    // The shuffle changes nothing, but stops the compiler from working this out anew in each step.
     DEVICE static u32 place(u32 row, u32 chunk) {
-        return shuffle(shared_base() + 128 * row + 16 * (chunk ^ row % 8), lane_id());
+        return shared_base() + 128 * row + 16 * (chunk ^ row % 8);
     }
+
+    // Changes nothing, but hides the values from the compiler. Called before each step, it leaves
+    // two registers in use, and not one for every address that follows from them.
+    DEVICE void renew() { down = shuffle(down, lane_id()), across = shuffle(across, lane_id()); }
 };
 
 // The squares of a tile from some row and column on. With ALIGNED, the column is a multiple of 64,
@@ -38,7 +41,7 @@ template <int ROWS_, int WIDTH_> struct Tile {
     static constexpr int STEPS = (WIDTH + 15) / 16; // of a product along the rows
     static constexpr u32 BOX_BYTES = 128 * ROWS, BYTES = BOXES * BOX_BYTES;
     u32 offset; // in shared memory
-    Lanes lanes;
+    const Lanes &lanes;
 
     DEVICE u32 address() const { return shared_base() + offset; }
     DEVICE Tile operator[](u32 stage) const { return {offset + stage * BYTES, lanes}; }
