@@ -32,6 +32,10 @@ struct Verdict {
     DEVICE Verdict(const Verdict &other) : some(other.some), all(other.all) {}
 };
 
+// Where the mask reads tensors or divides, a variant specialises this: `prepare` computes WORDS
+// from a fragment's column alone, and `shows` is variant_mask given those.
+template <bool BY_KEYS> struct MaskColumn { static constexpr int WORDS = 0; };
+
 // Functions are called for queries and keys past a sequence's end too, and must not fault there.
 //
 // variant_score gives the score of query q + dq and key k + dk, whose product is `dot`. The offsets
@@ -101,21 +105,44 @@ template <bool BY_KEYS> struct Site {
                    : variant_score(params, place[r], row[r], column, 0, column_of(i), dot, slope);
     }
 
-    // By the lengths, the causal mask and the variant's. Rows of queries need not exist.
-    DEVICE bool sees(const fg_params &params, int i) const {
+    // By the lengths and the causal mask. Rows of queries need not exist.
+    DEVICE bool inside(int i) const {
         const Place &p = place[row_of(i)];
         const int own = row[row_of(i)];
-        bool inside;
-        if (BY_KEYS) {
-            const int begin = own >= p.len_k ? p.len_q
-                              : CAUSAL       ? min(max(own - p.shift, 0), p.len_q)
-                                             : 0;
-            inside = (u32)(query(i) - begin) < (u32)(p.len_q - begin);
-        } else {
-            inside = column_of(i) <
-                     (CAUSAL ? min(max(own + p.shift + 1, 0), p.len_k) : p.len_k) - column;
+        if (!BY_KEYS) {
+            return column_of(i) <
+                   (CAUSAL ? min(max(own + p.shift + 1, 0), p.len_k) : p.len_k) - column;
         }
-        return inside & variant_mask(params, p, query(i), key(i));
+        return (column_of(i) < (own < p.len_k ? p.len_q : 0) - column) &
+               (!CAUSAL || column_of(i) >= min(max(own - p.shift, 0), p.len_q) - column);
+    }
+
+    // And by the variant's.
+    DEVICE bool sees(const fg_params &params, int i) const {
+        return inside(i) & variant_mask(params, place[row_of(i)], query(i), key(i));
+    }
+
+    // Calls visit(i, seen) for elements FIRST to END - 1. The whole warp calls this. Each lane
+    // prepares one column in 32, so few loads are made, and all of them at once.
+    template <int FIRST, int END, class Visit>
+    DEVICE void look(const fg_params &params, Visit visit) const {
+        using Column = MaskColumn<BY_KEYS>;
+        if constexpr (Column::WORDS == 0) {
+            UNROLL for (int i = FIRST; i < END; i++) visit(i, sees(params, i));
+        } else {
+            u32 own[(END + 15) / 16][Column::WORDS], words[Column::WORDS];
+            UNROLL for (int n = FIRST / 16; n < (END + 15) / 16; n++) {
+                Column::prepare(params, place[0], column - first_column() + 32 * n + lane_id(),
+                                own[n]);
+            }
+            UNROLL for (int n = FIRST; n < END; n++) {
+                const int i = n / 4 * 4 + n % 2 * 2 + n / 2 % 2; // a column's two, side by side
+                UNROLL for (int w = 0; row_of(i) == 0 && w < Column::WORDS; w++) words[w] =
+                    shuffle(own[i / 16][w], column_of(i) % 32 + first_column());
+                visit(i,
+                      inside(i) & Column::shows(params, place[row_of(i)], query(i), key(i), words));
+            }
+        }
     }
 
     // These three take elements FIRST to END - 1, or to the last.
@@ -128,7 +155,7 @@ template <bool BY_KEYS> struct Site {
 
     template <int FIRST = 0, int END = 0, int N>
     DEVICE void hide(const fg_params &params, float (&s)[N], float value) const {
-        UNROLL for (int i = FIRST; i < (END ? END : N); i++) s[i] = sees(params, i) ? s[i] : value;
+        look<FIRST, (END ? END : N)>(params, [&](int i, bool seen) { s[i] = seen ? s[i] : value; });
     }
 
     // Forward's dropout, after the weights have been summed. close_row scales those that are kept.

@@ -33,11 +33,10 @@ template <bool BY_KEYS, int N> struct Weights {
     }
 
     DEVICE void hide(float (&s)[N], u32 (&p)[N / 2]) const {
-        UNROLL for (int i = 0; i < N; i++) {
-            const bool seen = site.sees(params, i);
+        site.template look<0, N>(params, [&](int i, bool seen) {
             s[i] = seen ? s[i] : 0;
             if (TWO_FORMS && !seen) p[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
-        }
+        });
     }
 
     DEVICE float gradient(const float (&s)[N], int i, float dp, float delta) const {

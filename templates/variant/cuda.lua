@@ -147,12 +147,15 @@ function Body:expression(node)
   end))
 end
 
+---@param given table<Node, string>? expressions for nodes that were computed elsewhere
 ---@return Body
-function M.body()
+function M.body(given)
   local self = setmetatable({ lines = {} }, Body)
   self.value = graph.memoised(function(node)
     if node.op == "const" or LEAVES[node.op] then
       return LEAVES[node.op] or M.literal(node.value)
+    elseif given and given[node] then
+      return self:define(M.type_of(node), given[node])
     end
     for _, operand in ipairs(node) do
       self.value(operand)

@@ -1,7 +1,9 @@
 -- The CUDA functions that common/variant.cuh asks of a variant.
 
 local bounds = require("variant/bounds")
+local columns = require("variant/columns")
 local cuda = require("variant/cuda")
+local graph = require("variant/graph")
 local lowering = require("variant/lower")
 
 local COMMON = "(const fg_params &params, const Place &place, "
@@ -50,6 +52,33 @@ local function mask_function(mask)
     ("return %s;"):format(body.value(mask)))
 end
 
+--- The mask in two steps, for fragments whose rows are keys or are not.
+---@param mask Node
+---@param by_keys boolean
+local function column_functions(mask, by_keys)
+  local first, stores, given = cuda.body(), {}, {}
+  for _, part in ipairs(columns(mask, by_keys and graph.QUERY or graph.KEY)) do
+    local node, word = part.node, ("words[%d]"):format(#stores)
+    local value, is_float = first.value(node), node.type == "float"
+    stores[#stores + 1] = (is_float and "%s = as_bits(%s);" or "%s = %s;"):format(word, value)
+    given[node] = is_float and ("as_float(%s)"):format(word) or word
+    if part.words == 2 then
+      given[node] = ("%s | (u64)words[%d] << 32"):format(word, #stores)
+      stores[#stores + 1] = ("words[%d] = (u64)%s >> 32;"):format(#stores, value)
+    end
+  end
+  if not stores[1] then
+    return nil
+  end
+  local second = cuda.body(given)
+  return ("template <> struct MaskColumn<%s> {\nstatic constexpr int WORDS = %d;\n%s%s};\n"):format(
+    by_keys, #stores,
+    first:close(("static void prepare%sint %s,\n    u32 (&words)[WORDS])"):format(COMMON,
+      by_keys and "q" or "k"), table.concat(stores, "\n")),
+    second:close("static bool shows" .. COMMON .. "int q, int k,\n    const u32 (&words)[WORDS])",
+      ("return %s;"):format(second.value(mask))))
+end
+
 local ALL_HEADS = [[
 DEVICE Verdict variant_bounds(const fg_params &params, Place place, Range heads, Range queries,
                               Range keys) {
@@ -84,6 +113,8 @@ return function(formula)
   parts[#parts + 1] = formula.score and score_function(formula, lower)
   parts[#parts + 1] = formula.gradients[1] and gradient_function(formula, lower)
   parts[#parts + 1] = formula.mask and mask_function(formula.mask)
+  parts[#parts + 1] = formula.mask and column_functions(formula.mask, false)
+  parts[#parts + 1] = formula.mask and column_functions(formula.mask, true)
   parts[#parts + 1] = formula.mask and bounds_function(formula.mask)
   return table.concat(parts, "\n")
 end
