@@ -76,6 +76,7 @@ end
 
 ---@class Body the statements of a function
 ---@field lines string[]
+---@field uses integer the variables that they name
 ---@field value fun(node: Node): string computes a node, if that is still due, and names it
 local Body = {}
 Body.__index = Body
@@ -150,9 +151,10 @@ end
 ---@param given table<Node, string>? expressions for nodes that were computed elsewhere
 ---@return Body
 function M.body(given)
-  local self = setmetatable({ lines = {} }, Body)
+  local self = setmetatable({ lines = {}, uses = 0 }, Body)
   self.value = graph.memoised(function(node)
     if node.op == "const" or LEAVES[node.op] then
+      self.uses = self.uses | node.uses
       return LEAVES[node.op] or M.literal(node.value)
     elseif given and given[node] then
       return self:define(M.type_of(node), given[node])

@@ -57,7 +57,8 @@ end
 ---@param by_keys boolean
 local function column_functions(mask, by_keys)
   local first, stores, given = cuda.body(), {}, {}
-  for _, part in ipairs(columns(mask, by_keys and graph.QUERY or graph.KEY)) do
+  local axis = by_keys and graph.QUERY or graph.KEY
+  for _, part in ipairs(columns(mask, axis)) do
     local node, word = part.node, ("words[%d]"):format(#stores)
     local value, is_float = first.value(node), node.type == "float"
     stores[#stores + 1] = (is_float and "%s = as_bits(%s);" or "%s = %s;"):format(word, value)
@@ -71,12 +72,18 @@ local function column_functions(mask, by_keys)
     return nil
   end
   local second = cuda.body(given)
-  return ("template <> struct MaskColumn<%s> {\nstatic constexpr int WORDS = %d;\n%s%s};\n"):format(
-    by_keys, #stores,
+  local last = ("return %s;"):format(second.value(mask))
+  return table.concat({
+    ("template <> struct MaskColumn<%s> {\n"):format(by_keys),
+    ("static constexpr int WORDS = %d;\n"):format(#stores),
+    ("static constexpr bool SUFFICE = %s; // `shows` needs no more of the column\n"):format(
+      second.uses & axis == 0),
     first:close(("static void prepare%sint %s,\n    u32 (&words)[WORDS])"):format(COMMON,
       by_keys and "q" or "k"), table.concat(stores, "\n")),
     second:close("static bool shows" .. COMMON .. "int q, int k,\n    const u32 (&words)[WORDS])",
-      ("return %s;"):format(second.value(mask))))
+      last),
+    "};\n",
+  })
 end
 
 local ALL_HEADS = [[

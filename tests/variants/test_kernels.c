@@ -233,7 +233,18 @@ static void the_examples_pass(void **state) {
     }
 }
 
-// The kernel that builds a map is not the one that reads it, and a stale map shows that it is read.
+// More words than a column can pass on, of every type, and one that differs between heads.
+static void masks_share_their_work_on_columns(void **state) {
+    fg_case c = grouped_case(0, FG_CAUSAL_NONE);
+    c.problem.variant =
+        "local x, id, n = tensor('x', 'bfloat16', 2), tensor('id', 'int64', 1), int('n', 23)\n"
+        "function mask(b, h, q, k) return x[b][q] < x[b][k] + 1 and (id[q] ~= id[k] or k // n < "
+        "3)\n"
+        "  and (q % n ~= k % n or x[h][k] > x[h][q]) end";
+    assert_passes(c);
+}
+
+// A map that hides everything shows that the caller's is the one that is read.
 static void one_tile_map_serves_both_passes(void **state) {
     fg_case c = grouped_case(FG_MASK, FG_CAUSAL_NONE);
     fg_trial trial = start(&c);
@@ -255,6 +266,31 @@ static void one_tile_map_serves_both_passes(void **state) {
     assert_rows(&trial, FG_DV, 0, 680, 0);
     assert_ok(FG_CU(trial.driver, cuMemFree, map));
     fg_trial_destroy(&trial);
+}
+
+// Cells that a document's edge crosses, by queries or by keys, and cells that the causal mask cuts.
+static void a_tile_map_is_exact_for_documents(void **state) {
+    enum { SHOWS = 1, HIDES = 2, BOTH = 3, CELLS = 5 };
+    static const uint8_t expected[CELLS][CELLS] = {{BOTH, HIDES, HIDES, HIDES, HIDES},
+                                                   {BOTH, BOTH, HIDES, HIDES, HIDES},
+                                                   {HIDES, BOTH, BOTH, HIDES, HIDES},
+                                                   {HIDES, BOTH, SHOWS, BOTH, HIDES},
+                                                   {HIDES, HIDES, HIDES, HIDES, BOTH}};
+    fg_case c = simple_case(FG_PASS_FORWARD, 300, 300);
+    char *text = read_example("documents");
+    c.problem.variant = text, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT;
+    fg_trial trial = start(&c);
+    for (int i = 0; i < 300; i++)
+        fg_trial_input(&trial, "document")->values[i].whole = (i >= 127) + (i >= 256);
+    assert_true(trial_passes(&trial));
+    uint8_t map[CELLS][CELLS];
+    assert_ok(
+        fg_tile_map_build(trial.plans[0], &trial.args, trial.args.o, sizeof map, trial.stream));
+    assert_ok(FG_CU(trial.driver, cuStreamSynchronize, trial.stream));
+    assert_ok(FG_CU(trial.driver, cuMemcpyDtoH, map, trial.tensors[FG_O].buffer, sizeof map));
+    assert_memory_equal(map, expected, sizeof map);
+    fg_trial_destroy(&trial);
+    free(text);
 }
 
 static void assert_bad(const fg_trial *trial, const fg_args *args, const char *words) {
@@ -314,7 +350,9 @@ int main(int argc, char **argv) {
         cmocka_unit_test(sinks_take_weight_and_have_a_steady_gradient),
         cmocka_unit_test(dropout_has_its_rate_whatever_the_tiling),
         cmocka_unit_test(the_examples_pass),
+        cmocka_unit_test(masks_share_their_work_on_columns),
         cmocka_unit_test(one_tile_map_serves_both_passes),
+        cmocka_unit_test(a_tile_map_is_exact_for_documents),
         cmocka_unit_test(bad_bindings_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
