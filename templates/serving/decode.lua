@@ -53,7 +53,7 @@ end
 ---@return (integer|boolean)[]?
 function M.worth_trying(name, t)
   return ({
-    n = name == "n" and { t.m, 2 * t.m } or nil,
+    n = t.m and { t.m, 2 * t.m },
     warps = { 4, 8 },
     stages = { 2, 3, 4 },
     blocks = t.warps == 4 and { 1, 2 } or { 1 },
@@ -91,8 +91,8 @@ function M.layout(spec, t)
     names = {
       short_queries = 0,
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
-        once = t.once, warm = t.warm, bound = bound, mixed = false, stage_bytes = stage_bytes, sums_at = sums_at,
-        join_threads = JOIN_THREADS },
+        once = t.once, warm = t.warm, bound = bound, mixed = false, stage_bytes = stage_bytes,
+        sums_at = sums_at, join_threads = JOIN_THREADS },
     },
     launches = {
       { name = "fg_decode", grid = "decode", threads = 32 * t.warps, shared_bytes = shared_bytes,

@@ -13,7 +13,9 @@ return function(name)
       return {
         templates = { "serving/" .. name .. ".cu" },
         names = {},
-        launches = { { name = "fg_" .. name, grid = "rows", threads = 32 * t.m, per_processor = 32 } },
+        launches = {
+          { name = "fg_" .. name, grid = "rows", threads = 32 * t.m, per_processor = 32 },
+        },
       }
     end,
   }

@@ -22,7 +22,7 @@ static void new_rows_land_in_their_slots_and_nowhere_else(void **state) {
         if (i / 4 % 2)
             c.problem.layout = FG_LAYOUT_PACKED, c.problem.len_q = 26, c.offsets_q = offsets;
         c.rotary = i / 8, c.rotary_dim = i % 3 * 22;
-        c.used_k = used, c.page_size = i % 5 * 4, c.seed = (uint64_t)i;
+        c.used_k = used, c.page_size = i % 5 * 4L, c.seed = (uint64_t)i;
         for (int id = 0; id < FG_TENSORS; id++)
             c.arrangements[id] = (fg_arrangement)((id + i) % FG_ARRANGEMENTS);
         begin(&c);
