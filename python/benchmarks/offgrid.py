@@ -81,8 +81,8 @@ def main() -> None:
         print(f"{m.name:14} b={batch:<2} n={n:<5}", end="")
         for name, run_of in passes.items():
             runs = {
-                who: run_of(functools.partial(attend, causal=m.causal), x)
-                for who, attend in {"flashgen": flashgen.attention, "cudnn": cudnn}.items()
+                "flashgen": run_of(functools.partial(flashgen.attention, causal=m.causal), x),
+                "cudnn": run_of(functools.partial(cudnn, causal=m.causal), x),
             }
             t = timing.microseconds(runs, phase_ms=options.phase_ms)
             ratios[name].append(t["cudnn"] / t["flashgen"])
