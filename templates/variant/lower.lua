@@ -86,10 +86,7 @@ return function(g)
   end
 
   local function operand(node)
-    if node.type == "float" then
-      return lowered(node)
-    end
-    return node.uses & graph.SCORE == 0 and node or product(node).rest
+    return node.type ~= "float" and node.uses & graph.SCORE == 0 and node or lowered(node)
   end
 
   product = graph.memoised(function(node)

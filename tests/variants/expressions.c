@@ -25,7 +25,8 @@ static const rule RULES[] = {
     {'F', "s;s;s;(gain * s);(D / 300);(gain * D / 200);table[h][k % 5];table[0][q % 5];0.7;gain;",
      "(F + F);(F - F);(F * F);(-F);(F / (2 + sin(F)));(F / gain);tanh(F);exp(tanh(F));sigmoid(F);"
      "log(2 + cos(F));sqrt(1 + F ^ 2);abs(F);min(F, F);max(F, F);"
-     "((2 + cos(F)) ^ tanh(F));(2 ^ sin(F));(F ^ 3 / 9);where(q % 3 == k % 2, F, F);"},
+     "((2 + cos(F)) ^ tanh(F));(2 ^ sin(F));(F ^ 3 / 9);where(q % 3 == k % 2, F, F);"
+     "where(s < 0.3 and exp(s) / exp(s) > 0, F, F);(F + table[h][floor(s) % 5]);"},
     {'R', "q;k;(q - k);(0.5 * k);(k / 3);gain;(gain * 1e30);(gain * inf);(gain * 0);n;(k % n);",
      "(R + R);(R - R);(R * R * 1.0);(R / R);(-R);abs(R);min(R, R);max(R, R);sqrt(R);exp(R / 99);"
      "log(R);tanh(R / 99);floor(R * 0.3);ceil(R / 7);(R // 2.5);(R % 2.5);sin(R);(R ^ gain);"
