@@ -29,6 +29,9 @@ def _operator(name: str, leading: str, returns: str, *written: str) -> Callable[
 
 
 def _flatten(options: Options, t: Tensors) -> tuple[Any, ...]:
+    for name, x in t.items():
+        if x.is_nested or x.layout != torch.strided:  # the dispatcher would not say which, or why
+            raise ValueError(f"{name} is nested or sparse; it must be an ordinary tensor")
     values = list(options.values)
     return list(t.values()), " ".join(t), *options[:_VALUES], values, *options[_VALUES + 1 :]
 

@@ -148,6 +148,8 @@ def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
             return {"variant_file": str(x)}
         return {"variant": x}
     if name == "inputs":
+        if not isinstance(x, Mapping):
+            raise TypeError(f"inputs is a {type(x).__name__}; it must map names to values")
         parameters = _read_inputs(x, tensors)
         return {"parameters": " ".join(parameters), "values": tuple(parameters.values())}
     if name in ("softcap", "dropout"):

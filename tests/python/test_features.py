@@ -200,6 +200,8 @@ def test_mistakes_are_named():
         (plain, {"bias": 1.0}, "bias is a float"),
         (plain, {"sinks": learned[:1]}, "sinks has shape"),
         (plain, {"alibi_slopes": learned}, "alibi_slopes requires a gradient"),
+        ((torch.nested.as_nested_tensor(q, layout=torch.jagged), q, q), {}, "q is nested"),
+        (plain, {"inputs": [1]}, "inputs is a list"),
         (plain, {"inputs": {"a b": 1}}, "inputs has the key 'a b'"),
         (plain, {"inputs": {"a": 1}}, "declares no 'a'"),
         (plain, {"variant": "--\0"}, "variant holds a NUL"),
