@@ -33,7 +33,7 @@ def _flatten(options: Options, t: Tensors) -> tuple[Any, ...]:
         if x.is_nested or x.layout != torch.strided:  # the dispatcher would not say which, or why
             raise ValueError(f"{name} is nested or sparse; it must be an ordinary tensor")
     values = list(options.values)
-    return list(t.values()), " ".join(t), *options[:_VALUES], values, *options[_VALUES + 1 :]
+    return list(t.values()), " ".join(list(t)), *options[:_VALUES], values, *options[_VALUES + 1 :]
 
 
 def _unflatten(tensors: Sequence[Tensor], names: str, *fields: Any) -> tuple[Options, Tensors]:

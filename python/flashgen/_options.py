@@ -151,7 +151,7 @@ def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
         if not isinstance(x, Mapping):
             raise TypeError(f"inputs is a {type(x).__name__}; it must map names to values")
         parameters = _read_inputs(x, tensors)
-        return {"parameters": " ".join(parameters), "values": tuple(parameters.values())}
+        return {"parameters": " ".join(list(parameters)), "values": tuple(parameters.values())}
     if name in ("softcap", "dropout"):
         return {name: _real(name, x)}
     if name in ("chunk", "shared_limit"):

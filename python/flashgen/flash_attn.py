@@ -149,7 +149,9 @@ def flash_attn_varlen_func(
     """Attention on packed [tokens, heads, d]. With block_table, k and v are paged caches."""
     _options.require_tensors({"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k})
     keywords = _features(window_size, softcap, alibi_slopes, dropout_p, return_attn_probs)
-    keywords.update(causal=bool(causal), scale=softmax_scale, return_lse=return_attn_probs)
+    keywords.update(
+        {"causal": bool(causal), "scale": softmax_scale, "return_lse": return_attn_probs}
+    )
     keywords["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
         return _with_probs(
@@ -304,7 +306,9 @@ def flash_attn_with_kvcache(
     caches = k_cache, v_cache
     table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
     keywords = _features(window_size, softcap, alibi_slopes)
-    keywords.update(causal=bool(causal), scale=softmax_scale, return_lse=return_softmax_lse)
+    keywords.update(
+        {"causal": bool(causal), "scale": softmax_scale, "return_lse": return_softmax_lse}
+    )
     keywords["batch_invariant"] = num_splits == 1
     with torch.no_grad():
         if k is not None and v is not None and used is not None:

@@ -40,7 +40,7 @@ def packed(q, k, v):
 
 def featured(q, k, v):
     keywords = {"bias": k[0, :, 0, 0], "sinks": q[0, 0, :, 0], "mask": v[0, :, 0, 0] > -1}
-    keywords |= {"softcap": 3.0, "window": (k.shape[1] // 2, None), "chunk": 16}
+    keywords.update({"softcap": 3.0, "window": (k.shape[1] // 2, None), "chunk": 16})
     return flashgen.attention(q, k, v, alibi_slopes=q.new_ones(4) / 8, **keywords)
 
 

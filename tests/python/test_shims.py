@@ -18,9 +18,13 @@ pytestmark = pytest.mark.usefixtures("device")
 def compare_with_pytorch(*inputs, gradients=True, **keywords):
     def theirs(*x):
         # In the inputs' own dtype, as the rule for errors has it.
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
-        with sdpa_kernel(SDPBackend.MATH):
-            return torch.nn.functional.scaled_dot_product_attention(*x, **keywords)
+        allow = getattr(torch.backends.cuda, "allow_fp16_bf16_reduction_math_sdp", lambda _: None)
+        allow(True)
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                return torch.nn.functional.scaled_dot_product_attention(*x, **keywords)
+        finally:
+            allow(False)
 
     def ours(*x):
         return flashgen.scaled_dot_product_attention(*x, **keywords)
