@@ -140,6 +140,9 @@ static void planning_at_every_length_compiles_a_handful(void **state) {
     fg_problem p = simple_case(FG_PASS_FORWARD, 0, 0).problem;
     for (p.len_k = 1; p.len_k <= 4096; p.len_q = p.len_k++) assert_ok(plan_and_drop(&p, 0));
     assert_in_range(twin_compilations() - compilations, 0, 4);
+    p.layout = FG_LAYOUT_PACKED;
+    for (p.len_k = 40; p.len_k <= 4000; p.len_q = p.len_k += 40) assert_ok(plan_and_drop(&p, 0));
+    assert_in_range(twin_compilations() - compilations, 0, 8);
 }
 
 static void workspace_grows_with_the_sequence_only(void **state) {

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "autotune/numbers.h"
+#include "gen/compiler.h"
 #include "runtime/file.h"
 #include "tests/host/apart.h"
 
@@ -88,6 +89,22 @@ static void whatever_shapes_the_kernel_is_in_the_key(void **state) {
     write_file(templates, "part.cuh", "// two\n");
     assert_false(is_hit(&PROBLEM));
     assert_int_equal(list().good, 3);
+}
+
+static void the_compiler_and_its_target_are_in_the_key(void **state) {
+    const struct {
+        fg_compiler compiler;
+        fg_kernel kernel;
+    } setups[] = {{{.version = 13000, .fingerprint = 1}, {.arch = "sm_90a"}},
+                  {{.version = 13010, .fingerprint = 1}, {.arch = "sm_90a"}},
+                  {{.version = 13000, .fingerprint = 2}, {.arch = "sm_90a"}},
+                  {{.version = 13000, .fingerprint = 1}, {.arch = "sm_86"}}};
+    fg_kernel kernels[FG_COUNT(setups)];
+    for (size_t i = 0; i < FG_COUNT(setups); i++) {
+        kernels[i] = setups[i].kernel;
+        fg_compiler_key(&setups[i].compiler, "source", "descriptor", &kernels[i]);
+        for (size_t j = 0; j < i; j++) assert_string_not_equal(kernels[i].key, kernels[j].key);
+    }
 }
 
 static void damage_is_a_miss_and_is_repaired(void **state) {
@@ -382,6 +399,7 @@ int main(void) {
 #define TEST(function) cmocka_unit_test_setup_teardown(function, begin, end)
     const struct CMUnitTest tests[] = {
         TEST(whatever_shapes_the_kernel_is_in_the_key),
+        TEST(the_compiler_and_its_target_are_in_the_key),
         TEST(damage_is_a_miss_and_is_repaired),
         TEST(an_entry_under_another_name_is_a_miss),
         TEST(a_failed_compile_caches_nothing),

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <time.h>
 
 #include "flashgen/warmup.h"
 #include "tests/host/apart.h"
@@ -73,8 +74,12 @@ static void a_small_stack_is_enough(void **state) {
     assert_ok(in_child(false, compile_on_a_small_stack, NULL));
 }
 
+// It runs after NVRTC's destructors, and gives a thread that still compiles time to crash.
+static void linger(void) { nanosleep(&(struct timespec){.tv_nsec = 300000000}, NULL); }
+
 static fg_status start_and_leave(void *user, int index) {
     fg_warmup *warmup;
+    EXPECT(atexit(linger) == 0);
     FG_TRY(fg_warmup_start(new_engine(), LIST, 1, FG_NO_DEVICE, 0, &warmup));
     fg_warmup_wait(warmup, 0, *(double *)user);
     return FG_OK;
