@@ -39,6 +39,10 @@ int run_compile(options *o) {
 }
 
 static void default_shape(fg_problem *p, int64_t batch, int64_t heads, int64_t length) {
+    if (p->pass == FG_PASS_DECODE || p->pass == FG_PASS_APPEND) {
+        if (!p->len_q) p->len_q = 1;
+        if (!p->len_k) p->len_k = length;
+    }
     if (!p->batch) p->batch = batch;
     if (!p->heads) p->heads = p->heads_kv ? p->heads_kv : heads;
     if (!p->heads_kv) p->heads_kv = p->heads;
@@ -93,10 +97,11 @@ int run_bench(options *o) {
         json_object_set_new(object, "microseconds", json_figure(r.microseconds));
         json_object_set_new(object, "spread", json_figure(r.spread));
         json_object_set_new(object, "tflops", json_figure(r.tflops));
+        json_object_set_new(object, "terabytes_per_second", json_figure(r.terabytes_per_second));
         print_json(object);
     } else {
-        printf("  %.1f us, %.0f TFLOP/s (median of %d rounds, spread %.1f%%)\n", r.microseconds,
-               r.tflops, r.rounds, 100 * r.spread);
+        printf("  %.1f us, %.0f TFLOP/s, %.2f TB/s (median of %d rounds, spread %.1f%%)\n",
+               r.microseconds, r.tflops, r.terabytes_per_second, r.rounds, 100 * r.spread);
     }
     return EXIT_OK;
 }
