@@ -58,6 +58,7 @@ static fg_params describe(const fg_plan *plan, const fg_call *call) {
         .keys = call->keys,
         .batch = (int)call->args.batch,
         .group = call->keys.heads ? call->queries.heads / call->keys.heads : 1,
+        .shares = 1,
         .top_left = plan->request.top_left,
         .map_pitch = (call->keys.rows + FG_MAP_CELL - 1) / FG_MAP_CELL,
         .tile_map = (uintptr_t)call->args.tile_map,
@@ -70,6 +71,7 @@ static bool is_needed(const fg_plan *plan, const fg_call *call, const fg_launch 
     case FG_ROLE_MAP: return !call->args.tile_map && any_long;
     case FG_ROLE_SHORT: return plan->request.packed || !any_long;
     case FG_ROLE_LONG: return any_long;
+    case FG_ROLE_GATHER: return fg_count_shares(plan, call) > 1;
     default: return true;
     }
 }

@@ -6,7 +6,7 @@
 
 static const char *const GRID_NAMES[] = {"queries", "keys",   "strips", "all",
                                          "decode",  "pieces", "rows",   NULL};
-static const char *const ROLE_NAMES[] = {"always", "map", "short", "long", NULL};
+static const char *const ROLE_NAMES[] = {"always", "map", "short", "long", "gather", NULL};
 
 static bool copy_text(char *to, size_t room, const char *text) {
     return (size_t)snprintf(to, room, "%s", text) < room;

@@ -24,7 +24,8 @@ typedef enum fg_role {
     FG_ROLE_ALWAYS,
     FG_ROLE_MAP,   // it builds the tile map, unless the caller has one
     FG_ROLE_SHORT, // it serves requests of up to short_queries queries
-    FG_ROLE_LONG   // it serves the others
+    FG_ROLE_LONG,  // it serves the others
+    FG_ROLE_GATHER // it adds up the shares of dK and dV, if there are several
 } fg_role;
 
 typedef struct fg_launch {

@@ -80,6 +80,11 @@ typedef struct fg_params {
     unsigned long long dq_sums;   // backward: one fp32 tile per slot
     long long slots;              // query tiles per head in those two arrays
 
+    // Backward: among how many blocks a group's query heads are shared out. If several, each writes
+    // dK and dV side by side in fp32 to its own head of key_sums.
+    int shares;
+    fg_view key_sums;
+
     fg_view q, k, v;
     fg_view q_rotated, o_part[2], lse_part[2];
     fg_cache cache;

@@ -1,6 +1,7 @@
 #include "runtime/workspace.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 enum { WORKSPACE_ALIGNMENT = 16, REGION_ALIGNMENT = 256, STRIP_ROWS = 16, WIDEST_TEAM = 8 };
 enum { PIECE_HEADER_BYTES = 32, PIECE_ROW_EXTRA = 16 }; // as in templates/serving/pieces.cuh
@@ -24,6 +25,45 @@ static uint64_t count_slots(const fg_plan *plan, const fg_call *call) {
 
 static uint64_t resident_blocks(const fg_plan *plan, const fg_launch *launch) {
     return (uint64_t)plan->device.processors * (uint64_t)launch->per_processor;
+}
+
+// The key sweep, if it can share heads out, and the most tiles that it will then make.
+static const fg_launch *sharing_launch(const fg_plan *plan, uint64_t *most_tiles) {
+    const fg_kernel *kernel = &plan->module->kernel;
+    *most_tiles = 5 * (uint64_t)plan->device.processors;
+    return fg_launch_as(kernel, FG_ROLE_GATHER) && kernel->slot_rows
+               ? fg_launch_on(kernel, FG_GRID_KEYS)
+               : NULL;
+}
+
+// Few key tiles leave processors idle, and more of them cost a trip through memory each. Time is
+// counted in steps, of one query tile and head; causal tiles take half of the most on average.
+int fg_count_shares(const fg_plan *plan, const fg_call *call) {
+    const double setting_up = 2, through_memory = 3, processors = plan->device.processors;
+    uint64_t most;
+    const fg_launch *keys = sharing_launch(plan, &most);
+    const uint64_t tiles =
+        keys ? count_tiles(plan, call, &call->keys, keys->tile_rows) * (uint64_t)call->keys.heads
+             : 0;
+    if (!tiles || !call->args.batch || 2 * tiles > most) return 1;
+    const int group = call->queries.heads / call->keys.heads;
+    const double steps = ceil((double)count_slots(plan, call) / (double)call->args.batch);
+    int best = 1;
+    double best_time = INFINITY;
+    for (int shares = 1; shares <= group && (uint64_t)shares * tiles <= most; shares++) {
+        const double items = (double)tiles * shares, extra = shares > 1 ? through_memory : 0;
+        const double longest = ceil((double)group / shares) * steps + setting_up + extra;
+        const double mean = (double)group / shares * steps / 2 + setting_up + extra;
+        const double time =
+            extra + (plan->request.causal ? fmax(longest, mean * (items / processors + 0.25))
+                                          : longest * ceil(items / processors));
+        if (time < 0.97 * best_time) best = shares, best_time = time;
+    }
+    return best;
+}
+
+static uint64_t key_sum_bytes(const fg_plan *plan) {
+    return 4 * (uint64_t)(plan->request.d_qk + plan->request.d_v);
 }
 
 // The most key heads that can go side by side while leaving hardly a processor idle.
@@ -62,7 +102,7 @@ uint64_t fg_tile_map_bytes(const fg_plan *plan, const fg_call *call) {
 
 // Offsets from the first aligned address in the workspace, where the counters are.
 typedef struct layout {
-    uint64_t row_stats, dq_sums, pieces, tile_map;
+    uint64_t row_stats, dq_sums, key_sums, pieces, tile_map;
     uint64_t bytes; // with room to align
     bool optional;  // it holds nothing but the counters
 } layout;
@@ -73,7 +113,14 @@ static layout lay_out(const fg_plan *plan, const fg_call *call) {
     const uint64_t slots = count_slots(plan, call) * (uint64_t)call->queries.heads;
     layout w = {.row_stats = align(FG_COUNTERS * sizeof(uint64_t))};
     w.dq_sums = w.row_stats + align(slots * (uint64_t)kernel->slot_stats_bytes);
-    w.pieces = w.dq_sums + align(slots * (uint64_t)kernel->slot_sum_bytes);
+    w.pieces = w.key_sums = w.dq_sums + align(slots * (uint64_t)kernel->slot_sum_bytes);
+    uint64_t most;
+    const fg_launch *keys = sharing_launch(plan, &most);
+    if (keys) { // enough for any smaller shape too
+        const uint64_t tiles =
+            count_tiles(plan, call, &call->keys, keys->tile_rows) * (uint64_t)call->queries.heads;
+        w.pieces += align(least(tiles, most) * (uint64_t)keys->tile_rows * key_sum_bytes(plan));
+    }
     w.tile_map = w.pieces;
     if (decode) {
         const uint64_t row_bytes = 4 * (uint64_t)plan->request.d_v + PIECE_ROW_EXTRA;
@@ -124,6 +171,10 @@ fg_status fg_workspace_bind(const fg_plan *plan, const fg_call *call, fg_params 
     params->row_stats = params->counters + w.row_stats;
     params->dq_sums = params->counters + w.dq_sums;
     params->slots = (long long)count_slots(plan, call);
+    params->shares = fg_count_shares(plan, call);
+    const long long head = (long long)key_sum_bytes(plan),
+                    row = head * call->keys.heads * params->shares;
+    params->key_sums = (fg_view){params->counters + w.key_sums, row * call->keys.rows, row, head};
     params->pieces = params->counters + w.pieces;
     if (!call->args.tile_map) params->tile_map = params->counters + w.tile_map;
     const fg_launch *decode = fg_launch_on(&plan->module->kernel, FG_GRID_DECODE);
@@ -142,9 +193,10 @@ static uint64_t wanted_blocks(const fg_plan *plan, const fg_call *call, const fg
     const uint64_t heads = (uint64_t)call->queries.heads, warps = (uint64_t)launch->threads / 32;
     const fg_side *side = launch->grid == FG_GRID_KEYS ? &call->keys : &call->queries;
     switch (launch->grid) {
-    case FG_GRID_QUERIES:
+    case FG_GRID_QUERIES: return count_tiles(plan, call, side, launch->tile_rows) * heads;
     case FG_GRID_KEYS:
-        return count_tiles(plan, call, side, launch->tile_rows) * (uint64_t)side->heads;
+        return count_tiles(plan, call, side, launch->tile_rows) * (uint64_t)side->heads *
+               (uint64_t)fg_count_shares(plan, call);
     case FG_GRID_STRIPS:
         return divide_up(
             count_slots(plan, call) * heads * (uint64_t)(kernel->slot_rows / STRIP_ROWS), warps);

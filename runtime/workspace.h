@@ -10,6 +10,9 @@ fg_status fg_workspace_bind(const fg_plan *plan, const fg_call *call, fg_params 
 
 uint64_t fg_tile_map_bytes(const fg_plan *plan, const fg_call *call);
 
+// Among how many blocks backward shares out the query heads of a group.
+int fg_count_shares(const fg_plan *plan, const fg_call *call);
+
 // Refuses a call that needs more blocks than a grid has, from a kernel whose blocks do not loop.
 fg_status fg_check_blocks(const fg_plan *plan, const fg_call *call, const fg_launch *launch);
 

@@ -27,6 +27,10 @@ struct alignas(16) Words4 {
     u32 word[4];
 };
 
+struct alignas(8) Floats2 {
+    float x, y;
+};
+
 // Names the length of a matrix product's inner dimension.
 template <int K> struct Depth {};
 

@@ -28,13 +28,16 @@ template <class Sweep> struct Schedule {
         return Sweep::OVER_KEYS ? params.keys : params.queries;
     }
 
+    // Each share of a key head counts as one.
+    DEVICE u32 heads() const { return resident().heads * (Sweep::OVER_KEYS ? params.shares : 1); }
+
     DEVICE static u32 tiles_of(int length) {
         return CACHED && length <= SHORT_QUERIES ? 0 : (length + Sweep::ROWS - 1u) / Sweep::ROWS;
     }
 
     // Without a counter, a long run of dense causal tiles is dealt in pairs of equal cost.
     DEVICE bool in_pairs() const {
-        const u64 tickets = (u64)params.batch * resident().heads * tiles_of(resident().rows);
+        const u64 tickets = (u64)params.batch * heads() * tiles_of(resident().rows);
         return CAUSAL && !PACKED && params.counter_index < 0 && tickets > 4 * gridDim.x;
     }
 
@@ -53,7 +56,7 @@ template <class Sweep> struct Schedule {
 
     // These two move on to the run that holds `ticket`, and return its number of sequences.
     DEVICE u32 seek_dense(u64 ticket) {
-        const u32 each = resident().heads * tiles_of(resident().rows);
+        const u32 each = heads() * tiles_of(resident().rows);
         const u32 run = max(RUN_TICKETS / max(each, 1u), 1u);
         while (each && batch < params.batch) {
             const u32 sequences = min(run, (u32)(params.batch - batch));
@@ -74,9 +77,9 @@ template <class Sweep> struct Schedule {
                 const u32 earlier = shuffle_up(through, distance);
                 if (lane_id() >= distance) through += earlier;
             }
-            const int found = vote_first(ticket - before < (u64)through * resident().heads);
+            const int found = vote_first(ticket - before < (u64)through * heads());
             const u32 passed = found < 0 ? shuffle(through, 31) : shuffle(through - tiles, found);
-            before += (u64)passed * resident().heads;
+            before += (u64)passed * heads();
             batch += found < 0 ? 32 : found;
             if (found >= 0) return 1;
         }
@@ -89,7 +92,7 @@ template <class Sweep> struct Schedule {
         const Span streamed =
             Sweep::OVER_KEYS ? span_of(params.queries, batch) : key_span(params, batch);
         const u32 fit = (u32)params.l2_rows / max(streamed.length, 1);
-        if (Sweep::OVER_KEYS) return max(fit / params.group, 1u);
+        if (Sweep::OVER_KEYS) return max(fit / params.group, 1u) * params.shares;
         return max(fit, 1u) * min(params.group, 1024);
     }
 
@@ -98,7 +101,7 @@ template <class Sweep> struct Schedule {
         const u64 ticket = take_ticket();
         const u32 sequences = PACKED ? seek_packed(ticket) : seek_dense(ticket);
         if (sequences == 0) return false;
-        const u32 heads = resident().heads, tiles = tiles_of(span_of(resident(), batch).length);
+        const u32 heads = this->heads(), tiles = tiles_of(span_of(resident(), batch).length);
         const u32 all_heads = sequences * heads, size = min(group_size(), all_heads);
 
         // Counting from the end makes the last group a whole one, which shortens the tail.

@@ -29,10 +29,6 @@ DEVICE float weight_of(const fg_params &params, float reference, float top) {
     return reference == -INF ? 0 : fast_exp2((reference - top) * binary_scale(params));
 }
 
-struct alignas(8) Floats2 {
-    float x, y;
-};
-
 // A header, and then for each row its sum of values, its reference score and its sum of weights.
 struct Piece {
     static constexpr u32 HEADER_BYTES = 32, SUMS = 4 * D_V, ROW_BYTES = SUMS + 16;

@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__($(keys.threads), 1)
     fg_backward_keys(const __grid_constant__ fg_params params) {
     run_sweep<KeyGradients>(params);
 }
+//% if tiling.share then include "common/gather.cu" end
 //% if not tiling.fused then
 
 //% include "sm90/backward_queries.cuh"

@@ -22,6 +22,7 @@ M.knobs = {
   space.range("dq_n", 16, 128, 16),
   space.range("dq_q_stages", 1, 2, 1),
   space.range("dq_v_stages", 1, 2, 1),
+  space.switch("share"), -- where key tiles are few, blocks share out the query heads of a group
 }
 
 --- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
@@ -32,7 +33,7 @@ M.knobs = {
 function M.preferences(spec, shape)
   local base = { m = 64, n = 128, stages = 2, kv_stages = 1, fused = false, paired = false,
     late_fence = false, staged = true, pingpong = false, dynamic = true, dq_m = 128, dq_n = 64,
-    dq_q_stages = 1, dq_v_stages = 2 }
+    dq_q_stages = 1, dq_v_stages = 2, share = shape.group > 1 and not spec.invariant }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted = {}
   if width <= 64 then
@@ -82,6 +83,8 @@ local function conflict(spec, t)
   local halves = t.m == 128 or t.m == 64 and block.boxes(spec.d_qk) == 2
   if t.paired and (t.n ~= 64 or t.fused) then
     return "paired=1 needs n=64 and fused=0"
+  elseif t.share and spec.invariant then
+    return "share=1 depends on the batch"
   elseif t.fused and spec.deterministic then
     return "fused=1 adds up dQ in no fixed order"
   elseif t.fused and not (t.n == 128 and halves) then
@@ -191,6 +194,8 @@ function M.layout(spec, t)
         or { name = "fg_backward_queries", grid = "queries", threads = names.queries.threads,
           shared_bytes = names.queries.shared_bytes, tile_rows = t.dq_m, q_box = 64,
           k_box = t.dq_n, dynamic = t.dynamic },
+      t.share and { name = "fg_backward_gather", grid = "all", role = "gather",
+        threads = ROW_THREADS, per_processor = 8 } or nil,
     },
   }
 end

@@ -165,12 +165,10 @@ struct KeyGradients : KeySweep {
 
             //% end
             work = queue.read();
-            const Slice keys = {work.batch, work.head, work.keys};
             const int row = work.row + 64 * self.group + self.warp_row;
             Out out;
-            out.store(params.dk, params.map_out[0], keys, row, dk, {params.scale, params.scale},
-                      self);
-            out.store(params.dv, params.map_out[1], keys, row, dv, {1, 1}, self);
+            store<false>(params, work, row, dk, out, self);
+            store<true>(params, work, row, dv, out, self);
             queue.release_by_warp();
         }
     }

@@ -76,10 +76,8 @@ struct KeyGradients : KeySweep {
             }
 
             work = queue.read();
-            const float factor = VALUES ? 1 : params.scale;
-            Out().store(VALUES ? params.dv : params.dk, params.map_out[VALUES],
-                        {work.batch, work.head, work.keys}, work.row + self.warp_row, gradient,
-                        {factor, factor}, self);
+            Out out;
+            store<VALUES>(params, work, work.row + self.warp_row, gradient, out, self);
             queue.release_by_warp();
         }
     }

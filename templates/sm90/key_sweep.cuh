@@ -35,10 +35,42 @@ struct KeySweep {
         QueryRing::init(1, GROUPS);
     }
 
+    // With few key tiles, a group's query heads are shared out, and Work::head numbers the shares.
+    DEVICE static u32 shares(const fg_params &params) {
+        return $(tiling.share) ? params.shares : 1;
+    }
+    DEVICE static int key_head(const fg_params &params, const Work &work) {
+        return work.head / shares(params);
+    }
+    DEVICE static int first_head(const fg_params &params, u32 share) {
+        const u32 each = params.group / shares(params), spare = params.group % shares(params),
+                  i = share % shares(params);
+        return share / shares(params) * params.group + i * each + min(i, spare);
+    }
+
+    // Writes a warp's rows of dK or dV.
+    template <bool VALUES, int N>
+    DEVICE static void store(const fg_params &params, const Work &work, int row, float (&x)[N],
+                             Out &out, Consumer self) {
+        const Slice keys = {work.batch, work.head, work.keys};
+        const float factor = VALUES ? 1 : params.scale;
+        if (shares(params) == 1) {
+            return out.store(VALUES ? params.dv : params.dk, params.map_out[VALUES], keys, row, x,
+                             {factor, factor}, self);
+        }
+        UNROLL for (int r = 0; r < 2; r++) {
+            const u64 at = keys.address(params.key_sums, row + own_row(r)) +
+                           4 * (first_column() + (VALUES ? D_QK : 0));
+            if (!keys.has(row + own_row(r))) continue;
+            UNROLL for (int i = 2 * r; i < N; i += 4)
+                store_global(at + 4 * column_of(i), Floats2{x[i], x[i + 1]});
+        }
+    }
+
     DEVICE static int last_tile(const Work &work) { return (work.queries.length - 1u) / BM; }
 
     DEVICE static Passing<true, ROWS, BM> passing(const fg_params &params, const Work &work) {
-        return {work.place(params, work.head * params.group), work.row};
+        return {work.place(params, key_head(params, work) * params.group), work.row};
     }
 
     DEVICE static void place(const fg_params &params, Position at, Work &work) {
@@ -49,12 +81,16 @@ struct KeySweep {
     }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
+        if (shares(params) > 1)
+            return clear_rows<2 * (D_QK + D_V)>(params.key_sums, slice, first, count);
         clear_rows<D_QK>(params.dk, slice, first, count);
         clear_rows<D_V>(params.dv, slice, first, count);
     }
 
     DEVICE static void clear_all_padding(const fg_params &params) {
-        clear_padding(params.keys, params.batch, [&](Slice slice, int first, int count) {
+        const fg_side keys = {params.keys.offsets, params.keys.rows,
+                              params.keys.heads * (int)shares(params)};
+        clear_padding(keys, params.batch, [&](Slice slice, int first, int count) {
             clear(params, slice, first, count);
         });
         clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
@@ -68,8 +104,10 @@ struct KeySweep {
         int head, heads_left, tile, first, last;
 
         DEVICE Cursor(const fg_params &params, const Work &work)
-            : head(work.head * params.group), heads_left(params.group), tile(last_tile(work)),
-              first(tile - work.steps + 1), last(tile) {}
+            : head(first_head(params, work.head)),
+              heads_left(shares(params) == 1 ? params.group
+                                             : first_head(params, work.head + 1) - head),
+              tile(last_tile(work)), first(tile - work.steps + 1), last(tile) {}
 
         DEVICE bool more() const { return heads_left > 0; }
         DEVICE bool at_end() const { return heads_left == 1 && tile == first; }
@@ -83,7 +121,7 @@ struct KeySweep {
         KeyRing resident;
         QueryRing ring;
         for (Work work; (work = queue.take()).steps;) {
-            const Slice keys = {work.batch, work.head, work.keys};
+            const Slice keys = {work.batch, key_head(params, work), work.keys};
             KTile::prefetch(params.map_k, keys, work.row);
             VTile::prefetch(params.map_v, keys, work.row);
             bool keys_due = true;

@@ -1,0 +1,1 @@
+flashgen_test(shares SOURCE sm90/test_shares.c LABELS emulated gpu)
