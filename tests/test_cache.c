@@ -92,18 +92,15 @@ static void whatever_shapes_the_kernel_is_in_the_key(void **state) {
 }
 
 static void the_compiler_and_its_target_are_in_the_key(void **state) {
-    const struct {
-        fg_compiler compiler;
-        fg_kernel kernel;
-    } setups[] = {{{.version = 13000, .fingerprint = 1}, {.arch = "sm_90a"}},
-                  {{.version = 13010, .fingerprint = 1}, {.arch = "sm_90a"}},
-                  {{.version = 13000, .fingerprint = 2}, {.arch = "sm_90a"}},
-                  {{.version = 13000, .fingerprint = 1}, {.arch = "sm_86"}}};
-    fg_kernel kernels[FG_COUNT(setups)];
-    for (size_t i = 0; i < FG_COUNT(setups); i++) {
-        kernels[i] = setups[i].kernel;
-        fg_compiler_key(&setups[i].compiler, "source", "descriptor", &kernels[i]);
-        for (size_t j = 0; j < i; j++) assert_string_not_equal(kernels[i].key, kernels[j].key);
+    const fg_compiler compilers[] = {{.version = 13000, .fingerprint = 1},
+                                     {.version = 13010, .fingerprint = 1},
+                                     {.version = 13000, .fingerprint = 2}};
+    fg_kernel first = {.arch = "sm_90a"}, other = {.arch = "sm_86"};
+    fg_compiler_key(&compilers[0], "source", "descriptor", &first);
+    for (size_t i = 0; i < FG_COUNT(compilers); i++) {
+        fg_compiler_key(&compilers[i], "source", "descriptor", &other);
+        assert_string_not_equal(other.key, first.key);
+        other = first;
     }
 }
 

@@ -115,6 +115,17 @@ static void templates_have_limits(void **state) {
     assert_refused(emit_from(repeated("$", "(", 1000, "")), FG_ERROR_COMPILE, "not closed");
     assert_refused(emit_from(repeated("", "//% do\n", 1000, "")), FG_ERROR_COMPILE, "overflow");
     assert_refused(emit_from("$(('x'):rep(1 << 30))"), FG_ERROR_MEMORY, "memory");
+    assert_refused(emit_from(repeated("", " ", 1 << 20, " ")), FG_ERROR_COMPILE, "cannot read");
+}
+
+// A pattern could keep Lua in one step, where no limit is looked at, for years.
+static void manifests_have_no_patterns(void **state) {
+    const char text[] = "local s = 'aaaa' s:find('a-a-b')";
+    fg_manifest *manifest;
+    assert_ok(fg_manifest_create(&manifest));
+    assert_refused(fg_manifest_read(manifest, text, strlen(text), NULL), FG_ERROR_INVALID,
+                   "'find'");
+    fg_manifest_destroy(manifest);
 }
 
 int main(void) {
@@ -123,6 +134,7 @@ int main(void) {
         TEST(json_is_one_shallow_object),       TEST(records_have_limits),
         TEST(many_records_can_be_merged),       TEST(packs_have_limits),
         TEST(strings_of_a_problem_have_limits), TEST(templates_have_limits),
+        TEST(manifests_have_no_patterns),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
