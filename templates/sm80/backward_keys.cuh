@@ -33,19 +33,19 @@ struct KeyGradients {
 
     const fg_params &params;
     int warp = warp_id();
-    mutable Lanes lanes = {};
+    mutable Own own = {};
 
     DEVICE Work work() const { return Work::read(params, WORK); }
     DEVICE u32 member() const { return (u32)warp % TEAM; }
     DEVICE u32 key_strip() const { return (u32)warp / TEAM * KEY_STRIPS; }
 
-    DEVICE KTile k_tile() const { return {K_TILE, lanes}; }
-    DEVICE VTile v_tile() const { return {V_TILE, lanes}; }
-    DEVICE QTile q_tile(u32 stage) const { return QTile{Q_TILES, lanes}[stage]; }
-    DEVICE DoTile do_tile(u32 stage) const { return DoTile{DO_TILES, lanes}[stage]; }
+    DEVICE KTile k_tile() const { return {K_TILE, own}; }
+    DEVICE VTile v_tile() const { return {V_TILE, own}; }
+    DEVICE QTile q_tile(u32 stage) const { return QTile{Q_TILES, own}[stage]; }
+    DEVICE DoTile do_tile(u32 stage) const { return DoTile{DO_TILES, own}[stage]; }
     DEVICE static u32 stats(u32 stage) { return shared_base() + STATS + stage * Stats::BYTES; }
-    DEVICE static Handover<STRIPS, false> p_tile() { return {shared_base() + P_TILE}; }
-    DEVICE static Handover<STRIPS, FUSED> ds_tile() { return {shared_base() + DS_TILE}; }
+    DEVICE Handover<STRIPS, false> p_tile() const { return {shared_base() + P_TILE, own.lane()}; }
+    DEVICE Handover<STRIPS, FUSED> ds_tile() const { return {shared_base() + DS_TILE, own.lane()}; }
 
     DEVICE void clear_all_padding() const {
         clear_padding(params.keys, params.batch, [&](Slice slice, int first, int count) {
@@ -78,16 +78,16 @@ struct KeyGradients {
         const Work w = work();
         const int tile = turn.step.tile;
         auto source = [&](int i, const fg_view &view) {
-            return Source(w.streamed[i] + turn.head * view.head, view.row, w.queries.length);
+            return Source{w.streamed[i] + turn.head * view.head, (u64)view.row, w.queries.length};
         };
         const Copy<QTile, THREADS> q(q_tile(stage), source(0, params.q), tile * BM);
         const Copy<DoTile, THREADS> d_o(do_tile(stage), source(1, params.d_o), tile * BM);
         const u64 from = params.row_stats + slot_at(w, turn) * Stats::BYTES;
         static_assert(Stats::BYTES <= 16 * THREADS);
+        const u32 at = 16 * own.thread;
         return [=](int part, int parts) {
-            const u32 own = 16 * threadIdx.x;
-            if (part == 0 && own < Stats::BYTES && tile >= 0)
-                copy_async(stats(stage) + own, from + own, true);
+            if (part == 0 && at < Stats::BYTES && tile >= 0)
+                copy_async(stats(stage) + at, from + at, true);
             q(part, parts), d_o(part, parts);
         };
     }
@@ -99,7 +99,7 @@ struct KeyGradients {
         DEVICE static Columns read(u32 array, int first_strip) {
             Columns x;
             UNROLL for (int k = 0; k < PART_STRIPS; k++) {
-                x.of_strip[k] = load_shared4(array + 64 * (first_strip + k) + lane_id() % 4 * 16);
+                x.of_strip[k] = load_shared4(array + 64 * (first_strip + k));
             }
             return x;
         }
@@ -133,7 +133,9 @@ struct KeyGradients {
     DEVICE void weigh(Packed &p, Packed &ds, u32 stage, Turn turn, int first,
                       MakeChore make_chore) const {
         float s[KEY_STRIPS][SCORES] = {}, dp[KEY_STRIPS][SCORES] = {};
-        auto columns = [&](u32 array) { return Columns::read(stats(stage) + array, first); };
+        auto columns = [&](u32 array) {
+            return Columns::read(stats(stage) + array + own.lane() % 4 * 16, first);
+        };
         auto find_dp = [&] {
             multiply<VTile::STEPS, VTile::STEPS>(dp, v_tile().left(16 * key_strip()),
                                                  do_tile(stage).along(16 * first), make_chore());
@@ -158,7 +160,7 @@ struct KeyGradients {
             // Rare tiles get their exponents here, so that no branch comes between the exponentials
             // and the product that hides them.
             const bool large =
-                vote_any(load_shared1(stats(stage) + Stats::LARGE + lane_id() % STRIPS * 4));
+                vote_any(load_shared1(stats(stage) + Stats::LARGE + own.lane() % STRIPS * 4));
             Columns offset = columns(Stats::OFFSET);
             float scale = params.scale_log2;
             if (__builtin_expect(large || !turn.step.open, 0)) {
@@ -184,17 +186,18 @@ struct KeyGradients {
     }
 
     // Computes the warp's share of a turn's dQ, and returns the chore of adding it to the sums.
-    template <class Chore> DEVICE auto find_dq(Turn turn, const Chore &chore) const {
+    DEVICE auto find_dq(Turn turn) const {
         constexpr int SHARES = WARPS / DQ_GROUPS, WORDS = DQ_COLUMNS / 2;
         const u32 strip = (u32)warp % DQ_GROUPS * DQ_STRIPS, share = (u32)warp / DQ_GROUPS;
         const int words = (D_QK - (int)share * DQ_COLUMNS) / 2; // that exist
         float dq[DQ_STRIPS][WORDS] = {};
         const bool idle = (SHARES - 1) * DQ_COLUMNS >= D_QK && words <= 0;
         multiply<ROWS / 16>(dq, ds_tile().from(0, strip).turned(),
-                            k_tile().down<DQ_COLUMNS>(0, idle ? 0 : share), chore);
-        const u64 slot = slot_at(work(), turn);
-        const u64 sums = params.dq_sums + slot * (STRIPS * STRIP_SUM_BYTES) +
-                         (strip * STRIP_SUM_BYTES + word_offset(share * WORDS));
+                            k_tile().down<DQ_COLUMNS>(0, idle ? 0 : share));
+
+        // In the order of word_offset.
+        const u64 sums = params.dq_sums + slot_at(work(), turn) * (STRIPS * STRIP_SUM_BYTES) +
+                         (strip * STRIP_SUM_BYTES + share * WORDS * 128 + 4 * own.lane());
         return [=](int part, int parts) {
             UNROLL for (int i = 0; i < DQ_STRIPS * WORDS; i++) {
                 const bool exists =
@@ -238,10 +241,10 @@ struct KeyGradients {
 
         float dk[KEY_STRIPS][DK_COLUMNS / 2] = {}, dv[KEY_STRIPS][DV_COLUMNS / 2] = {};
         Turn turn = {walk.after(end, params, tiles), 0};
-        Copy<KTile, THREADS>(k_tile(), Source(params.k, w.key_slice()), w.row)(0, 1);
-        Copy<VTile, THREADS>(v_tile(), Source(params.v, w.key_slice()), w.row)(0, 1);
+        Copy<KTile, THREADS>(k_tile(), Source::of(params.k, w.key_slice()), w.row)(0, 1);
+        Copy<VTile, THREADS>(v_tile(), Source::of(params.v, w.key_slice()), w.row)(0, 1);
         fill(0, turn)(0, 1);
-        lanes.renew();
+        own.renew();
         finish_copies();
 
         ROLLED for (u32 stage = 0; turn.step.tile >= 0; stage ^= STAGES - 1) {
@@ -249,7 +252,7 @@ struct KeyGradients {
             if (!MASKED) turn.step.open = turn.step.tile >= open_from;
             // A score function may give anything for queries that do not exist.
             if (SCORED && turn.step.tile == end - 1) turn.step.open = false;
-            auto fill_next = [&] { return spread<SPREAD>(fill(stage ^ (STAGES - 1), next)); };
+            auto fill_next = [&] { return spread<SPREAD>(fill(stage ^ 1, next)); };
 
             ROLLED for (int part = 0; part < PARTS; part++) {
                 const int first = (member() * PARTS + part) * PART_STRIPS;
@@ -266,7 +269,7 @@ struct KeyGradients {
                     multiply<PART_STRIPS>(dv, p, do_tile(stage).down(16 * first));
                     multiply<PART_STRIPS>(dk, ds, q_tile(stage).down(16 * first));
                 }
-                if (PARTS > 1) lanes.renew();
+                if (PARTS > 1) own.renew();
             }
             if (TEAM > 1 || FUSED || STAGES == 1) sync_block();
 
@@ -280,14 +283,15 @@ struct KeyGradients {
                     [&](int part, int parts) { chore(parts + part, 2 * parts); });
             };
             if constexpr (FUSED && STAGES > 1) {
-                add_up(spread<SPREAD>(find_dq(turn, NoChore())));
+                add_up(spread<SPREAD>(find_dq(turn)));
             } else {
                 add_up(NoChore());
                 if (TEAM > 1 && STAGES == 1) sync_block();
-                if constexpr (FUSED) find_dq(turn, fill_next())(0, 1);
-                if (!FUSED && STAGES == 1) fill_next()(0, 1);
+                // The branch also keeps the products on its two sides from sharing the registers.
+                if (STAGES == 1 && next.step.tile >= 0) fill(0, next)(0, 1);
+                if constexpr (FUSED) find_dq(turn)(0, 1);
             }
-            lanes.renew();
+            own.renew();
             finish_copies();
             turn = next;
         }

@@ -29,10 +29,10 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
                 const u64 at = params.row_stats +
                                slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
                                Stats::place(row % SLOT_ROWS);
-                const float own = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
-                lse[i / 2][i % 2] = own;
+                const float value = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
+                lse[i / 2][i % 2] = value;
                 delta[i / 2][i % 2] = slice.has(row) ? load_global<float>(at + Stats::DELTA) : 0;
-                large |= own != INF && !(fabsf(own * LOG2_E) <= FUSED_LIMIT);
+                large |= value != INF && !(fabsf(value * LOG2_E) <= FUSED_LIMIT);
             }
             large = vote_any(large);
         }
@@ -73,8 +73,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
     }
 
     DEVICE void accumulate() const {
-        const QTile q = {Q_TILE, lanes};
-        const DoTile d_o = {DO_TILE, lanes};
+        const QTile q = {Q_TILE, own};
+        const DoTile d_o = {DO_TILE, own};
         Work w = work();
         load_resident(w, q, params.q);
         load_resident(w, d_o, params.d_o);
@@ -83,11 +83,11 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
 
         auto find_dp = [&](VTile v, const auto &chore) {
             set_zero(dp);
-            multiply<VTile::STEPS>(dp, d_o.left(warp_row()), v.along(0), chore);
+            multiply<VTile::STEPS>(dp, d_o.left(warp_row(own.warp())), v.along(0), chore);
         };
         auto add_up = [&](KTile k, const auto &chore, Step step) {
             float s[WARP_STRIPS][SCORES] = {};
-            multiply<KTile::STEPS>(s, q.left(warp_row()), k.along(0), chore);
+            multiply<KTile::STEPS>(s, q.left(warp_row(own.warp())), k.along(0), chore);
             weigh(dp, s, rows, step);
             Held<WARP_STRIPS, SCORES / 2> ds;
             ds.pack(dp);
@@ -95,7 +95,7 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_w
         };
         auto from = [&](int keys) { return source(keys, keys ? params.k : params.v); };
         run(
-            VTile{V_TILE, lanes}, KTile{K_TILE, lanes}, from, [] {}, find_dp, add_up);
+            VTile{V_TILE, own}, KTile{K_TILE, own}, from, [] {}, find_dp, add_up);
 
         w = work();
         UNROLL for (int i = 0; i < WARP_STRIPS; i++) {

@@ -10,10 +10,9 @@ struct CacheSource {
     const fg_view &view;
     Slice slice;
 
-    DEVICE bool find(int first, int ahead, u64 &address) const {
-        const int key = first + copied_row() + ahead;
-        const Slot slot = slot_of(cache, slice.batch, key, slice.has(key));
-        address = slot.address(view, slice.head) + 16 * copied_chunk();
+    DEVICE bool find(u32 row, u32 ahead, u64 &address) const {
+        const Slot slot = slot_of(cache, slice.batch, row + ahead, slice.has(row + ahead));
+        address = slot.address(view, slice.head);
         return slot.exists(cache);
     }
 };
@@ -60,7 +59,7 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
     }
 
     DEVICE void attend() const {
-        const QTile q = {Q_TILE, lanes};
+        const QTile q = {Q_TILE, own};
         Held<WARP_STRIPS, 4 * QTile::STEPS> held_q;
         Softmax softmax[WARP_STRIPS];
         float s[WARP_STRIPS][SCORES], o[WARP_STRIPS][D_V / 2] = {};
@@ -75,7 +74,7 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
             if constexpr (Q_IN_REGISTERS) {
                 multiply<QTile::STEPS>(s, held_q, k.along(0), chore);
             } else {
-                multiply<QTile::STEPS>(s, q.left(warp_row()), k.along(0), chore);
+                multiply<QTile::STEPS>(s, q.left(warp_row(own.warp())), k.along(0), chore);
             }
         };
         auto accumulate = [&](VTile v, const auto &chore, Step step) {
@@ -110,7 +109,7 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
         };
 
         load_resident(work(), q, params.q);
-        run(KTile{K_TILES, lanes}, VTile{V_TILES, lanes}, from, take_q, score, accumulate);
+        run(KTile{K_TILES, own}, VTile{V_TILES, own}, from, take_q, score, accumulate);
         const Work w = work();
         UNROLL for (int i = 0; i < WARP_STRIPS; i++) store(w, i, o[i], softmax[i].rows);
     }

@@ -2,34 +2,34 @@
 // which lie in an order that needs no swizzle. Unless TURNABLE, that is the order of the registers.
 template <int QUERY_STRIPS, bool TURNABLE> struct Handover {
     static constexpr u32 MATRIX_BYTES = CHUNK_BYTES / 4;
-    u32 address;
+    u32 address, lane;
 
     // The squares from these strips on.
     DEVICE Handover from(int key_strip, int query_strip) const {
-        return {address + (key_strip * QUERY_STRIPS + query_strip) * CHUNK_BYTES};
+        return {address + (key_strip * QUERY_STRIPS + query_strip) * CHUNK_BYTES, lane};
     }
 
     template <int KEY_STRIPS, int WORDS> DEVICE void store(const Held<KEY_STRIPS, WORDS> &x) const {
         UNROLL for (int i = 0; i < KEY_STRIPS * WORDS / 4; i++) {
             const int strip = i % KEY_STRIPS, k = i / KEY_STRIPS;
             const u32 at = from(strip, k).address;
-            if (!TURNABLE) store_shared4(at + chunk_offset(0), x(strip, k));
+            if (!TURNABLE) store_shared4(at + 16 * lane, x(strip, k));
             UNROLL for (int j = 0; TURNABLE && j < 4; j++) {
-                store_shared1(at + j * MATRIX_BYTES + 4 * lane_id(), x(strip, k).word[j]);
+                store_shared1(at + j * MATRIX_BYTES + 4 * lane, x(strip, k).word[j]);
             }
         }
     }
 
     // As a left operand whose rows are keys.
     DEVICE Words4 operator()(int strip, int k) const {
-        const u32 at = from(strip, k).address + chunk_offset(0);
+        const u32 at = from(strip, k).address + 16 * lane;
         return TURNABLE ? load_matrices(at) : load_shared4(at);
     }
 
     // As one whose rows are queries. The two matrices off the diagonal change places.
     DEVICE auto turned() const {
-        const u32 matrix = lane_id() / 8 % 2 * 2 + lane_id() / 16;
-        const Handover own = {address + matrix * MATRIX_BYTES + lane_id() % 8 * 16};
+        const u32 matrix = lane / 8 % 2 * 2 + lane / 16;
+        const Handover own = {address + matrix * MATRIX_BYTES + lane % 8 * 16, lane};
         return
             [=](int strip, int k) { return load_matrices_transposed(own.from(k, strip).address); };
     }

@@ -11,12 +11,12 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
     static constexpr u32 WORK = WORK_;
 
     const fg_params &params;
-    mutable Lanes lanes = {};
+    mutable Own own = {};
 
     DEVICE Work work() const { return Work::read(params, WORK); }
 
     // The first row of the warp within the tile, and of one of its strips within the sequence.
-    DEVICE static int warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
+    DEVICE static int warp_row(u32 warp = threadIdx.x / 32) { return warp * WARP_ROWS; }
     DEVICE static int first_row(const Work &w, int strip) {
         return w.row + warp_row() + 16 * strip;
     }
@@ -43,13 +43,13 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
 
     template <class To>
     DEVICE static void load_resident(const Work &w, To tile, const fg_view &view) {
-        Copy<To, THREADS>(tile, Source(view, w.query_slice()), w.row)(0, 1);
+        Copy<To, THREADS>(tile, Source::of(view, w.query_slice()), w.row)(0, 1);
     }
 
     // Where the Early and the Late tiles come from, outside a KV cache.
     DEVICE Source source(int late, const fg_view &view) const {
         const Work w = work();
-        return Source(w.streamed[late], view.row, w.keys.length);
+        return {w.streamed[late], (u64)view.row, w.keys.length};
     }
 
     // Calls begin() once the resident tiles have landed, and then for each step that the warp sees
@@ -91,14 +91,14 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
                 second_half(late[stage], NoChore(), step);
                 stage ^= 1;
             }
-            lanes.renew();
+            own.renew();
             finish_copies();
             step = next;
         };
 
         copy_early(0, step)(0, 1);
         if (STAGES > 1) copy_late(0, step)(0, 1);
-        lanes.renew();
+        own.renew();
         finish_copies();
         begin();
 

@@ -1,25 +1,38 @@
 // Tiles of 16-bit elements in shared memory: how they are filled, and read as operands.
 //% include "ptx/copy.cuh"
 
-// Where this lane's row of a 16 x 16 square lies, when its four 8 x 8 matrices come down and then
-// across, and when they come the other way round.
-struct Lanes {
-    u32 down = place(lane_id() % 16, lane_id() / 16);
-    u32 across = place(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
+// All that a main loop needs to know of its thread.
+struct Own {
+    u32 thread = threadIdx.x;
+
+    // Where its row of a 16 x 16 square lies, when the four 8 x 8 matrices come down and then
+    // across, and when they come the other way round.
+    u32 down = place(lane() % 16, lane() / 16);
+    u32 across = place(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
 
     DEVICE static u32 place(u32 row, u32 chunk) {
         return shared_base() + 128 * row + 16 * (chunk ^ row % 8);
     }
 
+    DEVICE u32 lane() const { return thread % 32; }
+    DEVICE u32 warp() const { return thread / 32; }
+
+    // Eight threads copy one row of a box.
+    DEVICE u32 copied_row() const { return thread / 8; }
+    DEVICE u32 copied_chunk() const { return thread % 8; }
+
     // Changes nothing, but hides the values from the compiler. Called before each step, it leaves
-    // two registers in use, and not one for every address that follows from them.
-    DEVICE void renew() { down = shuffle(down, lane_id()), across = shuffle(across, lane_id()); }
+    // three registers in use, and not one for every address that follows from them.
+    DEVICE void renew() {
+        down = shuffle(down, thread), across = shuffle(across, thread);
+        thread = shuffle(thread, thread);
+    }
 };
 
 // The squares of a tile from some row and column on. With ALIGNED, the column is a multiple of 64,
 // or of a power of two that the squares do not exceed in width.
 template <u32 BOX_BYTES, bool TRANSPOSED, bool ALIGNED = true> struct Squares {
-    u32 own; // from Lanes
+    u32 own; // from Own
     u32 rows, column;
 
     DEVICE Words4 load(int down, int across) const {
@@ -41,46 +54,37 @@ template <int ROWS_, int WIDTH_> struct Tile {
     static constexpr int STEPS = (WIDTH + 15) / 16; // of a product along the rows
     static constexpr u32 BOX_BYTES = 128 * ROWS, BYTES = BOXES * BOX_BYTES;
     u32 offset; // in shared memory
-    const Lanes &lanes;
+    const Own &own;
 
     DEVICE u32 address() const { return shared_base() + offset; }
-    DEVICE Tile operator[](u32 stage) const { return {offset + stage * BYTES, lanes}; }
+    DEVICE Tile operator[](u32 stage) const { return {offset + stage * BYTES, own}; }
 
     // The left and the right operand of a product that sums along the rows from `row` on.
-    DEVICE Squares<BOX_BYTES, false> left(int row) const {
-        return {lanes.down, offset + 128 * row};
-    }
+    DEVICE Squares<BOX_BYTES, false> left(int row) const { return {own.down, offset + 128 * row}; }
     DEVICE Squares<BOX_BYTES, false> along(int row) const {
-        return {lanes.across, offset + 128 * row};
+        return {own.across, offset + 128 * row};
     }
 
     // The right operand of one that sums down the columns, for the share-th COLUMNS of them.
     template <int COLUMNS = 64> DEVICE auto down(int row, u32 share = 0) const {
         constexpr bool ALIGNED = COLUMNS % 64 == 0 || 64 % COLUMNS == 0;
-        return Squares<BOX_BYTES, true, ALIGNED>{lanes.down, offset + 128 * row, share * COLUMNS};
+        return Squares<BOX_BYTES, true, ALIGNED>{own.down, offset + 128 * row, share * COLUMNS};
     }
 };
 
-// Eight threads copy one row of a box.
-DEVICE u32 copied_row() { return threadIdx.x / 8; }
-DEVICE u32 copied_chunk() { return threadIdx.x % 8; }
-
 // The rows of one head of one sequence in global memory.
 struct Source {
-    u64 own; // this thread's first chunk
-    u64 stride;
+    u64 start, stride;
     int rows;
 
-    DEVICE Source(u64 start, u64 row_stride, int count)
-        : own(start + copied_row() * row_stride + 16 * copied_chunk()), stride(row_stride),
-          rows(count) {}
-    DEVICE Source(const fg_view &view, Slice slice)
-        : Source(slice.address(view, 0), view.row, slice.span.length) {}
+    DEVICE static Source of(const fg_view &view, Slice slice) {
+        return {slice.address(view, 0), (u64)view.row, slice.span.length};
+    }
 
-    // Whether this thread's row exists, counting from first + ahead, and where its chunk lies.
-    DEVICE bool find(int first, int ahead, u64 &address) const {
-        address = own + (u32)first * stride + ahead * stride;
-        return first + copied_row() + ahead < (u32)rows;
+    // Whether row + ahead exists, and where. The second term is a constant.
+    DEVICE bool find(u32 row, u32 ahead, u64 &address) const {
+        address = start + row * stride + ahead * stride;
+        return row + ahead < (u32)rows;
     }
 };
 
@@ -94,13 +98,14 @@ template <class To, int THREADS> struct Copy {
 
     template <class From> DEVICE Copy(To to, const From &source, int first) : tile(to) {
         UNROLL for (int i = 0; i < PASSES; i++) {
-            present[i] = source.find(first, i * PASS_ROWS, from[i]);
+            present[i] = source.find(first + to.own.copied_row(), i * PASS_ROWS, from[i]);
+            from[i] += 16 * to.own.copied_chunk();
         }
     }
 
     // The part-th of so many parts.
     DEVICE void operator()(int part, int parts) const {
-        const u32 row = copied_row(), chunk = copied_chunk();
+        const u32 row = tile.own.copied_row(), chunk = tile.own.copied_chunk();
         const u32 own = 128 * row + 16 * (chunk ^ row % 8);
         UNROLL for (int i = 0; i < PASSES * To::BOXES; i++) {
             const int pass = i / To::BOXES, box = i % To::BOXES;
