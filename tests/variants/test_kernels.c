@@ -233,6 +233,18 @@ static void the_examples_pass(void **state) {
     }
 }
 
+// The logarithm is NaN where the mask hides, and for queries and keys that do not exist.
+static void hidden_scores_may_be_anything(void **state) {
+    fg_case c = grouped_case(0, FG_CAUSAL_NONE);
+    c.problem.variant = "local gain = tensor('gain', 'float32', 1, { gradient = true })\n"
+                        "function score(s, b, h, q, k) local d = q + offset - k + 1\n"
+                        "  return (s + gain[h]) * log(min(d, len_q - q, len_k - k)) / 4 end\n"
+                        "function mask(b, h, q, k) return q + offset >= k end";
+    assert_passes(c);
+    c.problem.deterministic = 1;
+    assert_passes(c);
+}
+
 // More words than a column can pass on, of every type, and one that differs between heads.
 static void masks_share_their_work_on_columns(void **state) {
     fg_case c = grouped_case(0, FG_CAUSAL_NONE);
@@ -350,6 +362,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(sinks_take_weight_and_have_a_steady_gradient),
         cmocka_unit_test(dropout_has_its_rate_whatever_the_tiling),
         cmocka_unit_test(the_examples_pass),
+        cmocka_unit_test(hidden_scores_may_be_anything),
         cmocka_unit_test(masks_share_their_work_on_columns),
         cmocka_unit_test(one_tile_map_serves_both_passes),
         cmocka_unit_test(a_tile_map_is_exact_for_documents),
