@@ -46,30 +46,51 @@ DEVICE void add_strip_gradients(const fg_params &params, const Strip &strip) {
         delta[r] = load_global<float>(at + Stats::DELTA);
     }
 
-    traced::Owed owed[2][GRADIENT_READS];
-    const Passing<false, 16, FG_MAP_CELL> tiles = {place, strip.row};
-    TileWalk walk = {tiles.tiles()};
-    int tile;
-    for (bool open; walk.next(params, tiles, tile, open);) {
-        const int end = min((tile + 1) * FG_MAP_CELL, place.len_k);
-        ROLLED for (int first = tile * FG_MAP_CELL; first < end; first += 8) {
-            float s[4] = {}, dp[4] = {}, slope;
-            q.multiply(s, params.k, keys, first);
-            d_o.multiply(dp, params.v, keys, first);
-            const Site<false> site = Site<false>::at(place, strip.row, first);
-            UNROLL for (int i = 0; i < 4; i++) {
-                const int r = row_of(i);
-                const float p = fast_exp2((site.score(params, i, s[i], slope) - lse[r]) * LOG2_E);
-                if (lse[r] == INF || p == 0 || !(open || site.sees(params, i))) continue;
-                if (DROPOUT) {
-                    dp[i] *=
-                        dice.keeps(params, site.query(i), site.key(i)) ? params.dropout.factor : 0;
+    // Calls visit(site, i, product, P, dP) for each of this lane's scores that has any weight.
+    auto for_each_score = [&](auto visit) {
+        const Passing<false, 16, FG_MAP_CELL> tiles = {place, strip.row};
+        TileWalk walk = {tiles.tiles()};
+        int tile;
+        for (bool open; walk.next(params, tiles, tile, open);) {
+            const int end = min((tile + 1) * FG_MAP_CELL, place.len_k);
+            ROLLED for (int first = tile * FG_MAP_CELL; first < end; first += 8) {
+                float s[4] = {}, dp[4] = {}, slope;
+                q.multiply(s, params.k, keys, first);
+                d_o.multiply(dp, params.v, keys, first);
+                const Site<false> site = Site<false>::at(place, strip.row, first);
+                UNROLL for (int i = 0; i < 4; i++) {
+                    const float own = lse[row_of(i)];
+                    const float p = fast_exp2((site.score(params, i, s[i], slope) - own) * LOG2_E);
+                    if (own == INF || p == 0 || !(open || site.sees(params, i))) continue;
+                    if (DROPOUT && !dice.keeps(params, site.query(i), site.key(i))) dp[i] = 0;
+                    visit(site, i, s[i], p, DROPOUT ? dp[i] * params.dropout.factor : dp[i]);
                 }
-                variant_gradients(params, place, site.row[r], site.column, 0, column_of(i), s[i],
-                                  p * (dp[i] - delta[r]), owed[r]);
+            }
+        }
+    };
+
+    // The stored delta has O's rounding in it. That error is the same for a whole row, so it adds
+    // up where keys share an element. There, delta is summed afresh as rowsum(P * dP) - dLSE.
+    if (keys_share_gradients(params, place)) {
+        float sums[2] = {};
+        for_each_score([&](const Site<false> &, int i, float, float p, float dp) {
+            sums[row_of(i)] += p * dp;
+        });
+        UNROLL for (int r = 0; r < 2; r++) {
+            const int row = strip.row + own_row(r);
+            delta[r] = row_sum(sums[r]);
+            if (params.d_lse.address && strip.slice.has(row)) {
+                delta[r] -= load_global<float>(strip.slice.address(params.d_lse, row));
             }
         }
     }
+
+    traced::Owed owed[2][GRADIENT_READS];
+    for_each_score([&](const Site<false> &site, int i, float dot, float p, float dp) {
+        const int r = row_of(i);
+        variant_gradients(params, place, site.row[r], site.column, 0, column_of(i), dot,
+                          p * (dp - delta[r]), owed[r]);
+    });
     UNROLL for (int i = 0; i < 2 * GRADIENT_READS; i++) owed[i % 2][i / 2].pay();
 }
 

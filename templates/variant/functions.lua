@@ -45,6 +45,23 @@ local function gradient_function(formula, lower)
       table.concat(additions, "\n"))
 end
 
+--- Whether several keys of a row may add to one element of a gradient.
+---@param formula Formula
+local function sharing_function(formula)
+  local tests = {}
+  for i, gradient in ipairs(formula.gradients) do
+    local tensor = cuda.tensor(gradient.read.input)
+    tests[i] = tensor .. ".gradient"
+    for axis, index in ipairs(gradient.read) do
+      if index.op == "key" then
+        tests[i] = ("(%s && %s.extent[%d] < place.len_k)"):format(tests[i], tensor, axis - 1)
+      end
+    end
+  end
+  return cuda.body():close("bool keys_share_gradients(const fg_params &params, const Place &place)",
+    ("return %s;"):format(table.concat(tests, " ||\n    ")))
+end
+
 ---@param mask Node
 local function mask_function(mask)
   local body = cuda.body()
@@ -119,6 +136,7 @@ return function(formula)
   parts[#parts + 1] = '#line 1 "variant"'
   parts[#parts + 1] = formula.score and score_function(formula, lower)
   parts[#parts + 1] = formula.gradients[1] and gradient_function(formula, lower)
+  parts[#parts + 1] = formula.gradients[1] and sharing_function(formula)
   parts[#parts + 1] = formula.mask and mask_function(formula.mask)
   parts[#parts + 1] = formula.mask and column_functions(formula.mask, false)
   parts[#parts + 1] = formula.mask and column_functions(formula.mask, true)

@@ -121,6 +121,17 @@ static void biases_and_masks_broadcast(void **state) {
     }
 }
 
+// Adding the same to every score changes nothing, whatever O's rounding has done to delta.
+static void a_bias_that_all_keys_share_has_no_gradient(void **state) {
+    fg_case c = grouped_case(FG_BIAS | FG_BIAS_GRADIENT, FG_CAUSAL_NONE);
+    c.seed = 8, c.problem.bias_dtype = FG_DTYPE_F32, c.with_d_lse = false;
+    fg_trial trial = start(&c);
+    assert_true(trial_passes(&trial));
+    for (size_t i = 0; i < fg_element_count(trial.inputs->host); i++)
+        assert_true(fabsf(trial.inputs->gradients[0][i]) < 2e-5F);
+    fg_trial_destroy(&trial);
+}
+
 static void the_other_features_pass_alone(void **state) {
     assert_passes(grouped_case(FG_ALIBI, FG_CAUSAL_NONE));
     assert_passes(grouped_case(FG_CHUNK, FG_CAUSAL_TOP_LEFT));
@@ -355,6 +366,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(rows_without_a_key_are_zero),
         cmocka_unit_test(the_lowest_bias_gives_no_nan),
         cmocka_unit_test(biases_and_masks_broadcast),
+        cmocka_unit_test(a_bias_that_all_keys_share_has_no_gradient),
         cmocka_unit_test(the_other_features_pass_alone),
         cmocka_unit_test(features_combine_in_packed_batches),
         cmocka_unit_test(features_combine_in_paged_caches),
