@@ -70,15 +70,16 @@ DEVICE void add_strip_gradients(const fg_params &params, const Strip &strip) {
     };
 
     // The stored delta has O's rounding in it. That error is the same for a whole row, so it adds
-    // up where keys share an element. There, delta is summed afresh as rowsum(P * dP) - dLSE.
+    // up where keys share an element. There, delta is moved until the row's dS sum to dLSE.
     if (keys_share_gradients(params, place)) {
         float sums[2] = {};
         for_each_score([&](const Site<false> &, int i, float, float p, float dp) {
-            sums[row_of(i)] += p * dp;
+            sums[row_of(i)] += p * (dp - delta[row_of(i)]);
         });
+        const float sink = SINKS ? load_global<float>(params.sinks + 4ull * place.head) : -INF;
         UNROLL for (int r = 0; r < 2; r++) {
             const int row = strip.row + own_row(r);
-            delta[r] = row_sum(sums[r]);
+            delta[r] += row_sum(sums[r]) - fast_exp2((sink - lse[r]) * LOG2_E) * delta[r];
             if (params.d_lse.address && strip.slice.has(row)) {
                 delta[r] -= load_global<float>(strip.slice.address(params.d_lse, row));
             }

@@ -256,6 +256,20 @@ static void hidden_scores_may_be_anything(void **state) {
     assert_passes(c);
 }
 
+// With a single key, the gradients of scores are exactly zero.
+static void a_learned_slope_is_as_accurate_as_unfused(void **state) {
+    fg_case c = simple_case(FG_PASS_BACKWARD, 100, 100);
+    c.problem.variant =
+        "local slope = tensor('slope', 'float32', 1, { gradient = true })\n"
+        "function score(s, b, h, q, k) return s - slope[h] * log(1 + abs(q - k)) end";
+    for (; c.seed < 20; c.seed++) {
+        c.problem.len_k = c.seed % 10 ? 100 : 1;
+        assert_true(case_passes(NULL, &c));
+    }
+    c.problem.features = FG_SINKS, c.problem.heads = 8, c.with_d_lse = true;
+    assert_true(case_passes(NULL, &c));
+}
+
 // More words than a column can pass on, of every type, and one that differs between heads.
 static void masks_share_their_work_on_columns(void **state) {
     fg_case c = grouped_case(0, FG_CAUSAL_NONE);
@@ -375,6 +389,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(dropout_has_its_rate_whatever_the_tiling),
         cmocka_unit_test(the_examples_pass),
         cmocka_unit_test(hidden_scores_may_be_anything),
+        cmocka_unit_test(a_learned_slope_is_as_accurate_as_unfused),
         cmocka_unit_test(masks_share_their_work_on_columns),
         cmocka_unit_test(one_tile_map_serves_both_passes),
         cmocka_unit_test(a_tile_map_is_exact_for_documents),
