@@ -81,8 +81,9 @@ def peer(name: str, batch: int, keys: int, queries: int) -> Rotation:
 
 
 def copy() -> Rotation:
+    """By a kernel: in a graph, a plain copy may go to a copy engine, which is slower."""
     source, target = normal(2, ROTATED_BYTES // 2)
-    return Rotation([functools.partial(target.copy_, source)], 2 * ROTATED_BYTES)
+    return Rotation([functools.partial(torch.neg, source, out=target)], 2 * ROTATED_BYTES)
 
 
 def measure(title: str, runs: dict[str, Rotation], **pace: Any) -> dict[str, float]:

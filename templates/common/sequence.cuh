@@ -6,22 +6,22 @@ struct Span {
 };
 
 // Offsets are clamped to the tensor, so that bad ones cannot cause a stray access.
-DEVICE int offset_of(const fg_side &side, int sequence) {
-    return min(max(load_global<int>(side.offsets + 4ull * sequence), 0), side.rows);
+template <bool PEEK = false> DEVICE int offset_of(const fg_side &side, int sequence) {
+    const u64 address = side.offsets + 4ull * sequence;
+    return min(max(PEEK ? peek_global(address) : load_global<int>(address), 0), side.rows);
 }
 
-DEVICE Span span_of(const fg_side &side, int sequence) {
+template <bool PEEK = false> DEVICE Span span_of(const fg_side &side, int sequence) {
     if (!PACKED) return {0, side.rows};
-    const int start = offset_of(side, sequence);
-    return {start, max(offset_of(side, sequence + 1) - start, 0)};
+    const int start = offset_of<PEEK>(side, sequence);
+    return {start, max(offset_of<PEEK>(side, sequence + 1) - start, 0)};
 }
 
 // A request's keys start at 0, and its length too is clamped.
-DEVICE Span key_span(const fg_params &params, int sequence) {
+template <bool PEEK = false> DEVICE Span key_span(const fg_params &params, int sequence) {
     const fg_side &keys = params.keys;
     if (!CACHED) return span_of(keys, sequence);
-    if (!keys.offsets) return {0, keys.rows};
-    return {0, min(max(load_global<int>(keys.offsets + 4ull * sequence), 0), keys.rows)};
+    return {0, keys.offsets ? offset_of<PEEK>(keys, sequence) : keys.rows};
 }
 
 // One head of one sequence.

@@ -77,9 +77,11 @@ template <class T> DEVICE void store_global(u64 address, T x) {
     *(T *)__cvta_global_to_generic(address) = x;
 }
 
-// Starts to bring the line into L2.
-DEVICE void prefetch_global(u64 address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// From L2, and without leaving a copy in L1. Another kernel may be writing it.
+DEVICE int peek_global(u64 address) {
+    int x;
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(x) : "l"(address) : "memory");
+    return x;
 }
 
 DEVICE void add_global(u64 address, float x) {

@@ -16,7 +16,6 @@ namespace decode {
 
 constexpr int ROWS = $(decode.m), KEYS = $(decode.n), STAGES = $(decode.stages);
 constexpr int CREW_WARPS = ROWS / 16, CREWS = $(decode.warps) / CREW_WARPS, TILE = CREWS * KEYS;
-constexpr int WARM = $(decode.warm); // bytes for each prefetch of the rehearsal; 0: there is none
 
 //% include "serving/strands.cuh"
 //% include "serving/stage.cuh"
@@ -54,15 +53,18 @@ struct Feeder {
         look_up(params, self);
     }
 
-    DEVICE void feed(const fg_params &params, int stage, Warp self, bool rehearsal = false) {
-        if (live && rehearsal) Stage::prefetch(params.cache, slot, walk.head);
-        if (live && !rehearsal)
-            Warp::stage(self.crew, stage).fill(params.cache, slot, walk.head, self.member);
+    // The look-up goes first, or its answer would queue behind the copies.
+    DEVICE void feed(const fg_params &params, int stage, Warp self) {
+        const Slot due = slot;
+        const int head = walk.head;
+        const bool wanted = live;
+        if (walk.more) {
+            walk.next(params);
+            if (walk.more && walk.tile == 0) sight = Sight(params, walk);
+            look_up(params, self);
+        }
+        if (wanted) Warp::stage(self.crew, stage).fill(params.cache, due, head, self.member);
         copy_commit();
-        if (!walk.more) return;
-        walk.next(params);
-        if (walk.more && walk.tile == 0) sight = Sight(params, walk);
-        look_up(params, self);
     }
 };
 
@@ -73,7 +75,7 @@ struct Queries {
     Site<false> site;
     int count; // of the rows that exist
 
-    DEVICE Queries(const fg_params &params, const Walk &walk, Warp self) {
+    DEVICE void load(const fg_params &params, const Walk &walk, Warp self) {
         const Request &request = walk.request;
         const u32 first = walk.row + 16 * self.member, last = request.rows(params) - 1;
         count = last + 1 - first;
@@ -87,9 +89,13 @@ struct Queries {
                 fragment[i / 2][i % 2 * 2 + r] =
                     exists ? load_global<u32>(address + 32 * (i / 2) + 2 * pair_column(i % 2)) : 0;
             }
-            factor[r] =
-                params.q_factor * cache_scale(params.cache.k_scale, request.number, walk.head);
+            factor[r] = cache_scale(params.cache.k_scale, request.number, walk.head);
         }
+    }
+
+    // Waits for what was loaded.
+    DEVICE void prepare(const fg_params &params) {
+        UNROLL for (int r = 0; r < 2; r++) factor[r] *= params.q_factor;
         if (FP8 && BF16) {
             UNROLL for (int r = 0; r < 2; r++) narrow(r);
         } else if (!FP8 && params.q_factor != 1) {
@@ -127,7 +133,6 @@ DEVICE void pool(const fg_params &params, const Walk &walk, const float (&o)[8 *
     auto values_of = [&](int crew, int r, int c) {
         return Warp::stage(crew, stage).address + chunk_offset((2 * self.member + r) * GROUPS + c);
     };
-    self.sync_crew();
     UNROLL for (int r = 0; r < 2; r++) {
         const float total = row_sum(rows.sum[r]);
         if (own_row(r) >= count) continue;
@@ -186,42 +191,48 @@ DEVICE Piece piece_of(const fg_params &params, const Walk &walk, int tile) {
                              tile / walk.request.cut());
 }
 
+// Planning takes over a microsecond, in which memory would idle. For a small batch it is done while
+// the kernel ahead may still run, and again only if that turns out to have changed a length.
+DEVICE u64 begin(const fg_params &params, Walk &walk, Feeder &feeder, Queries &queries, Warp self) {
+    bool settled = !$(decode.ahead) || INVARIANT || MASKED || params.batch > 32;
+    if (settled) wait_for_earlier_kernels();
+    ROLLED for (Sizes sizes = Sizes::of<true>(params, lane_id());; settled = true) {
+        const u64 quota = walk.start(params, sizes);
+        const Sizes planned = sizes;
+        if (!settled) {
+            wait_for_earlier_kernels();
+            sizes = Sizes::of<true>(params, lane_id());
+        }
+        if (walk.more) {
+            feeder.start(params, walk, self);
+            queries.load(params, walk, self);
+        }
+        if (!vote_any(sizes.differ(planned))) return quota;
+    }
+}
+
 DEVICE void sweep(const fg_params &params) {
     const int warp = shuffle(threadIdx.x / 32, 0);
     const Warp self = {warp / CREW_WARPS, warp % CREW_WARPS};
     const float scale = binary_scale(params);
     Walk walk;
     Feeder feeder;
-    u64 quota;
-
-    // Finding the first pages takes microseconds, in which memory would idle. So the block
-    // rehearses that while the kernel ahead may still run, and asks L2 for them. If that kernel
-    // changes the lengths or the table, the wrong pages of the cache were asked for, and nothing
-    // worse.
-    ROLLED for (int round = WARM ? 0 : 1; round < 2; round++) {
-        if (round == 1) {
-            if (WARM) sync_block();
-            wait_for_earlier_kernels();
-            if (WARM) forget_earlier_reads();
-        }
-        quota = walk.start(params);
-        if (!walk.more) continue;
-        feeder.start(params, walk, self);
-        ROLLED for (int stage = 0; stage < STAGES; stage++)
-            feeder.feed(params, stage, self, round == 0);
-    }
+    Queries queries;
+    const u64 quota = begin(params, walk, feeder, queries, self);
+    ROLLED for (int stage = 0; walk.more && stage < STAGES; stage++)
+        feeder.feed(params, stage, self);
     if (!INVARIANT && threadIdx.x == 0) Cut{}.write(Piece(params, 2 * blockIdx.x + 1));
     if (warp == 0) clear_result_padding(params);
 
     for (int stage = 0; walk.more;) {
-        Queries queries(params, walk, self);
+        queries.prepare(params);
         const Sight sight(params, walk);
         const int first_tile = walk.tile;
         Softmax softmax;
         softmax.rows.reset();
         float o[8 * GROUPS] = {};
 
-        for (bool last = false; !last; walk.next(params)) {
+        for (bool last = false; !last; stage = stage + 1 == STAGES ? 0 : stage + 1) {
             const int key = walk.key(self.crew);
             const Verdict verdict = sight.judge(params, walk, key);
             copy_wait<STAGES - 1>();
@@ -240,23 +251,29 @@ DEVICE void sweep(const fg_params &params) {
                 pack_fragment<BRAIN>(p, s);
                 Warp::stage(self.crew, stage).add_values(o, p);
             }
+            self.sync_crew();
 
             last = walk.ends_piece();
             if (last) {
-                const Request &request = walk.request;
-                const int rest = request.tiles - 1 - walk.tile;
-                const Piece piece = piece_of(params, walk, first_tile);
+                const Walk done = walk;
+                const int count = queries.count;
+                walk.next(params);
+                constexpr bool ROOM = D_QK + D_V <= 256; // for the next queries to arrive meanwhile
+                if (ROOM && walk.more) queries.load(params, walk, self);
+                const int rest = done.request.tiles - 1 - done.tile;
+                const Piece piece = piece_of(params, done, first_tile);
                 if (!INVARIANT && first_tile == 0 && rest > 0 && threadIdx.x == 0) {
                     const int pieces = 2 + (rest - 1u) / (u32)min(quota, (u64)rest);
-                    Cut{pieces, request.number, walk.head, walk.row, request.queries}.write(piece);
+                    Cut{pieces, done.request.number, done.head, done.row, done.request.queries}
+                        .write(piece);
                 }
-                pool(params, walk, o, softmax.rows, queries.count, first_tile == 0 && rest == 0,
-                     piece, stage, self);
+                pool(params, done, o, softmax.rows, count, first_tile == 0 && rest == 0, piece,
+                     stage, self);
+                if (!ROOM && walk.more) queries.load(params, walk, self);
             } else {
-                self.sync_crew();
+                walk.left--, walk.tile++;
             }
             feeder.feed(params, stage, self);
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
     }
 }

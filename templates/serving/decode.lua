@@ -13,7 +13,7 @@ M.knobs = {
   space.range("stages", 2, 6, 1),
   space.range("blocks", 1, 2, 1), -- for each processor
   space.switch("once"), -- tell L2 that the cache is read only once
-  space.choice("warm", { 0, 32, 64, 128 }), -- bytes for each prefetch before the launch may begin
+  space.switch("ahead"), -- plan before the kernel ahead has ended
 }
 
 --- Bytes of a key and its value in shared memory.
@@ -44,7 +44,7 @@ function M.preferences(spec, shape)
     m = m // 2
   end
   return space.over({ stages = 2, blocks = 1, once = true,
-    warm = spec.capability >= 90 and 64 or 0 }, wanted)
+    ahead = spec.capability >= 90 }, wanted)
 end
 
 --- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
@@ -91,7 +91,7 @@ function M.layout(spec, t)
     names = {
       short_queries = 0,
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
-        once = t.once, warm = t.warm, bound = bound, mixed = false, stage_bytes = stage_bytes,
+        once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
         sums_at = sums_at, join_threads = JOIN_THREADS },
     },
     launches = {

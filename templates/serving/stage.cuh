@@ -53,16 +53,6 @@ struct Stage {
         copy_rows<D_V>(to + VALUES, slot.exists(cache) ? slot.address(cache.v, head) : 0);
     }
 
-    // Only asks L2 for the same. Half of the lanes may take K and half V.
-    DEVICE static void prefetch(const fg_cache &cache, Slot slot, int head) {
-        slot = {(int)shuffle(slot.page, lane_id() % OWN), (int)shuffle(slot.row, lane_id() % OWN)};
-        ROLLED for (int part = lane_id() / OWN; part < 2 && slot.exists(cache); part += 32 / OWN) {
-            const u64 row = part ? slot.address(cache.v, head) : slot.address(cache.k, head);
-            ROLLED for (int at = 0; at < (part ? D_V : D_QK) * ITEM; at += WARM)
-                prefetch_global(row + at);
-        }
-    }
-
     // This lane's row of the 16 keys from `key` on, in the two chunks from 2 * pair on.
     DEVICE u32 matrix_row(int key, int pair, u32 row, u32 second) const {
         return (address + 128 * row + 16 * (second ^ row % 8) ^ pair % 4 * 32) +

@@ -8,17 +8,37 @@
 
 constexpr bool INVARIANT = $(spec.invariant);
 
-struct Request {
-    int number;
+// A request's lengths. With PEEK they are read past L1, which may then be done before the kernel
+// ahead has ended: no later read can find a stale copy there.
+struct Sizes {
     Span queries;
     int keys;
-    int first_key, tiles; // what a variant's mask leaves of them; at least one tile
+
+    template <bool PEEK = false> DEVICE static Sizes of(const fg_params &params, int i) {
+        if (i >= params.batch) return {};
+        return {span_of<PEEK>(params.queries, i), key_span<PEEK>(params, i).length};
+    }
+
+    DEVICE Sizes of_lane(int lane) const {
+        return {{(int)shuffle(queries.start, lane), (int)shuffle(queries.length, lane)},
+                (int)shuffle(keys, lane)};
+    }
+
+    DEVICE bool differ(const Sizes &other) const {
+        return keys != other.keys | queries.start != other.queries.start |
+               queries.length != other.queries.length;
+    }
+};
+
+struct Request : Sizes {
+    int number;
+    int first_key, tiles; // what a variant's mask leaves of the keys; at least one tile
     u32 row_tiles;        // 0 if the request is not this kernel's
 
     DEVICE Request() {}
-    DEVICE Request(const fg_params &params, int i)
-        : number(i), queries(span_of(params.queries, i)), keys(key_span(params, i).length),
-          first_key(0), tiles(max((keys + TILE - 1u) / TILE, 1u)) {
+    DEVICE Request(const fg_params &params, int i) : Request(params, i, Sizes::of(params, i)) {}
+    DEVICE Request(const fg_params &params, int i, Sizes sizes)
+        : Sizes(sizes), number(i), first_key(0), tiles(max((keys + TILE - 1u) / TILE, 1u)) {
         const bool ours = !$(decode.mixed) || queries.length <= $(short_queries);
         row_tiles = ours ? (rows(params) + ROWS - 1) / ROWS : 0;
         if constexpr (MASKED) trim(params);
@@ -74,21 +94,23 @@ struct Walk {
     i64 left;      // tiles of the stretch, this one included
     bool more;
 
-    DEVICE static u64 cost_of(const fg_params &params, int i) {
-        if (i >= params.batch) return 0;
-        const Request request(params, i);
+    DEVICE static u64 cost_of(const fg_params &params, int i, Sizes sizes) {
+        const Request request(params, i, sizes);
         return (u64)request.strands(params) * request.tiles;
     }
 
-    // Returns the length of a stretch.
-    DEVICE u64 start(const fg_params &params) {
-        u64 total = 0;
+    // Returns the length of a stretch. Lane i has the sizes of request i, and for a batch of up to
+    // 32 no others are read.
+    DEVICE u64 start(const fg_params &params, Sizes sizes) {
+        u64 cost = cost_of(params, lane_id(), sizes), through = running_sum(cost), later = 0;
         // Each warp starts elsewhere, so that between them they fetch all lengths at once.
-        const u32 padded = (params.batch + 31u) / 32 * 32,
-                  own = threadIdx.x < padded ? threadIdx.x : lane_id();
-        ROLLED for (u32 i = own; i < own / 32 * 32 + padded; i += 32) total +=
-            cost_of(params, i < padded ? i : i - padded);
-        total = shuffle_wide(running_sum(total), 31);
+        const u32 rest = max(params.batch - 1, 0) / 32 * 32,
+                  own = threadIdx.x < rest ? threadIdx.x : lane_id();
+        ROLLED for (u32 n = own; n < own / 32 * 32 + rest; n += 32) {
+            const int i = 32 + (n < rest ? n : n - rest);
+            later += cost_of(params, i, Sizes::of(params, i));
+        }
+        const u64 total = shuffle_wide(through + (rest ? running_sum(later) : 0), 31);
         const u32 teams = gridDim.x / params.team;
         const u64 quota = (total + teams - 1) / teams;
         u64 ahead = blockIdx.x / params.team * quota;
@@ -97,13 +119,15 @@ struct Walk {
         left = min(quota, total - ahead);
 
         int base = 0, found;
-        ROLLED for (;; base += 32) {
-            const u64 cost = cost_of(params, base + lane_id()), through = running_sum(cost);
-            found = vote_first(ahead < through || base + lane_id() == params.batch - 1);
-            ahead -= found < 0 ? shuffle_wide(through, 31) : shuffle_wide(through - cost, found);
-            if (found >= 0) break;
+        ROLLED while ((found = vote_first(ahead < through)) < 0) {
+            ahead -= shuffle_wide(through, 31), base += 32;
+            more = base < params.batch; // unless the lengths changed meanwhile
+            if (!more) return quota;
+            sizes = Sizes::of(params, base + lane_id());
+            cost = cost_of(params, base + lane_id(), sizes), through = running_sum(cost);
         }
-        request = Request(params, base + found);
+        ahead -= shuffle_wide(through - cost, found);
+        request = Request(params, base + found, sizes.of_lane(found));
         strand = ahead / request.tiles, tile = ahead - (u64)strand * request.tiles;
         enter(params);
         if (INVARIANT && tile % request.cut()) { // that piece is the team's before

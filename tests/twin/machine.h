@@ -135,6 +135,7 @@ struct Thread {
     u64 products = 0;  // that it has issued
     Progress complete; // as far as it can know
     bool fenced = false;
+    bool waited = false, peeked = false; // for earlier kernels; at global memory before that
 
     int id() const { return static_cast<int>(indices.thread.x); }
     int lane() const { return id() % LANES; }

@@ -163,11 +163,22 @@ void copy_wait(int pending) {
     }
 }
 
+// Until the thread has waited, some words seem not to have been written yet.
+int peek_global(u64 address) {
+    u32 word;
+    memcpy(&word, global_at(address, sizeof word, sizeof word), sizeof word);
+    self().peeked = !self().waited;
+    return static_cast<int>(self().waited || address / sizeof word % 3 ? word : word ^ 0x55);
+}
+
+void wait_for_earlier_kernels() { self().waited = true, self().peeked = false; }
+
 void add_global(u64 address, float x) {
     *reinterpret_cast<float *>(global_at(address, sizeof x, sizeof x)) += x;
 }
 
 void load_global(u64 address, void *to, u32 bytes) {
+    if (self().peeked) fault("reads global memory before it has waited for earlier kernels");
     memcpy(to, global_at(address, bytes, bytes), bytes);
 }
 

@@ -37,6 +37,8 @@ void store_shared(u32 address, const void *from, u32 bytes);
 void load_global(u64 address, void *to, u32 bytes);
 void store_global(u64 address, const void *from, u32 bytes);
 u64 count_up(u64 address);
+int peek_global(u64 address);
+void wait_for_earlier_kernels();
 void add_global(u64 address, float x);
 void fence_async();
 void copy_async(u32 to, u64 from, bool present);

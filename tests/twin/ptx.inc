@@ -49,9 +49,8 @@ DEVICE void copy_async_once(u32 to, u64 from, bool present) { copy_async(to, fro
 template <int PENDING> DEVICE void copy_wait() { twin::copy_wait(PENDING); }
 
 // launch.cuh
-DEVICE void wait_for_earlier_kernels() {}
+using twin::wait_for_earlier_kernels;
 DEVICE void let_later_kernels_start() {}
-DEVICE void forget_earlier_reads() {}
 
 // memory.cuh
 using twin::add_global;
@@ -85,7 +84,7 @@ template <class T> DEVICE T load_global(u64 address) {
     twin::load_global(address, &x, sizeof x);
     return x;
 }
-DEVICE void prefetch_global(u64 address) { load_global<u32>(address); }
+using twin::peek_global;
 DEVICE u64 load_optional(u64 address) { return address ? load_global<u64>(address) : 0; }
 template <class T> DEVICE void store_global(u64 address, T x) {
     twin::store_global(address, &x, sizeof x);
