@@ -109,9 +109,11 @@ end
 ---@param spec Spec
 ---@return table[]
 local function query_preferences(spec)
-  local wanted = { { dq_n = 64, dq_warps = 8 }, { dq_warps = 8 }, { dq_m = 64 },
-    { dq_m = 32, dq_n = 16, dq_warps = 2 } }
-  if spec.d_qk <= (block.is_crowded(spec) and 64 or 128) then
+  local wanted = { { dq_warps = 8 }, { dq_m = 64 }, { dq_m = 32, dq_n = 16, dq_warps = 2 } }
+  if spec.d_qk <= 128 then
+    table.insert(wanted, 1, { dq_n = 64, dq_warps = 8 })
+  end
+  if spec.d_qk <= 64 then
     table.insert(wanted, 1, {})
   end
   return block.busiest_first(spec, space.over({ dq_m = 128, dq_n = 32, dq_warps = 4 }, wanted),
