@@ -5,11 +5,13 @@
 // Whether each score of a cell is SEEN, or else each is not. A lane takes 16 x 8 of them, and
 // repeats the last query or key in place of those that do not exist.
 template <bool SEEN, class Test> DEVICE bool all_are(Range q, Range k, Test shows) {
+    constexpr int AT_ONCE = MASK_OPERATIONS <= 16 ? 64 : MASK_OPERATIONS <= 64 ? 8 : 1; // unrolled
     bool alike = true;
-    ROLLED for (int top = 0; top < FG_MAP_CELL && alike; top += 32) {
-        UNROLL for (int i = 0; i < 64; i++) {
-            alike &= shows(min(q.low + top + i / 8 * 4 + lane_id() / 8, q.high),
-                           min(k.low + i % 8 * 8 + lane_id() % 8, k.high)) == SEEN;
+    ROLLED for (u32 first = 0; first < 128 && alike; first += AT_ONCE) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            const int row = first / 8 + i / 8, column = (AT_ONCE < 8 ? first : i) % 8;
+            alike &= shows(min(q.low + 4 * row + lane_id() / 8, q.high),
+                           min(k.low + 8 * column + lane_id() % 8, k.high)) == SEEN;
         }
         alike = !vote_any(!alike);
     }

@@ -65,8 +65,9 @@ end
 ---@param mask Node
 local function mask_function(mask)
   local body = cuda.body()
-  return body:close("bool variant_mask" .. COMMON .. "int q, int k)",
-    ("return %s;"):format(body.value(mask)))
+  local last = ("return %s;"):format(body.value(mask))
+  return ("constexpr int MASK_OPERATIONS = %d;\n"):format(#body.lines)
+    .. body:close("bool variant_mask" .. COMMON .. "int q, int k)", last)
 end
 
 --- The mask in two steps, for fragments whose rows are keys or are not.

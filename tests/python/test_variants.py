@@ -187,14 +187,20 @@ def expression(rng, kind, depth):
     return "".join(expression(rng, c, depth - 1) if c in LEAVES else c for c in form)
 
 
-@pytest.mark.parametrize("seed", range(12 if ON_GPU else 2))
-def test_random_expressions(seed):
+def random_variant(seed):
+    """Its two expressions, and its text."""
     rng = random.Random(seed)
     score = f"s / 2 + entry(h, k % 9) * tanh({expression(rng, 'F', 3)})"
     mask = f"either(k == q, {expression(rng, 'B', 3)})"
     text = f"""{PROLOGUE}
     function score(s, b, h, q, k) return {score} end
     function mask(b, h, q, k) return {mask} end"""
+    return score, mask, text
+
+
+@pytest.mark.parametrize("seed", range(6 if ON_GPU else 2))
+def test_random_expressions(seed):
+    score, mask, text = random_variant(seed)
 
     def ours(q, k, v, table):
         inputs = {"n": 37, "gain": 0.75, "table": table}

@@ -281,6 +281,22 @@ static void masks_share_their_work_on_columns(void **state) {
     assert_passes(c);
 }
 
+// A long mask's tile map is built by a rolled loop. Only a few scores of a cell differ from the
+// rest.
+static void a_long_mask_is_mapped_too(void **state) {
+    fg_case c = simple_case(FG_PASS_FORWARD, 200, 330);
+    c.problem.variant =
+        "local on = tensor('on', 'int32', 1)\n"
+        "function mask(b, h, q, k) local odd = false\n"
+        "  for i = 1, 20 do odd = odd or q == i * 37 % 200 and k == i * 91 % 330 end\n"
+        "  return on[k] >= 0 and odd ~= (q < 128) end";
+    fg_trial trial = start(&c);
+    fill_ramp(&trial);
+    assert_true(trial_passes(&trial));
+    assert_rows(&trial, FG_O, 185, 186, 125);
+    fg_trial_destroy(&trial);
+}
+
 // A map that hides everything shows that the caller's is the one that is read.
 static void one_tile_map_serves_both_passes(void **state) {
     fg_case c = grouped_case(FG_MASK, FG_CAUSAL_NONE);
@@ -391,6 +407,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(hidden_scores_may_be_anything),
         cmocka_unit_test(a_learned_slope_is_as_accurate_as_unfused),
         cmocka_unit_test(masks_share_their_work_on_columns),
+        cmocka_unit_test(a_long_mask_is_mapped_too),
         cmocka_unit_test(one_tile_map_serves_both_passes),
         cmocka_unit_test(a_tile_map_is_exact_for_documents),
         cmocka_unit_test(bad_bindings_are_named),
