@@ -151,13 +151,14 @@ extern "C" __global__ void __launch_bounds__(384, 1)
             copies(params, t, q, full);
         } else {
             Writer out(params, BARRIERS);
+            const u64 counter = params.lse.address + APPROXIMATIONS * SECTION_BYTES + 8192; // is 0
             named_sync(1, 256);
             out(load_shared4(handover + (127 - t) * 16));
             named_sync(3, 256);
-            count_up(params.counters);
+            count_up(counter);
             mbarrier_arrive(fresh);
             mbarrier_wait(fresh, 0);
-            out(t == 0 ? count_up(params.counters) : 0);
+            out(t == 0 ? count_up(counter) : 0);
         }
     }
 }

@@ -27,7 +27,7 @@ function M.layout(_, t)
     },
     launches = {
       { name = "exercise", grid = "queries", threads = 384, shared_bytes = 65536, tile_rows = 256,
-        q_box = 64, k_box = 64, dynamic = true },
+        q_box = 64, k_box = 64 },
     },
   }
 end
