@@ -11,6 +11,7 @@
 #include <zstd_errors.h>
 
 #include "runtime/json.h"
+#include "runtime/kernel_params.h"
 #include "runtime/tiling.h"
 
 enum { VERSION = 1, COMPRESSION_LEVEL = 6, CHECKSUM_BYTES = 17 };
@@ -69,6 +70,13 @@ fg_status fg_pack_check_size(uint64_t size) {
 
 // Cubins do not overlap, so verifying all of them takes one pass over the file.
 static fg_status list_items(fg_pack *pack) {
+    const json_int_t read = json_integer_value(json_object_get(pack->index, "params_bytes"));
+    if (read > (json_int_t)sizeof(fg_params)) {
+        return FG_FAIL(FG_ERROR_UNSUPPORTED,
+                       "the pack's kernels take %lld bytes of parameters, and flashgen " FG_VERSION
+                       " has %zu; use a newer library, or build the pack again",
+                       read, sizeof(fg_params));
+    }
     pack->count = json_array_size(json_object_get(pack->index, "kernels"));
     if (pack->count == 0) return FG_FAIL(FG_ERROR_CORRUPT, "the pack's index lists no kernels");
     pack->items = calloc(pack->count, sizeof *pack->items);
@@ -246,7 +254,8 @@ static char *store_cubins(const fg_pack_entry *entries, size_t count, unsigned c
         *used += stored;
     }
     const bool whole = json_array_size(kernels) == count;
-    json_t *index = json_pack("{s:o}", "kernels", kernels);
+    json_t *index =
+        json_pack("{s:o s:i}", "kernels", kernels, "params_bytes", (int)sizeof(fg_params));
     char *text = whole ? fg_json_format(index, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
     json_decref(index);
     return text;

@@ -1,6 +1,7 @@
 // Packs that are old, damaged, too new or for another GPU. The argument is the fixtures' folder.
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "autotune/numbers.h"
 #include "runtime/file.h"
@@ -87,6 +88,28 @@ static void a_sound_file_with_the_wrong_contents_is_refused(void **state) {
     fg_pack_close(&pack);
 }
 
+static void kernels_that_take_more_parameters_are_refused(void **state) {
+    enum { HEADER_BYTES = 32, CHECKSUM_AT = 24, INDEX_BYTES_AT = 12 };
+    fg_pack pack;
+    fg_kernel kernel;
+    void *written;
+    size_t newer_size;
+    assert_ok(fg_pack_open(bytes, size, &pack));
+    assert_ok(fg_pack_read(&pack, 0, &kernel));
+    assert_ok(fg_pack_write(&(fg_pack_entry){.kernel = &kernel}, 1, &written, &newer_size));
+    char *newer = written;
+    strstr(newer + HEADER_BYTES, "\"params_bytes\":")[strlen("\"params_bytes\":")] = '9';
+    uint32_t index_bytes;
+    memcpy(&index_bytes, newer + INDEX_BYTES_AT, sizeof index_bytes);
+    const uint64_t checksum = XXH3_64bits(newer + HEADER_BYTES, index_bytes);
+    memcpy(newer + CHECKSUM_AT, &checksum, sizeof checksum);
+    assert_refused(fg_engine_add_pack(NULL, newer, newer_size), FG_ERROR_UNSUPPORTED,
+                   "use a newer library");
+    free(newer);
+    fg_kernel_release(&kernel);
+    fg_pack_close(&pack);
+}
+
 int main(int argc, char **argv) {
     char path[PATH_MAX];
     if (argc != 2 || !fg_file_path(argv[1], "v1.fgpack", "", path) ||
@@ -94,6 +117,7 @@ int main(int argc, char **argv) {
         return EXIT_FAILURE;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_first_format_opens_whole),
+        cmocka_unit_test(kernels_that_take_more_parameters_are_refused),
         cmocka_unit_test(any_cut_or_flipped_bit_is_refused),
         cmocka_unit_test(a_sound_file_with_the_wrong_contents_is_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,7 +1,7 @@
-"""What the public headers promise, a fact a line, as Clang reads them.
+"""What the public headers promise programs, and kernel_params.h promises packs, a fact a line.
 
 Run it to print the baseline. Growth only adds lines, so a version is compatible with a baseline
-whose lines it all has. Structs have no implicit padding, so the types fix every offset.
+whose lines it all has. The order and the types of a struct's fields fix their offsets.
 """
 
 import json
@@ -18,7 +18,8 @@ Node = dict[str, Any]
 
 
 def _clang(headers: Path, *flags: str) -> str:
-    source = "".join(f'#include "{path}"\n' for path in sorted(headers.glob("flashgen/*.h")))
+    paths = [*sorted(headers.glob("flashgen/*.h")), *headers.parent.glob("kernel_params.h")]
+    source = "".join(f'#include "{path}"\n' for path in paths)
     command = ["clang", f"-I{headers}", *flags, "-xc", "-"]
     return subprocess.run(command, input=source, text=True, capture_output=True, check=True).stdout
 
@@ -38,13 +39,15 @@ def _facts_of(node: Node) -> Iterator[str]:
         for place, field in enumerate(fields):
             bits = ", a bit-field" if field.get("isBitfield") else ""
             yield f"field {name}[{place}] {field['name']}: {field['type']['qualType']}{bits}"
+        if fields and fields[0]["name"] != "size" and name != "fg_params":
+            yield f"fields of {name}, which other structs hold by value: {len(fields)}"
     elif name.startswith("fg_"):
         yield f"{kind.removesuffix('Decl').lower()} {name}: {node['type']['qualType']}"
 
 
 def facts(headers: Path = HEADERS) -> list[str]:
     tree = json.loads(_clang(headers, "-fsyntax-only", "-Xclang", "-ast-dump=json"))
-    macros = re.findall(r"^#define (FG_\w+) (.*)$", _clang(headers, "-E", "-dM"), re.MULTILINE)
+    macros = re.findall(r"^#define (FG_\w+) (.+)$", _clang(headers, "-E", "-dM"), re.MULTILINE)
     found = [fact for node in tree["inner"] for fact in _facts_of(node)]
     return [*dict.fromkeys(found), *(f"macro {name}: {text}" for name, text in sorted(macros))]
 

@@ -12,7 +12,7 @@ def test_the_headers_keep_every_promise_of_the_baseline():
 
 
 def test_structs_have_no_padding_in_which_a_new_field_could_hide():
-    structs = set(re.findall(r"^field (\w+)", "\n".join(abi.facts()), re.MULTILINE))
+    structs = set(re.findall(r"^field (\w+)\[0\] size:", "\n".join(abi.facts()), re.MULTILINE))
     source = "".join(f'#include "{path}"\n' for path in abi.HEADERS.glob("flashgen/*.h"))
     source += "".join(f"{name} an_{name} = {{.size = sizeof({name})}};\n" for name in structs)
     command = ["cc", "-fsyntax-only", "-Wpadded", "-Werror", f"-I{abi.HEADERS}", "-xc", "-"]
@@ -41,11 +41,15 @@ def test_a_library_exports_the_declared_functions_and_nothing_else(library):
         ("fg_version(void)", "fg_release(void)", "fg_version"),
         ("(void *user, int32_t level", "(int32_t level", "fg_logger"),
         ("typedef int32_t fg_status", "typedef int64_t fg_status", "fg_status"),
+        ("} fg_params;", "int later; } fg_params;", None),
+        ("    fg_view q, k, v;", "int early; fg_view q, k, v;", "fg_params"),
+        ("} fg_view;", "int later; } fg_view;", "fg_view"),
     ],
 )
 def test_growth_is_allowed_and_other_changes_are_caught(tmp_path, before, after, breach):
-    header = shutil.copytree(abi.HEADERS, tmp_path / "include") / "flashgen/engine.h"
-    assert before in header.read_text()
+    runtime = shutil.copytree(abi.HEADERS.parent, tmp_path / "runtime")
+    headers = [runtime / "include/flashgen/engine.h", runtime / "kernel_params.h"]
+    header = next(path for path in headers if before in path.read_text())
     header.write_text(header.read_text().replace(before, after))
-    breaches = "\n".join(abi.broken(abi.facts(), abi.facts(tmp_path / "include")))
+    breaches = "\n".join(abi.broken(abi.facts(), abi.facts(runtime / "include")))
     assert breach in breaches if breach else not breaches
