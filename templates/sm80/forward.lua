@@ -48,8 +48,9 @@ function M.preferences(spec, shape)
   elseif math.max(spec.d_qk, spec.d_v) <= 64 then
     wanted = { { q_regs = not crowded } }
   elseif spec.d_v <= 128 then
-    -- Beside two strips of O, the scores of 64 keys would fill the registers to the last.
-    local n = crowded and 32 or 48
+    -- Beside two strips of O, the scores of 64 keys would fill the registers to the last, and
+    -- Blackwell's code needs a few more than the others'.
+    local n = (crowded or spec.capability >= 100) and 32 or 48
     wanted = { { n = n }, { n = 32 }, { n = 32, stages = 1 }, { warps = 8, stages = 1 } }
   else
     wanted = { { warps = 8 }, { warps = 8, n = crowded and 64 or 96, stages = 1 },
