@@ -70,6 +70,9 @@ struct Feeder {
 
 // A warp's 16 rows of a strand.
 struct Queries {
+    static constexpr bool HELD =
+        $(decode.held); // in registers; else all crews keep one copy in `stash`
+    u32 stash;
     u32 fragment[STEPS][4];
     float factor[2]; // e4m3: what the scores are still to be multiplied by
     Site<false> site;
@@ -103,6 +106,19 @@ struct Queries {
             UNROLL for (int i = 0; i < 4 * STEPS; i++) fragment[i / 4][i % 4] =
                 multiply_pairs(fragment[i / 4][i % 4], factors);
         }
+    }
+
+    DEVICE void put_away(Warp self) {
+        stash = shared_base() + $(decode.stash_at) + chunk_offset(self.member * STEPS);
+        UNROLL for (int i = 0; !HELD && i < STEPS; i++)
+            store_shared4(stash + i * CHUNK_BYTES, held(i));
+    }
+
+    DEVICE Words4 held(int i) const {
+        return {{fragment[i][0], fragment[i][1], fragment[i][2], fragment[i][3]}};
+    }
+    DEVICE Words4 operator()(int i) const {
+        return HELD ? held(i) : load_shared4(stash + i * CHUNK_BYTES);
     }
 
     // Turns a bf16 row into fp16, times the power of two that brings its largest element to 2^14.
@@ -205,7 +221,7 @@ DEVICE u64 begin(const fg_params &params, Walk &walk, Feeder &feeder, Queries &q
         }
         if (walk.more) {
             feeder.start(params, walk, self);
-            queries.load(params, walk, self);
+            if (Queries::HELD) queries.load(params, walk, self);
         }
         if (!vote_any(sizes.differ(planned))) return quota;
     }
@@ -225,7 +241,9 @@ DEVICE void sweep(const fg_params &params) {
     if (warp == 0) clear_result_padding(params);
 
     for (int stage = 0; walk.more;) {
+        if (!Queries::HELD) queries.load(params, walk, self);
         queries.prepare(params);
+        queries.put_away(self);
         const Sight sight(params, walk);
         const int first_tile = walk.tile;
         Softmax softmax;
@@ -240,7 +258,7 @@ DEVICE void sweep(const fg_params &params) {
             if (verdict.some && queries.count > 0) {
                 float s[KEYS / 2];
                 u32 p[KEYS / 4];
-                Warp::stage(self.crew, stage).multiply_keys(s, queries.fragment);
+                Warp::stage(self.crew, stage).multiply_keys(s, queries);
                 if (FP8) scale_rows(s, queries.factor);
                 queries.site.column = key + first_column();
                 queries.site.rescore(params, s);
@@ -258,8 +276,8 @@ DEVICE void sweep(const fg_params &params) {
                 const Walk done = walk;
                 const int count = queries.count;
                 walk.next(params);
-                constexpr bool ROOM = D_QK + D_V <= 256; // for the next queries to arrive meanwhile
-                if (ROOM && walk.more) queries.load(params, walk, self);
+                // Where registers have room, the next queries arrive while the crews pool.
+                if (Queries::HELD && walk.more) queries.load(params, walk, self);
                 const int rest = done.request.tiles - 1 - done.tile;
                 const Piece piece = piece_of(params, done, first_tile);
                 if (!INVARIANT && first_tile == 0 && rest > 0 && threadIdx.x == 0) {
@@ -269,7 +287,6 @@ DEVICE void sweep(const fg_params &params) {
                 }
                 pool(params, done, o, softmax.rows, count, first_tile == 0 && rest == 0, piece,
                      stage, self);
-                if (!ROOM && walk.more) queries.load(params, walk, self);
             } else {
                 walk.left--, walk.tile++;
             }
@@ -286,7 +303,7 @@ extern "C" __global__ void __launch_bounds__($(decode.bound), $(decode.blocks))
     decode::sweep(params);
 }
 
-extern "C" __global__ void __launch_bounds__($(decode.join_threads))
+extern "C" __global__ void __launch_bounds__($(decode.join_threads), 1)
     fg_decode_join(const __grid_constant__ fg_params params) {
     let_later_kernels_start();
     wait_for_earlier_kernels();

@@ -43,8 +43,8 @@ function M.preferences(spec, shape)
     end
     m = m // 2
   end
-  return space.over({ stages = 2, blocks = 1, once = true,
-    ahead = spec.capability >= 90 }, wanted)
+  local recent = spec.capability >= 90 -- before, the hint to L2 costs too many registers
+  return space.over({ stages = 2, blocks = 1, once = recent, ahead = recent }, wanted)
 end
 
 --- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
@@ -68,12 +68,14 @@ end
 ---@return string?
 function M.layout(spec, t)
   local crew_warps, d_v = t.m // 16, (spec.d_v + 15) // 16 * 16
-  local live = d_v // 2 + (spec.d_qk + 15) // 16 * 4 + t.n // 2
+  local steps, held = (spec.d_qk + 15) // 16, spec.d_qk + spec.d_v <= 256
+  local live = d_v // 2 + (held and 4 * steps or 0) + t.n // 2
   local registers = math.min(255, 2048 // (t.warps * t.blocks))
   -- A stage also holds the crew's sums of values where a piece ends.
   local stage_bytes = math.max(t.n * row_bytes(spec), t.m * d_v * 4)
   local sums_at = t.warps // crew_warps * t.stages * stage_bytes
-  local shared_bytes = sums_at + t.warps * 256
+  local stash_at = sums_at + t.warps * 256
+  local shared_bytes = stash_at + (held and 0 or crew_warps * steps * 512)
   if t.warps < crew_warps or t.n < 8 * crew_warps or t.n > 32 * crew_warps then
     return nil, "it needs a warp for every 16 rows, and 8 to 32 keys for each of those"
   elseif live + (t.m > 16 and 72 or 40) > registers then
@@ -83,7 +85,8 @@ function M.layout(spec, t)
       t.blocks * shared_bytes, spec.shared_limit)
   end
   -- Claiming more threads caps the registers, so that a block of the joining kernel fits beside.
-  local light = t.m == 16 and live <= 104 and not (spec.variant.scored or spec.variant.masked)
+  local light = spec.capability == 90 and t.m == 16 and held and live <= 104
+    and not (spec.variant.scored or spec.variant.masked)
   local bound = 32 * t.warps + (t.warps == 8 and light and JOIN_THREADS or 0)
   local early = spec.capability >= 90
   return {
@@ -92,7 +95,7 @@ function M.layout(spec, t)
       short_queries = 0,
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
         once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
-        sums_at = sums_at, join_threads = JOIN_THREADS },
+        sums_at = sums_at, held = held, stash_at = stash_at, join_threads = JOIN_THREADS },
     },
     launches = {
       { name = "fg_decode", grid = "decode", threads = 32 * t.warps, shared_bytes = shared_bytes,

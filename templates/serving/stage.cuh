@@ -59,7 +59,8 @@ struct Stage {
                (pair / 4 * BOX_BYTES + 128 * key);
     }
 
-    DEVICE void multiply_keys(float (&s)[KEYS / 2], const u32 (&q)[STEPS][4]) const {
+    // q(i) is the i-th step of the queries' fragment.
+    template <class Q> DEVICE void multiply_keys(float (&s)[KEYS / 2], const Q &q) const {
         const u32 lane = lane_id();
         UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = 0;
         UNROLL for (int pair = 0; 2 * pair < STEPS * ITEM; pair++) {
@@ -71,10 +72,10 @@ struct Stage {
                     if constexpr (FP8) {
                         const int step = 2 * pair + i % 2;
                         if (step < STEPS)
-                            multiply_add(s, tile, q[step], widen_e4m3<0, 1>(x),
+                            multiply_add(s, tile, q(step).word, widen_e4m3<0, 1>(x),
                                          widen_e4m3<2, 3>(x));
                     } else if (i % 2 == 0) {
-                        multiply_add(s, tile, q[pair], x, k.word[i + 1]);
+                        multiply_add(s, tile, q(pair).word, x, k.word[i + 1]);
                     }
                 }
             }
