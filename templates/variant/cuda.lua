@@ -22,8 +22,9 @@ local VALUES = {
   float = { add = "$1 + $2", sub = "$1 - $2", mul = "rounded_product($1, $2)", div = "$1 / $2",
     fma = "fmaf($1, $2, $3)", reciprocal = "fast_reciprocal($1)", neg = "-$1", abs = "fabsf($1)",
     min = "fminf($1, $2)", max = "fmaxf($1, $2)", floor = "floorf($1)", sqrt = "sqrtf($1)",
-    exp = "exponential($1)", log = "logarithm($1)", tanh = "fast_tanh($1)", sin = "sinf($1)",
-    cos = "cosf($1)", pow = "power($1, $2)", tofloat = "$1" },
+    exp = "exponential($1)", log = "logarithm($1)", tanh = "fast_tanh($1)",
+    sin = "__sinf(angle($1))", cos = "__cosf(angle($1))", root = "root($1)",
+    pow = "power($1, $2)", tofloat = "$1" },
 }
 local ELEMENTS = { int32 = "load_global<int>(%s)", int64 = "load_global<i64>(%s)",
   uint8 = "load_global<unsigned char>(%s)", float32 = "load_global<float>(%s)",

@@ -5,7 +5,7 @@
 -- becomes a float is converted once, at the fragment's base, and then stepped by constants.
 -- Conditions and indices that do not depend on the score stay as they were written, ties and all.
 --
--- This adds the float operations fma and reciprocal, and the leaves dot, scale, base_query,
+-- This adds the float operations fma, reciprocal and root, and the leaves dot, scale, base_query,
 -- base_key and step.
 
 local graph = require("variant/graph")
@@ -97,6 +97,8 @@ return function(g)
       return whole(node)
     elseif op == "tofloat" and node.uses & graph.SCORE == 0 then
       return converted(a)
+    elseif op == "sqrt" then
+      return whole(f("root", lowered(a)))
     elseif op == "neg" then
       return negative(product(a))
     elseif node.type == "float" and (op == "add" or op == "sub") then

@@ -32,6 +32,13 @@ DEVICE int to_int(float x) { return fminf(fmaxf(x, -2147483520.0f), 2147483520.0
 
 DEVICE float exponential(float x) { return fast_exp2(rounded_product(x, LOG2_E)); }
 DEVICE float logarithm(float x) { return rounded_product(fast_log2(x), LN_2); }
+DEVICE float root(float x) { return fast_exp2(0.5f * fast_log2(x)); }
+
+// Less whole turns, since the fast sine is accurate only from -pi to pi. 2 pi comes in two parts.
+DEVICE float angle(float x) {
+    const float turns = floorf(fmaf(x, 0.159154943f, 0.5f));
+    return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
+}
 
 DEVICE float power(float x, float y) {
     if (y == 0 || x == 1) return 1;

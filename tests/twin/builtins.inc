@@ -13,8 +13,8 @@
 #define fminf __builtin_fminf
 #define floorf __builtin_floorf
 #define sqrtf __builtin_sqrtf
-#define sinf __builtin_sinf
-#define cosf __builtin_cosf
+#define __sinf __builtin_sinf
+#define __cosf __builtin_cosf
 
 template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b; }
