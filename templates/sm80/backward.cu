@@ -19,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blo
     if (threadIdx.x < 32) sweep.clear_all_padding();
     if (Work::take(sweep)) sweep.run();
 }
+//% if tiling.share then include "common/gather.cu" end
 //% if not tiling.fused then
 
 //% include "sm80/backward_queries.cuh"

@@ -20,6 +20,7 @@ M.knobs = {
   space.choice("dq_m", { 32, 64, 128 }), -- the query sweep, which runs unless fused
   space.range("dq_n", 16, 128, 16),
   space.choice("dq_warps", { 2, 4, 8 }),
+  space.switch("share"), -- where key tiles are few, blocks share out the query heads of a group
 }
 
 --- The columns that each of some warps takes.
@@ -128,7 +129,8 @@ end
 function M.preferences(spec, shape)
   -- Short sequences would mostly add up padding, and need much workspace for it.
   local base = { m = 64, n = 128, warps = 8, blocks = 1, team = 2, parts = 1, stages = 1,
-    fused = shape.len_q > 128 and not spec.deterministic, spread = true }
+    fused = shape.len_q > 128 and not spec.deterministic, spread = true,
+    share = shape.group > 1 and not spec.invariant }
   local width, crowded = math.max(spec.d_qk, spec.d_v), block.is_crowded(spec)
   local wanted
   if width <= 64 then
@@ -181,6 +183,8 @@ end
 function M.layout(spec, t)
   if t.fused and spec.deterministic then
     return nil, "fused=1 adds up dQ in no fixed order"
+  elseif t.share and spec.invariant then
+    return nil, "share=1 depends on the batch"
   end
   local slots = { rows = t.m, stats_bytes = stats_bytes(t),
     sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0 }
@@ -210,6 +214,8 @@ function M.layout(spec, t)
       strips("fg_backward_prepare"),
       sweep("keys", t.n),
       t.fused and strips("fg_backward_finish") or sweep("queries", t.dq_m),
+      t.share and { name = "fg_backward_gather", grid = "all", role = "gather",
+        threads = ROW_THREADS, per_processor = 8 } or nil,
     },
   }
 end

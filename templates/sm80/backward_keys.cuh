@@ -10,6 +10,7 @@ struct KeyGradients {
     $(keys.constants)
     static constexpr u32 WORK = $(keys.work);
     static constexpr bool OVER_KEYS = true, FUSED = $(tiling.fused), SPREAD = $(tiling.spread);
+    static constexpr bool SHARED = $(tiling.share);
     static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, STAGES = $(tiling.stages);
     static constexpr int WARPS = $(tiling.warps), THREADS = 32 * WARPS, TEAM = $(tiling.team);
     static constexpr int KEY_STRIPS = ROWS / 16 * TEAM / WARPS;
@@ -48,7 +49,11 @@ struct KeyGradients {
     DEVICE Handover<STRIPS, FUSED> ds_tile() const { return {shared_base() + DS_TILE, own.lane()}; }
 
     DEVICE void clear_all_padding() const {
-        clear_padding(params.keys, params.batch, [&](Slice slice, int first, int count) {
+        const fg_side keys = {params.keys.offsets, params.keys.rows,
+                              params.keys.heads * (int)shares()};
+        clear_padding(keys, params.batch, [&](Slice slice, int first, int count) {
+            if (shares() > 1)
+                return clear_rows<2 * (D_QK + D_V)>(params.key_sums, slice, first, count);
             clear_rows<D_QK>(params.dk, slice, first, count);
             clear_rows<D_V>(params.dv, slice, first, count);
         });
@@ -63,7 +68,15 @@ struct KeyGradients {
         u32 head;
     };
 
+    // With few key tiles, a group's query heads are shared out, and the schedule numbers the
+    // shares.
+    DEVICE u32 shares() const { return SHARED ? params.shares : 1; }
+
     DEVICE void locate(Work &w) const {
+        const u32 each = params.group / shares(), spare = params.group % shares();
+        const u32 i = w.head % shares();
+        w.share = w.head, w.key_head = w.head / shares(), w.heads = each + (i < spare);
+        w.head = w.key_head * params.group + i * each + min(i, spare);
         w.streamed[0] = w.query_slice().address(params.q, 0);
         w.streamed[1] = w.query_slice().address(params.d_o, 0);
         w.slot = slot_of(params, w.query_slice(), 0);
@@ -209,22 +222,34 @@ struct KeyGradients {
         };
     }
 
-    template <int WIDTH, int N>
-    DEVICE void store(const fg_view &view, const float (&x)[KEY_STRIPS][N], float factor) const {
+    // Writes the warp's share of dK or dV.
+    template <bool VALUES, int N> DEVICE void store(const float (&x)[KEY_STRIPS][N]) const {
+        constexpr int WIDTH = VALUES ? D_V : D_QK;
         const Work w = work();
         const int first = member() * 2 * N,
                   columns = TEAM * 2 * N > WIDTH ? min(WIDTH - first, 2 * N) : 2 * N;
         UNROLL for (int i = 0; i < 2 * KEY_STRIPS; i++) {
             const int row = w.row + 16 * (key_strip() + i / 2) + own_row(i % 2);
-            store_row(w.key_slice().address(view, row) + 2 * first, x[i / 2], i % 2, factor,
-                      w.key_slice().has(row) ? columns : 0);
+            const int stored = w.key_slice().has(row) ? columns : 0;
+            if (shares() == 1) {
+                store_row(w.key_slice().address(VALUES ? params.dv : params.dk, row) + 2 * first,
+                          x[i / 2], i % 2, VALUES ? 1 : params.scale, stored);
+                continue;
+            }
+            const u64 at = Slice{w.batch, w.share, w.keys}.address(params.key_sums, row) +
+                           4 * ((VALUES ? D_QK : 0) + first + first_column());
+            UNROLL for (int c = i % 2 * 2; c < N; c += 4) {
+                if (column_of(c) < stored)
+                    store_global(at + 4 * column_of(c), Floats2{x[i / 2][c], x[i / 2][c + 1]});
+            }
         }
     }
 
     DEVICE void run() const {
         auto tiles = [&] {
             const Work w = work();
-            return Passing<true, ROWS, BM>{w.place(params), w.row};
+            return Passing<true, ROWS, BM>{w.place(params, w.key_head * params.group - w.head),
+                                           w.row};
         };
         const Work w = work();
         const int begin = w.mask(params).query_begin(w.row), end = shuffle(tiles().tiles(), 0);
@@ -234,8 +259,9 @@ struct KeyGradients {
                                           : end,
                                       0);
         Walk walk(shuffle(begin < w.queries.length ? begin / BM : end, 0), end);
+        const u32 heads = SHARED ? shuffle(w.heads, 0) : params.group;
         auto after = [&](Turn turn) -> Turn {
-            if (turn.head + 1 < (u32)params.group) return {turn.step, turn.head + 1};
+            if (turn.head + 1 < heads) return {turn.step, turn.head + 1};
             return {walk.after(turn.step.tile, params, tiles), 0};
         };
 
@@ -257,7 +283,6 @@ struct KeyGradients {
             ROLLED for (int part = 0; part < PARTS; part++) {
                 const int first = (member() * PARTS + part) * PART_STRIPS;
                 Packed p, ds;
-
                 if (STAGES > 1 && part == 0) {
                     weigh(p, ds, stage, turn, first, fill_next);
                 } else {
@@ -295,7 +320,7 @@ struct KeyGradients {
             finish_copies();
             turn = next;
         }
-        store<D_QK>(params.dk, dk, params.scale);
-        store<D_V>(params.dv, dv, 1);
+        store<false>(dk);
+        store<true>(dv);
     }
 };

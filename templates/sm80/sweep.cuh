@@ -13,12 +13,14 @@ DEVICE int warp_id() { return shuffle(threadIdx.x / 32, 0); }
 // A block's resident tile. It is kept in shared memory, which leaves the registers to the main
 // loop, and read wherever a part of it is needed.
 struct alignas(16) Work {
-    int batch, head, row; // with resident keys, `head` is the first of their group
+    int batch, head, row; // with resident keys, `head` is the first query head that the block takes
     int key_head;
     Span queries, keys;
     u64 streamed[2]; // where the streamed tensors start
-    u64 slot;        // backward's first
-    u64 unused;
+
+    // With resident keys: the first slot, how many query heads there are, and the share they make.
+    u64 slot;
+    int heads, share;
 
     static constexpr int CHUNKS = 4;
     struct Chunks {
@@ -26,16 +28,16 @@ struct alignas(16) Work {
     };
 
     // False if there is none: a packed problem's grid is an upper bound. sweep.locate(work) sets
-    // the addresses.
+    // the addresses, and with resident keys the heads.
     template <class Sweep> DEVICE static bool take(const Sweep &sweep) {
         const fg_params &params = sweep.params;
         Position at;
         if (!Schedule<Sweep>{params}.next(at)) return false;
         const int tile = CAUSAL && !Sweep::OVER_KEYS ? at.tiles - 1 - at.rank : at.rank;
         Work w = {at.batch,
-                  Sweep::OVER_KEYS ? at.head * params.group : at.head,
+                  at.head,
                   tile * Sweep::ROWS,
-                  Sweep::OVER_KEYS ? at.head : (int)((u32)at.head / params.group),
+                  (int)((u32)at.head / params.group),
                   span_of(params.queries, at.batch),
                   key_span(params, at.batch)};
         sweep.locate(w);
