@@ -1,3 +1,5 @@
+flashgen_test(sm80_device SOURCE sm80/test_device.c LABELS emulated)
+
 # The kernel suites again, on the mma.sync family. A GPU runs them with its own shared memory, with
 # 163 KB and with 99 KB, so that it sees every target's tilings. The twins take a sample of that.
 function(flashgen_sm80_test label suite limit)
