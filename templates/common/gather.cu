@@ -1,6 +1,6 @@
 // Adds up the shares of dK and dV in order, eight columns to a thread. There are under 2^32 of
 // those.
-extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
+extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 8)
     fg_backward_gather(const __grid_constant__ fg_params params) {
     constexpr u32 THREADS = 32 * ROW_WARPS, CHUNKS = (D_QK + D_V) / 8;
     const u32 heads = params.keys.heads, rows = params.keys.rows;

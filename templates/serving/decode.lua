@@ -11,7 +11,7 @@ M.knobs = {
   space.choice("n", { 16, 32, 64, 128 }), -- keys in a crew's step
   space.choice("warps", { 1, 2, 4, 8 }),
   space.range("stages", 2, 6, 1),
-  space.range("blocks", 1, 2, 1), -- for each processor
+  space.choice("blocks", { 1, 2, 4 }), -- for each processor
   space.switch("once"), -- tell L2 that the cache is read only once
   space.switch("ahead"), -- plan before the kernel ahead has ended
 }
@@ -54,9 +54,9 @@ end
 function M.worth_trying(name, t)
   return ({
     n = t.m and { t.m, 2 * t.m },
-    warps = { 4, 8 },
-    stages = { 2, 3, 4 },
-    blocks = t.warps == 4 and { 1, 2 } or { 1 },
+    warps = { 2, 4, 8 },
+    stages = { 2, 3 },
+    blocks = t.warps and (t.warps < 8 and { 1, 8 // t.warps } or { 1 }),
     once = { false, true },
   })[name]
 end

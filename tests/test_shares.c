@@ -2,8 +2,6 @@
 #include "runtime/workspace.h"
 #include "tests/support/harness.h"
 
-enum { SKIPPED = 77 };
-
 static fg_case few_keys(int64_t heads, int32_t head_dim) {
     fg_case c = simple_case(FG_PASS_BACKWARD, 330, 60);
     c.problem.heads = heads, c.problem.heads_kv = 1, c.problem.head_dim = head_dim;
@@ -59,7 +57,6 @@ static void batch_invariance_shares_nothing(void **state) {
 
 int main(void) {
     require_device();
-    if (on_sm80_family()) return SKIPPED;
     const struct CMUnitTest tests[] = {cmocka_unit_test(shared_heads_give_the_right_gradients),
                                        cmocka_unit_test(a_workspace_serves_every_smaller_shape),
                                        cmocka_unit_test(batch_invariance_shares_nothing)};

@@ -1,1 +1,0 @@
-flashgen_test(shares SOURCE sm90/test_shares.c LABELS emulated gpu)
