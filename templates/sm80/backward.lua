@@ -128,16 +128,17 @@ end
 ---@return table[]
 function M.preferences(spec, shape)
   -- Short sequences would mostly add up padding, and need much workspace for it.
+  -- Spreading is faster for wide heads, but spills on some targets, so the tuner decides.
   local base = { m = 64, n = 128, warps = 8, blocks = 1, team = 2, parts = 1, stages = 1,
-    fused = shape.len_q > 128 and not spec.deterministic, spread = true,
+    fused = shape.len_q > 128 and not spec.deterministic, spread = false,
     share = shape.group > 1 and not spec.invariant }
   local width, crowded = math.max(spec.d_qk, spec.d_v), block.is_crowded(spec)
   local wanted
   if width <= 64 then
-    wanted = { { warps = 4, team = 1, parts = crowded and 4 or 2 }, { stages = 2 } }
+    wanted = { { warps = 4, team = 1, parts = crowded and 4 or 2 }, { stages = 2, spread = true } }
   elseif width <= 128 then
     wanted = { { parts = crowded and 2 or 1 }, { m = 32 } }
-    if shape.len_q > 512 and not crowded then
+    if shape.len_q > 512 and not crowded and spec.capability < 100 then -- Blackwell would spill
       table.insert(wanted, 1, { m = 128, parts = 2 })
     end
   else
@@ -171,6 +172,7 @@ function M.worth_trying(name, t, spec)
     warps = { 4, 8 },
     stages = { 1, 2 },
     fused = { false, true },
+    spread = t.fused and { false, true } or nil,
     dq_n = not t.fused and { 32, 64 } or nil,
   })[name]
 end

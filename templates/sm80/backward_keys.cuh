@@ -199,14 +199,14 @@ struct KeyGradients {
     }
 
     // Computes the warp's share of a turn's dQ, and returns the chore of adding it to the sums.
-    DEVICE auto find_dq(Turn turn) const {
+    template <class Chore = NoChore> DEVICE auto find_dq(Turn turn, const Chore &chore = {}) const {
         constexpr int SHARES = WARPS / DQ_GROUPS, WORDS = DQ_COLUMNS / 2;
         const u32 strip = (u32)warp % DQ_GROUPS * DQ_STRIPS, share = (u32)warp / DQ_GROUPS;
         const int words = (D_QK - (int)share * DQ_COLUMNS) / 2; // that exist
         float dq[DQ_STRIPS][WORDS] = {};
         const bool idle = (SHARES - 1) * DQ_COLUMNS >= D_QK && words <= 0;
         multiply<ROWS / 16>(dq, ds_tile().from(0, strip).turned(),
-                            k_tile().down<DQ_COLUMNS>(0, idle ? 0 : share));
+                            k_tile().down<DQ_COLUMNS>(0, idle ? 0 : share), chore);
 
         // In the order of word_offset.
         const u64 sums = params.dq_sums + slot_at(work(), turn) * (STRIPS * STRIP_SUM_BYTES) +
@@ -312,9 +312,13 @@ struct KeyGradients {
             } else {
                 add_up(NoChore());
                 if (TEAM > 1 && STAGES == 1) sync_block();
-                // The branch also keeps the products on its two sides from sharing the registers.
-                if (STAGES == 1 && next.step.tile >= 0) fill(0, next)(0, 1);
-                if constexpr (FUSED) find_dq(turn)(0, 1);
+                if constexpr (FUSED && SPREAD) {
+                    find_dq(turn, fill(0, next))(0, 1);
+                } else {
+                    // The branch also keeps the products on its two sides from sharing registers.
+                    if (STAGES == 1 && next.step.tile >= 0) fill(0, next)(0, 1);
+                    if constexpr (FUSED) find_dq(turn)(0, 1);
+                }
             }
             own.renew();
             finish_copies();

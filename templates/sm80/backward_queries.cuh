@@ -2,8 +2,8 @@
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
 //% include "sm80/query_sweep.cuh"
 
-struct QueryGradients : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1,
-                                   $(tiling.spread), $(queries.work)> {
+struct QueryGradients
+    : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, true, $(queries.work)> {
     $(queries.constants)
     static constexpr int BN = $(tiling.dq_n), SCORES = BN / 2;
     using QTile = Tile<ROWS, D_QK>;

@@ -22,7 +22,7 @@ def test_an_older_target_is_refused(cli):
     "flags",
     [
         "--tile 128x64,warps=4,blocks=1,q_regs=1,imax=0",
-        "--pass backward --tile 64x128,warps=8,team=2,fused=1",
+        "--pass backward --tile 64x128,warps=8,team=2,fused=1,spread=1",
     ],
 )
 def test_the_tuner_checks_and_times_its_tilings(cli, flags):
