@@ -70,6 +70,18 @@ static void assert_all_clean(void) {
     assert_int_equal(failures, 0);
 }
 
+// Grouped heads get a backward that can share them out.
+static void grouped_defaults_compile_cleanly(void **state) {
+    const int32_t dims[][2] = {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}};
+    for (int32_t i = 0; i < (int32_t)FG_COUNT(dims); i++) {
+        for (int32_t kind = 4 + i % 2; kind < KINDS; kind += 3) {
+            problems[count] = problem_of(HOPPER, kind, dims[i][0], dims[i][1]);
+            problems[count].heads = 8, problems[count++].heads_kv = 2;
+        }
+    }
+    assert_all_clean();
+}
+
 static void defaults_compile_cleanly_for_hopper(void **state) {
     const bool all = setting_or("FLASHGEN_TEST_ALL_DIMS", 0);
     for (int32_t d = 8; d <= 256; d += 8) {
@@ -146,6 +158,7 @@ int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(defaults_compile_cleanly_for_hopper),
+        cmocka_unit_test(grouped_defaults_compile_cleanly),
         cmocka_unit_test(defaults_compile_cleanly_for_the_other_targets),
         cmocka_unit_test(every_pair_of_dims_has_a_default),
         cmocka_unit_test(the_log_is_read_right)};
