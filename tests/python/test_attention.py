@@ -51,15 +51,18 @@ def assert_close(got, want):
     ("dtype", "forward", "backward"),
     [(torch.bfloat16, 2.5e-3, 2.6e-3), (torch.float16, 3.2e-4, 3.3e-4)],
 )
-def test_accuracy_at_4096(dtype, forward, backward, deterministic):
+@pytest.mark.parametrize(
+    "target", [{}, {"family": "sm80"}, {"family": "sm80", "shared_limit": 101376}]
+)
+def test_accuracy_at_4096(dtype, forward, backward, deterministic, target):
     x = draw(*[(4, 4096, 16, 128)] * 4, dtype=dtype)
-    got = with_gradients(ours, *x, deterministic=deterministic)
+    got = with_gradients(ours, *x, deterministic=deterministic, **target)
     want = [
         torch.cat(parts)
         for parts in zip(*(exact(*(t[b : b + 1] for t in x)) for b in range(4)), strict=True)
     ]
     found = errors(got, want)
-    print(f"{dtype}, O, dQ, dK, dV:", *(f"{error:.3e}" for error in found))
+    print(f"{dtype}, {target}, O, dQ, dK, dV:", *(f"{error:.3e}" for error in found))
     assert found[0] <= forward
     assert all(error <= backward for error in found[1:])
 
