@@ -33,6 +33,11 @@ function M.preferences(spec, shape)
   local wanted = {}
   -- A batch-invariant kernel cannot follow the shape, and most requests have few rows.
   local m = spec.invariant and 16 or math.min(shape.len_q, 64)
+  if m == 16 and shape.len_k <= 2048 and spec.capability == 90 and row_bytes(spec) <= 512 then
+    -- Short requests end often. Smaller blocks pool less, and each works while another pools.
+    wanted[1] = { m = m, n = row_bytes(spec) <= 256 and 32 or 16, warps = spec.fp8 and 2 or 4,
+      blocks = spec.fp8 and 4 or 2 }
+  end
   while m >= 16 do
     -- About 8 KiB for each warp's step. More than 128 KiB under way only slows memory down.
     local n = row_bytes(spec) <= 256 and 2 * m or m
