@@ -31,6 +31,22 @@ static fg_status draw_lengths(fg_case *setup, const fg_request *request, bool ra
     return FG_OK;
 }
 
+static fg_status check_options(const fg_trial_options *o, uint32_t features, bool cached) {
+    if (o->reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_trial_options.reserved must be 0");
+    FG_TRY(fg_check_extent("page_size", o->page_size, 0));
+    if (o->page_size && !cached)
+        return FG_FAIL(FG_ERROR_INVALID, "page_size is set, but the problem has no kv_cache");
+    const uint32_t set = (o->softcap != 0 ? FG_SOFTCAP : 0U) | (o->chunk ? FG_CHUNK : 0U) |
+                         (o->window_left > 0 || o->window_right > 0 ? FG_WINDOW : 0U) |
+                         (o->dropout != 0 ? FG_DROPOUT : 0U);
+    for (int bit = 0; bit < FG_FEATURES; bit++) {
+        if (!((set & ~features) >> bit & 1)) continue;
+        return FG_FAIL(FG_ERROR_INVALID, "%s has a value, but the problem's features lack it",
+                       FG_FEATURE_NAMES[bit]);
+    }
+    return FG_OK;
+}
+
 fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *options, bool ragged,
                        fg_case *setup, int32_t **offsets) {
     *offsets = NULL;
@@ -41,18 +57,16 @@ fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *option
     }
     fg_request request;
     FG_TRY(fg_request_from(problem, &request));
-    FG_TRY(fg_check_extent("page_size", o.page_size, 0));
-    if (o.page_size && !request.cached)
-        return FG_FAIL(FG_ERROR_INVALID, "page_size is set, but the problem has no kv_cache");
     *setup = (fg_case){.has_scale = o.has_scale,
                        .scale = o.scale,
                        .seed = o.seed,
                        .page_size = o.page_size,
                        .rotary = request.pass == FG_PASS_APPEND ? FG_ROTARY_HALVES : 0,
                        .inputs = {o.softcap, o.dropout, o.window_left, o.window_right, o.chunk,
-                                  o.bindings, o.binding_count}};
+                                  o.bindings, o.binding_count, o.given_features}};
     fg_problem *p = &setup->problem;
     FG_TRY(fg_problem_read(problem, p));
+    FG_TRY(check_options(&o, p->features, request.cached));
     if (!p->len_k) p->len_k = p->len_q;
     if (!p->batch || !p->heads || !p->len_q) {
         return FG_FAIL(FG_ERROR_INVALID, "%s is 0, but a trial needs a shape",

@@ -24,17 +24,25 @@ static int64_t longest_of(const fg_trial *trial) {
     return longest;
 }
 
-static double window_bound(int64_t given, double otherwise) {
-    return given < 0 || given > INT32_MAX ? INT32_MAX : given ? (double)given : otherwise;
+static double given_or(const fg_case_inputs *given, uint32_t feature, double value,
+                       double otherwise) {
+    return value != 0 || (given->given_features & feature) ? value : otherwise;
+}
+
+static double window_bound(const fg_case_inputs *given, int64_t bound, double otherwise) {
+    if (bound < 0 || bound > INT32_MAX) return INT32_MAX;
+    return given_or(given, FG_WINDOW, (double)bound, otherwise);
 }
 
 static double scalar_for(const fg_host_input *host, const fg_case_inputs *given, int64_t longest) {
     const fg_input *input = &host->input;
     const double reach = fmin(ceil((double)longest / 3), 1024);
-    if (is(host, ".softcap")) return given->softcap != 0 ? given->softcap : 2; // which bends scores
-    if (is(host, ".window_left")) return window_bound(given->window_left, reach);
-    if (is(host, ".window_right")) return window_bound(given->window_right, floor(reach / 2));
-    if (is(host, ".chunk")) return given->chunk ? fmin((double)given->chunk, INT32_MAX) : reach;
+    if (is(host, ".softcap")) return given_or(given, FG_SOFTCAP, given->softcap, 2); // bends scores
+    if (is(host, ".window_left")) return window_bound(given, given->window_left, reach);
+    if (is(host, ".window_right"))
+        return window_bound(given, given->window_right, floor(reach / 2));
+    if (is(host, ".chunk"))
+        return fmin(given_or(given, FG_CHUNK, (double)given->chunk, reach), INT32_MAX);
     if (input->has_default) return input->default_value;
     return fmin(fmax(input->type == FG_INPUT_INT ? reach : 1, input->min), input->max);
 }
@@ -48,7 +56,7 @@ void fg_make_up_scalars(fg_trial *trial) {
     }
     if (!(c->problem.features & FG_DROPOUT)) return;
     uint64_t state = c->seed;
-    trial->args.dropout = c->inputs.dropout != 0 ? c->inputs.dropout : 0.2;
+    trial->args.dropout = given_or(&c->inputs, FG_DROPOUT, c->inputs.dropout, 0.2);
     trial->args.dropout_seed = fg_random(&state);
 }
 

@@ -28,6 +28,7 @@ static fg_status take_bindings(const fg_trial *trial) {
     const fg_case_inputs *given = &trial->setup.inputs;
     if (given->binding_count < 0 || (given->binding_count && !given->bindings))
         return FG_FAIL(FG_ERROR_INVALID, "bindings is NULL, or binding_count is negative");
+    bool taken[FG_TRIAL_INPUTS] = {false};
     for (int64_t n = 0; n < given->binding_count; n++) {
         fg_binding b;
         FG_TRY(fg_read_struct(&b, sizeof b,
@@ -38,6 +39,11 @@ static fg_status take_bindings(const fg_trial *trial) {
             return FG_FAIL(FG_ERROR_INVALID, "the variant declares no parameter '%.60s'",
                            b.name ? b.name : "");
         }
+        if (b.tensor) return FG_FAIL(FG_ERROR_INVALID, "%s is a parameter, not a tensor", b.name);
+        if (b.reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_binding.reserved must be 0");
+        if (taken[host - trial->inputs->host])
+            return FG_FAIL(FG_ERROR_INVALID, "%s is bound twice", b.name);
+        taken[host - trial->inputs->host] = true;
         host->scalar = b.value;
     }
     return FG_OK;

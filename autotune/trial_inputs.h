@@ -13,6 +13,7 @@ typedef struct fg_case_inputs {
     int64_t window_left, window_right, chunk;
     const fg_binding *bindings;
     int64_t binding_count;
+    uint32_t given_features;
 } fg_case_inputs;
 
 enum { FG_TRIAL_INPUTS = FG_MOST_SCALARS + FG_MOST_INPUT_TENSORS + 1 };

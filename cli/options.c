@@ -47,7 +47,7 @@ static const struct {
     {TAKES_TRIAL, VALUE("seed", SEED, "of the inputs", "N")},
     {TAKES_TRIAL, VALUE("page-size", PAGE_SIZE, "of the KV cache (default: contiguous)", "N")},
     {TAKES_TRIAL, VALUE("softcap", SOFTCAP, "that feature, with this cap", "X")},
-    {TAKES_TRIAL, VALUE("window", WINDOW, "that feature, with these bounds", "LEFT[,RIGHT]")},
+    {TAKES_TRIAL, VALUE("window", WINDOW, "that feature (default RIGHT: 0)", "LEFT[,RIGHT]")},
     {TAKES_TRIAL, VALUE("chunk", CHUNK, "that feature, with this size", "N")},
     {TAKES_TRIAL, VALUE("dropout", DROPOUT, "that feature, at this rate", "X")},
     {TAKES_TRIAL, VALUE("set", SET, "a variant's parameters", "NAME=X[,...]")},
@@ -100,9 +100,10 @@ static bool read_all(const command *c, poptContext context, options *o) {
                 poptStrerror(flag), c->name);
         return false;
     }
-    o->problem.features |= (o->texts[SOFTCAP] ? FG_SOFTCAP : 0U) |
-                           (o->texts[WINDOW] ? FG_WINDOW : 0U) | (o->texts[CHUNK] ? FG_CHUNK : 0U) |
-                           (o->texts[DROPOUT] ? FG_DROPOUT : 0U);
+    o->trial.given_features =
+        (o->texts[SOFTCAP] ? FG_SOFTCAP : 0U) | (o->texts[WINDOW] ? FG_WINDOW : 0U) |
+        (o->texts[CHUNK] ? FG_CHUNK : 0U) | (o->texts[DROPOUT] ? FG_DROPOUT : 0U);
+    o->problem.features |= o->trial.given_features;
     if (!c->words && poptPeekArg(context)) {
         fprintf(stderr, "flashgen: unexpected argument '%s'; see `flashgen %s --help`\n",
                 poptPeekArg(context), c->name);

@@ -92,6 +92,16 @@ static void bad_arguments_are_refused_before_any_launch(void **state) {
     assert_true(trial_passes(&trial));
 }
 
+static void a_trial_refuses_values_that_it_would_not_use(void **state) {
+    fg_check_report report = {.size = sizeof report};
+    fg_trial_options options = {.size = sizeof options, .window_left = 8};
+    assert_refused(fg_check(NULL, &trial.setup.problem, 0, &options, &report), FG_ERROR_INVALID,
+                   "window has a value");
+    options = (fg_trial_options){.size = sizeof options, .reserved = 1};
+    assert_refused(fg_check(NULL, &trial.setup.problem, 0, &options, &report), FG_ERROR_INVALID,
+                   "reserved must be 0");
+}
+
 static void structs_may_be_larger_than_ours(void **state) {
     struct {
         fg_args args;
@@ -239,6 +249,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(bad_problems_are_refused_by_name),
         TEST(bad_arguments_are_refused_before_any_launch),
+        TEST(a_trial_refuses_values_that_it_would_not_use),
         TEST(structs_may_be_larger_than_ours),
         TEST(a_plan_serves_any_shape_without_compiling),
         TEST(planning_at_every_length_compiles_a_handful),

@@ -35,6 +35,16 @@ def test_check_and_bench_run_kernels(cli, flags):
     assert "TFLOP/s" in cli(f"bench {SMALL} {flags}", twins=True)
 
 
+def test_a_value_of_zero_is_not_replaced_by_a_made_up_one(cli):
+    def error(flags):
+        return json.loads(cli(f"check {SMALL} {flags} --json", twins=True))["relative_l2"]
+
+    # A query that sees one key copies its value, so only the LSE is rounded.
+    assert error("--window 0") == error("--window 0,0") < 1e-6 < error("--features window")
+    assert error("--dropout 0") == error("") != error("--features dropout")
+    assert "softcap is 0" in cli(f"check {SMALL} --softcap 0", 2, twins=True)
+
+
 def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
     source = (BUILD.parent / "templates/common/softmax.cuh").read_text()
     (tmp_path / "common").mkdir()

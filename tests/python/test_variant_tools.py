@@ -34,6 +34,11 @@ def test_a_mistake_names_its_file_and_line(cli, tmp_path):
     assert "a.lua:4: `if`" in cli(f"check {PROBLEM} --variant a.lua", 2, twins=True)
 
 
+def test_a_parameter_is_set_once(cli):
+    line = f"check {PROBLEM} --variant a.lua --set reach=1,reach=2"
+    assert "reach is bound twice" in cli(line, 2, twins=True)
+
+
 def test_each_variant_has_its_own_tuning_record(cli):
     few = "m=128,n=96,stages=2,q_stages=2,pingpong=1"
     result = json.loads(cli(f"tune {PROBLEM} --variant a.lua --tile {few} --json", twins=True))

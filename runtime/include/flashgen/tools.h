@@ -67,11 +67,14 @@ typedef struct fg_trial_options {
     uint64_t seed;
     int64_t page_size; /* of a KV cache, whose pages are shuffled; 0: contiguous */
 
-    /* The features' values. Those that are 0, and all tensors, are made up. */
+    /* The features' values. Setting one that the problem lacks is an error. Those that are 0, and
+     * all tensors, are made up. */
     double softcap, dropout;
     int64_t window_left, window_right, chunk;
     const fg_binding *bindings; /* of a variant's parameters */
     int64_t binding_count;
+    uint32_t given_features; /* FG_WINDOW and so on: take their values as they are, even if 0 */
+    int32_t reserved;
 } fg_trial_options;
 
 /* Errors are against float64, of the pass's worst tensor. */
