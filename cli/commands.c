@@ -50,31 +50,37 @@ static void default_shape(fg_problem *p, int64_t batch, int64_t heads, int64_t l
     if (!p->len_k) p->len_k = p->len_q;
 }
 
-// Prints what was run, and returns the JSON object to add the outcome to if that was asked for.
-static json_t *introduce_trial(const options *o) {
+// Prints what was run, or if JSON was asked for makes the object to add the outcome to.
+static fg_status introduce_trial(const options *o, json_t **object) {
     const fg_problem *p = &o->problem;
     fg_kernel_report k = {.size = sizeof k};
     char gpu[256];
-    fg_compile(NULL, p, &k);
-    fg_describe(FG_PART_GPU, o->device, gpu, sizeof gpu);
+    fg_plan *plan;
+    fg_status status = fg_plan_create(NULL, p, o->device, &plan);
+    if (status == FG_OK) status = fg_plan_kernel(plan, &k);
+    if (status == FG_OK) status = fg_describe(FG_PART_GPU, o->device, gpu, sizeof gpu);
+    fg_plan_destroy(plan);
+    if (status != FG_OK) return status;
     if (o->json) {
-        return json_pack("{s:s s:s s:s s:I s:I s:I s:I s:I}", "spec", k.spec, "tiling", k.tiling,
-                         "gpu", gpu, "batch", (json_int_t)p->batch, "heads", (json_int_t)p->heads,
-                         "kv_heads", (json_int_t)p->heads_kv, "n", (json_int_t)p->len_q, "nk",
-                         (json_int_t)p->len_k);
+        *object = json_pack("{s:s s:s s:s s:s s:I s:I s:I s:I s:I}", "spec", k.spec, "arch", k.arch,
+                            "tiling", k.tiling, "gpu", gpu, "batch", (json_int_t)p->batch, "heads",
+                            (json_int_t)p->heads, "kv_heads", (json_int_t)p->heads_kv, "n",
+                            (json_int_t)p->len_q, "nk", (json_int_t)p->len_k);
+        return FG_OK;
     }
     printf("%s on %s\n  batch %" PRId64 ", heads %" PRId64 "/%" PRId64 ", %" PRId64
            " queries, %" PRId64 " keys\n  tiling %s\n",
            k.spec, gpu, p->batch, p->heads, p->heads_kv, p->len_q, p->len_k, k.tiling);
-    return NULL;
+    return FG_OK;
 }
 
 int run_check(options *o) {
     default_shape(&o->problem, 2, 4, 1000);
     fg_check_report r = {.size = sizeof r};
-    const fg_status status = fg_check(NULL, &o->problem, o->device, &o->trial, &r);
+    json_t *object = NULL;
+    fg_status status = fg_check(NULL, &o->problem, o->device, &o->trial, &r);
+    if (status == FG_OK) status = introduce_trial(o, &object);
     if (status != FG_OK) return outcome_of(status);
-    json_t *object = introduce_trial(o);
     if (object) {
         json_object_set_new(object, "passed", json_boolean(r.passed));
         json_object_set_new(object, "relative_l2", json_figure(r.relative_l2));
@@ -90,9 +96,10 @@ int run_check(options *o) {
 int run_bench(options *o) {
     default_shape(&o->problem, 4, 16, 4096);
     fg_bench_report r = {.size = sizeof r};
-    const fg_status status = fg_bench(NULL, &o->problem, o->device, &o->trial, &r);
+    json_t *object = NULL;
+    fg_status status = fg_bench(NULL, &o->problem, o->device, &o->trial, &r);
+    if (status == FG_OK) status = introduce_trial(o, &object);
     if (status != FG_OK) return outcome_of(status);
-    json_t *object = introduce_trial(o);
     if (object) {
         json_object_set_new(object, "microseconds", json_figure(r.microseconds));
         json_object_set_new(object, "spread", json_figure(r.spread));

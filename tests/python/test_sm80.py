@@ -5,6 +5,7 @@ import json
 import pytest
 
 PROBLEM = "--family sm80 --shared-limit 101376 --d 8 --n 130 --batch 1 --heads 1 --causal"
+ON_AMPERE = "--device 3 --d 8 --n 130 --batch 1 --heads 1"  # the twins' sm_86
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_87", "sm_121", "sm_130"])
@@ -29,6 +30,12 @@ def test_the_tuner_checks_and_times_its_tilings(cli, flags):
     candidates = json.loads(cli(f"tune {PROBLEM} {flags} --json", twins=True))["candidates"]
     assert sorted("stages=2" in c["tiling"] for c in candidates) == [False, True]
     assert all(c["microseconds"] > 0 for c in candidates)
+
+
+def test_check_reports_the_kernel_of_the_device_that_ran(cli):
+    report = json.loads(cli(f"check {ON_AMPERE} --json", twins=True))
+    assert report["arch"] == "sm_86"
+    assert "warps=" in report["tiling"]
 
 
 def test_its_kernels_run_from_a_pack(cli):

@@ -35,6 +35,9 @@ typedef struct fg_kernel_report {
 /* Brings the problem's kernels into the engine's cache. `report` may be NULL. */
 FG_API fg_status fg_compile(fg_engine *engine, const fg_problem *problem, fg_kernel_report *report);
 
+/* Describes the kernels that a plan runs. `cached` and `seconds` are 0. */
+FG_API fg_status fg_plan_kernel(const fg_plan *plan, fg_kernel_report *report);
+
 /* ---- The disk cache ---- */
 
 /* The engine's cache folder, or NULL if it has none. Valid as long as the engine. */
