@@ -120,26 +120,13 @@ void fg_prepare_provider(void) {
     if (fg_compiler_get(&compiler) == FG_OK) fg_compiler_prime(compiler);
 }
 
-// A problem without an architecture is aimed at the current device, or at sm_90a if there is none.
-static fg_status request_for_here(const fg_problem *problem, fg_request *request) {
-    FG_TRY(fg_request_from(problem, request));
-    if (*request->arch) return FG_OK;
-    const fg_driver *driver;
-    fg_device device;
-    if (fg_driver_get(&driver) == FG_OK &&
-        fg_device_query(driver, FG_CURRENT_DEVICE, &device) == FG_OK) {
-        return fg_request_target(request, &device);
-    }
-    fg_request_settle(request);
-    return FG_OK;
-}
-
 fg_status fg_compile(fg_engine *engine, const fg_problem *problem, fg_kernel_report *report) {
     if (report) {
         FG_TRY(fg_check_struct(report, FG_THROUGH(fg_kernel_report, tiling), "fg_kernel_report"));
     }
     fg_request request;
-    FG_TRY(request_for_here(problem, &request));
+    FG_TRY(fg_request_from(problem, &request));
+    FG_TRY(fg_request_settle(&request));
     const double start = fg_seconds();
     fg_module *module;
     bool compiled;
@@ -172,7 +159,8 @@ fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, 
     fg_request request;
     fg_generated generated;
     FG_TRY(fg_engine_resolve(&engine));
-    FG_TRY(request_for_here(problem, &request));
+    FG_TRY(fg_request_from(problem, &request));
+    FG_TRY(fg_request_settle(&request));
     FG_TRY(generate_tuned(engine, &request, &generated));
     fg_status status = FG_OK;
     if (format == FG_EMIT_PTX) {

@@ -1,7 +1,9 @@
 #include "gen/manifest.h"
 
 #include <jansson.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "gen/generate.h"
 #include "gen/script.h"
@@ -23,6 +25,22 @@ void fg_manifest_destroy(fg_manifest *manifest) {
     free(manifest);
 }
 
+// A problem without an architecture may yet be tuned or packed for either family of kernels.
+static fg_status check_texts(fg_request request) {
+    char tiling[FG_TILING_BYTES], on_hopper[1024];
+    if (!*request.tiling && !request.variant) return FG_OK;
+    const fg_status status = fg_complete_tiling(&request, tiling);
+    if (status != FG_ERROR_INVALID || !*request.tiling || *request.arch || request.needs_sm90 ||
+        request.force_sm80) {
+        return status;
+    }
+    snprintf(on_hopper, sizeof on_hopper, "%s", fg_last_error());
+    snprintf(request.arch, sizeof request.arch, "sm_80");
+    const fg_status elsewhere = fg_complete_tiling(&request, tiling);
+    if (elsewhere != FG_ERROR_INVALID || strcmp(on_hopper, fg_last_error()) == 0) return elsewhere;
+    return FG_FAIL(elsewhere, "%s. On GPUs other than Hopper, %s", on_hopper, fg_last_error());
+}
+
 fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *problem) {
     FG_REQUIRE(manifest);
     if (manifest->count == manifest->room) {
@@ -34,10 +52,8 @@ fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *problem) {
     }
     fg_manifest_item *item = &manifest->items[manifest->count];
     FG_TRY(fg_problem_copy(problem, &item->problem));
-    char tiling[FG_TILING_BYTES];
     fg_status status = fg_request_from(item->problem, &item->request);
-    if (status == FG_OK && (*item->request.tiling || item->request.variant))
-        status = fg_complete_tiling(&item->request, tiling);
+    if (status == FG_OK) status = check_texts(item->request);
     if (status == FG_OK) manifest->count++;
     if (status != FG_OK) free(item->problem);
     return status;

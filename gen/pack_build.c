@@ -58,7 +58,7 @@ static fg_status choose_all(build *b, const fg_manifest *manifest, const char *g
     for (const fg_manifest_item *item = manifest->items; item < manifest->items + manifest->count;
          item++) {
         fg_request request = item->request;
-        fg_request_settle(&request);
+        FG_TRY(fg_request_settle(&request));
         snprintf(request.gpu, sizeof request.gpu, "%s", gpu ? gpu : "");
         const bool every_shape = !item->problem->len_q && !*request.tiling;
         for (int bucket = 0; bucket < (request.cached ? FG_BUCKETS : FG_PLAIN_BUCKETS); bucket++) {

@@ -213,9 +213,15 @@ const char *fg_request_arch(const fg_request *request) {
     return *request->arch ? request->arch : "sm_90a";
 }
 
-void fg_request_settle(fg_request *request) {
-    if (!*request->arch)
-        snprintf(request->arch, sizeof request->arch, "%s", fg_request_arch(request));
+fg_status fg_request_settle(fg_request *request) {
+    if (*request->arch) return FG_OK;
+    const fg_driver *driver;
+    fg_device device;
+    if (fg_driver_get(&driver) == FG_OK &&
+        fg_device_query(driver, FG_CURRENT_DEVICE, &device) == FG_OK) {
+        return fg_request_target(request, &device);
+    }
+    return aim(request, HOPPER);
 }
 
 int fg_request_capability(const fg_request *request) {

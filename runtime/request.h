@@ -48,10 +48,11 @@ fg_status fg_request_target(fg_request *request, const fg_device *device);
 fg_status fg_request_on(const fg_problem *problem, int32_t ordinal, fg_request *request,
                         const fg_driver **driver, fg_device *device);
 
-// The request's architecture, or sm_90a while it has none; making that its own; and that as
-// 10 * major + minor.
+// Aims a request without an architecture at the current device, or at sm_90a if there is none.
+fg_status fg_request_settle(fg_request *request);
+
+// The request's architecture, or sm_90a while it has none; and that as 10 * major + minor.
 const char *fg_request_arch(const fg_request *request);
-void fg_request_settle(fg_request *request);
 int fg_request_capability(const fg_request *request);
 
 // Whether the two are served by the same kernels.

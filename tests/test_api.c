@@ -213,6 +213,29 @@ static void another_current_device_is_left_as_it_was(void **state) {
     assert_ptr_equal(current, other);
 }
 
+static void keep_report(void *user, const fg_kernel_report *kernel) {
+    *(fg_kernel_report *)user = *kernel;
+}
+
+static void a_pack_is_for_the_current_device_by_default(void **state) {
+    const fg_problem problem = simple_case(FG_PASS_FORWARD, 64, 64).problem;
+    CUcontext ampere;
+    fg_manifest *manifest;
+    void *bytes;
+    uint64_t size;
+    fg_kernel_report kernel = {0};
+    assert_ok(FG_CU(trial.driver, cuDevicePrimaryCtxRetain, &ampere, TWIN_AMPERE_DEVICE));
+    assert_ok(FG_CU(trial.driver, cuCtxPushCurrent, ampere));
+    assert_ok(fg_manifest_create(&manifest));
+    assert_ok(fg_manifest_add(manifest, &problem));
+    assert_ok(fg_pack_build(NULL, manifest, NULL, &bytes, &size));
+    assert_ok(fg_pack_inspect(bytes, size, keep_report, &kernel));
+    assert_string_equal(kernel.arch, "sm_86");
+    assert_ok(FG_CU(trial.driver, cuCtxPopCurrent, &ampere));
+    fg_free(bytes);
+    fg_manifest_destroy(manifest);
+}
+
 // Returns NULL if all went well.
 static void *use_from_a_new_thread(void *argument) {
     CUcontext current;
@@ -256,6 +279,7 @@ int main(void) {
         TEST(workspace_grows_with_the_sequence_only),
         TEST(a_first_call_can_be_captured),
         TEST(another_current_device_is_left_as_it_was),
+        TEST(a_pack_is_for_the_current_device_by_default),
         TEST(threads_without_a_context_share_an_engine),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -32,6 +32,13 @@ def test_the_tuner_checks_and_times_its_tilings(cli, flags):
     assert all(c["microseconds"] > 0 for c in candidates)
 
 
+def test_its_knobs_need_no_family_on_a_gpu_that_has_no_other(cli):
+    line = f"tune {ON_AMPERE} --tile 128x64,warps=4,blocks=1,q_regs=1,imax=0,stages=2 --json"
+    assert json.loads(cli(line, twins=True))["tiling"].startswith("128x64,")
+    refusal = cli(f"tune {ON_AMPERE} --tile warps=5", 2, twins=True)
+    assert "On GPUs other than Hopper, tiling is 'warps=5': warps is 5" in refusal
+
+
 def test_check_reports_the_kernel_of_the_device_that_ran(cli):
     report = json.loads(cli(f"check {ON_AMPERE} --json", twins=True))
     assert report["arch"] == "sm_86"

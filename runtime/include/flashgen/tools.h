@@ -117,7 +117,8 @@ FG_API fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *proble
 FG_API fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
                                   const char *name);
 
-/* ---- Packs. No GPU is needed. ---- */
+/* ---- Packs. No GPU is needed. ----
+ * Without fg_problem.arch, they are for the current device, or for sm_90a if there is none. */
 
 /* Compiles, on all cores, what plans for the manifest's problems would: for every shape, unless a
  * problem gives len_q. The tuning records of the GPU named `gpu` apply, or if that is NULL those of
