@@ -29,6 +29,12 @@ local TEXT = {
   allowed = "a string",
   read = function(value) return type(value) == "string" and value or nil end,
 }
+local VARIANT = {
+  allowed = "the Lua text itself, not a path",
+  read = function(value)
+    return type(value) == "string" and not value:find("^%S+%.lua$") and value or nil
+  end,
+}
 local SIZE = {
   allowed = "a positive whole number below 2^31",
   read = function(value)
@@ -65,7 +71,7 @@ local KEYS = {
   { "dtype", DTYPE }, { "d", SIZE }, { "dv", SIZE },
   { "causal", SWITCH }, { "top_left", SWITCH }, { "packed", SWITCH }, { "deterministic", SWITCH },
   { "kv_cache", SWITCH }, { "kv_dtype", DTYPE }, { "batch_invariant", SWITCH },
-  { "features", FEATURES }, { "bias_dtype", DTYPE }, { "variant", TEXT },
+  { "features", FEATURES }, { "bias_dtype", DTYPE }, { "variant", VARIANT },
   { "family", TEXT }, { "shared_limit", SIZE }, { "tile", TEXT },
   { "batch", SIZE }, { "heads", SIZE }, { "kv_heads", SIZE }, { "n", SIZE }, { "nk", SIZE },
 }
@@ -91,14 +97,29 @@ local function line_of(text, first, key)
   return first
 end
 
+--- Whether ipairs would reach all of a table's values.
+---@param values table
+---@return boolean
+local function is_list(values)
+  local count = 0
+  for _ in pairs(values) do
+    count = count + 1
+    if values[count] == nil then
+      return false
+    end
+  end
+  return true
+end
+
 --- One call's values as lists by key, or nil, the key at fault and what is wrong.
 ---@param entry any
+---@param ... any further arguments
 ---@return table?
 ---@return string?
 ---@return string?
-local function read_entry(entry)
-  if type(entry) ~= "table" or entry[1] ~= nil then
-    return nil, "kernels", "kernels takes named values, as in kernels { d = 128 }"
+local function read_entry(entry, ...)
+  if type(entry) ~= "table" or entry[1] ~= nil or select("#", ...) > 0 then
+    return nil, "kernels", "kernels takes one table of named values, as in kernels { d = 128 }"
   end
   local keys, lists = {}, {}
   for key in pairs(entry) do
@@ -111,6 +132,8 @@ local function read_entry(entry)
       return nil, key, ("there is no key '%s'; allowed: %s"):format(key, table.concat(NAMES, ", "))
     elseif lists[name] then
       return nil, key, ("%s is given twice"):format(name)
+    elseif type(value) == "table" and not is_list(value) then
+      return nil, key, ("the list for %s has a gap or a named value"):format(name)
     end
     lists[name] = {}
     for i, item in ipairs(type(value) == "table" and value or { value }) do
@@ -160,11 +183,11 @@ function M.read(text, name)
   -- A pattern can take for ever within one step, so the manifest's own code gets none.
   local strings = getmetatable("")
   local harmless = { format = string.format, lower = string.lower, upper = string.upper }
-  function env.kernels(entry)
+  local function kernels(entry, ...)
     strings.__index = string
     local _, where = pcall(error, "", 3) -- the caller's position
     local line = math.tointeger(tonumber(where:match("(%d+): $"))) or 1
-    local lists, key, why = read_entry(entry)
+    local lists, key, why = read_entry(entry, ...)
     if not lists then
       error(("manifest:%d: %s"):format(line_of(text, line, key), why), 0)
     end
@@ -173,8 +196,14 @@ function M.read(text, name)
   end
   setmetatable(env, {
     __index = function(_, key)
-      return key:lower() == "kernels" and env.kernels
+      return key:lower() == "kernels" and kernels
         or error(("undefined name '%s'; entries read kernels { dtype = \"bf16\" }"):format(key), 2)
+    end,
+    __newindex = function(_, key, value)
+      if key:lower() == "kernels" then
+        error("kernels is called, not assigned; leave out the `=`", 2)
+      end
+      rawset(env, key, value)
     end,
   })
 
@@ -183,6 +212,9 @@ function M.read(text, name)
     strings.__index = harmless
     ok, why = pcall(ok)
     strings.__index = string
+    if ok and why ~= nil then
+      ok, why = false, "what it returns would be ignored; call kernels { ... } for each entry"
+    end
   end
   if not ok then
     local rest = tostring(why):match("^manifest(:%d+: .*)")

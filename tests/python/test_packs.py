@@ -99,6 +99,12 @@ def test_manifests_read_the_same_however_they_were_saved(cli, tmp_path, text):
         ("kernels { d = 64", "list.lua:1: '}' expected"),
         ("os.exit()", "undefined name 'os'"),
         ("while true do end", "runs for too long"),
+        ("kernels { d = 8 }\nkernels = { d = 16 }", "list.lua:2: kernels is called, not assigned"),
+        ("kernels({ d = 8 }, { d = 16 })", "list.lua:1: kernels takes one table"),
+        ("kernels { d = 8 } return { d = 16 }", "what it returns would be ignored"),
+        ("kernels { d = { 8, nil, 16 } }", "the list for d has a gap"),
+        ("kernels { d = { 8, n = 16 } }", "the list for d has a gap or a named value"),
+        ("kernels { variant = 'mine.lua' }", "the Lua text itself, not a path"),
         ("-- nothing", "lists no kernels"),
     ],
 )
