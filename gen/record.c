@@ -125,6 +125,7 @@ static fg_status read_object(json_t *object, fg_record *record) {
         if (FIELDS[i].required && !seen[i])
             return FG_FAIL(FG_ERROR_INVALID, "%s is missing", FIELDS[i].key);
     }
+    FG_TRY(fg_bucket_check(record->bucket));
     fg_knobs knobs;
     if (fg_tiling_parse(record->tiling, &knobs)) return FG_OK;
     return FG_FAIL(FG_ERROR_INVALID, "tiling is '%s'; it should read like 128x64,stages=2",
@@ -182,9 +183,11 @@ bool fg_record_same_key(const fg_record *a, const fg_record *b) {
     return fg_record_compare(a, b) == 0;
 }
 
-bool fg_record_holds(const fg_record *record, const fg_request *request) {
+fg_status fg_record_check(const fg_record *record, const fg_request *request) {
     char digest[FG_DIGEST_BYTES];
-    if (!record->pinned && record->nvrtc != fg_record_for(request).nvrtc) return false;
-    return fg_tiling_digest(request, record->tiling, digest) == FG_OK &&
-           (record->pinned || strcasecmp(digest, record->digest) == 0);
+    if (!record->pinned && record->nvrtc != fg_record_for(request).nvrtc)
+        return FG_FAIL(FG_ERROR_INVALID, "it was measured with another NVRTC; tune again");
+    FG_TRY(fg_tiling_digest(request, record->tiling, digest));
+    if (record->pinned || strcasecmp(digest, record->digest) == 0) return FG_OK;
+    return FG_FAIL(FG_ERROR_INVALID, "the kernel has changed since it was measured; tune again");
 }

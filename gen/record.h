@@ -49,7 +49,8 @@ bool fg_record_same_key(const fg_record *a, const fg_record *b);
 // Orders records by that key.
 int fg_record_compare(const fg_record *a, const fg_record *b);
 
-// Whether its tiling is possible, and it is pinned or was measured with today's code and NVRTC.
-bool fg_record_holds(const fg_record *record, const fg_request *request);
+// Fails unless its tiling is possible, and it is pinned or was measured with today's code and
+// NVRTC.
+fg_status fg_record_check(const fg_record *record, const fg_request *request);
 
 #endif

@@ -44,19 +44,22 @@ static bool mentions(const fg_lines *lines, const char *spec) {
 
 // The first record that holds. A line that cannot be read is a miss. Shipped records come with the
 // templates, as the heuristic does, so like pinned ones they hold for any digest and NVRTC.
-static bool search(const char *text, size_t size, const fg_request *request, bool any_gpu,
-                   bool shipped, fg_record *record) {
+static bool search(const fg_engine *engine, const char *text, size_t size,
+                   const fg_request *request, bool any_gpu, bool shipped, fg_record *record) {
     const fg_record wanted = fg_record_for(request);
     int candidates = 0;
     for (fg_lines lines = fg_lines_of(text, size);
          candidates < MOST_CANDIDATES && fg_lines_next(&lines);) {
-        if (!mentions(&lines, request->spec) || fg_record_parse(&lines, record) != FG_OK ||
-            !(any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted)) {
-            continue;
+        if (!mentions(&lines, request->spec)) continue;
+        if (fg_record_parse(&lines, record) == FG_OK) {
+            if (!(any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted)) continue;
+            record->pinned |= shipped;
+            if (fg_record_check(record, request) == FG_OK) return true;
+            candidates++;
         }
-        record->pinned |= shipped;
-        if (fg_record_holds(record, request)) return true;
-        candidates++;
+        if (shipped) continue;
+        fg_log(engine, FG_LOG_WARNING, "passing over %s/" RECORDS ":%d: %s", engine->cache_dir,
+               lines.number, fg_last_error());
     }
     return false;
 }
@@ -65,22 +68,24 @@ bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_reco
     char path[PATH_MAX], *text;
     size_t size;
     if (read_records(engine, path, &text, &size) != FG_OK) return false;
-    const bool found = search(text, size, request, !*request->gpu, false, record);
+    const bool found = search(engine, text, size, request, !*request->gpu, false, record);
     free(text);
     return found;
 }
 
-bool fg_records_choose(const fg_engine *engine, const fg_request *request, fg_record *record) {
+// The user's record, or else a shipped one: for the same GPU, or else for another of its
+// architecture.
+static bool choose(const fg_engine *engine, const fg_request *request, fg_record *record) {
     if (fg_records_find(engine, request, record)) return true;
     const fg_source *shipped = fg_source_named("shipped.jsonl");
     const char *text = (const char *)shipped->text;
-    return search(text, shipped->size, request, false, true, record) ||
-           search(text, shipped->size, request, true, true, record);
+    return search(engine, text, shipped->size, request, false, true, record) ||
+           search(engine, text, shipped->size, request, true, true, record);
 }
 
 void fg_records_apply(const fg_engine *engine, fg_request *request) {
     fg_record record;
-    if (!*request->tiling && !request->invariant && fg_records_choose(engine, request, &record))
+    if (!*request->tiling && !request->invariant && choose(engine, request, &record))
         memcpy(request->tiling, record.tiling, sizeof request->tiling);
 }
 
@@ -243,8 +248,12 @@ fg_status fg_records_pin(fg_engine *engine, const fg_problem *problem, int32_t d
     fg_device gpu;
     FG_TRY(fg_engine_resolve(&engine));
     FG_TRY(fg_request_on(problem, device, &request, &driver, &gpu));
+    if (pinned && request.invariant) {
+        return FG_FAIL(FG_ERROR_INVALID,
+                       "batch_invariant is set, and such plans take no tiling from a record");
+    }
     fg_record record = fg_record_for(&request), chosen;
-    if (pinned && !*request.tiling && fg_records_choose(engine, &request, &chosen)) {
+    if (pinned && !*request.tiling && choose(engine, &request, &chosen)) {
         record = chosen;
         memcpy(record.gpu, request.gpu, sizeof record.gpu);
     } else if (pinned) {

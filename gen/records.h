@@ -8,10 +8,8 @@
 // The user's record for this request's GPU, if there is one that holds.
 bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_record *record);
 
-// That, or else a shipped one: for the same GPU, or else for another of its architecture.
-bool fg_records_choose(const fg_engine *engine, const fg_request *request, fg_record *record);
-
-// Gives the request that record's tiling, unless it has one or is batch-invariant.
+// Gives the request the tiling of that record or else of a shipped one, unless it has a tiling or
+// is batch-invariant.
 void fg_records_apply(const fg_engine *engine, fg_request *request);
 
 // Puts a record in the place of the one with its key, as fg_records_import does.

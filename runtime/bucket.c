@@ -24,6 +24,21 @@ fg_bucket fg_bucket_number(int i) {
 
 bool fg_bucket_same(fg_bucket a, fg_bucket b) { return memcmp(&a, &b, sizeof a) == 0; }
 
+static fg_status check_bound(const char *field, int value, const int *bounds, size_t first,
+                             size_t count) {
+    const int bound = class_of(value, bounds, first, count);
+    if (value == bound) return FG_OK;
+    return FG_FAIL(FG_ERROR_INVALID, "%s is %d, which names no class; the class of that size is %d",
+                   field, value, bound);
+}
+
+fg_status fg_bucket_check(fg_bucket b) {
+    FG_TRY(check_bound("len_q", b.len_q, LENGTHS, 0, FG_COUNT(LENGTHS)));
+    FG_TRY(check_bound("len_k", b.len_k, LENGTHS, FEW, FG_COUNT(LENGTHS)));
+    FG_TRY(check_bound("rows", b.rows, ROWS, 0, FG_COUNT(ROWS)));
+    return check_bound("group", b.group, GROUPS, 0, FG_COUNT(GROUPS));
+}
+
 fg_status fg_shape_from(const fg_problem *p, fg_shape *s) {
     const struct {
         const char *field;

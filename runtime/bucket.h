@@ -23,6 +23,9 @@ enum { FG_PLAIN_BUCKETS = 6 * 6 * 2 * 2, FG_BUCKETS = 8 * 6 * 2 * 2 };
 fg_bucket fg_bucket_number(int i);
 bool fg_bucket_same(fg_bucket a, fg_bucket b);
 
+// Fails unless each field is the bound of a class.
+fg_status fg_bucket_check(fg_bucket bucket);
+
 // The problem's typical shape, with what it leaves out filled in.
 fg_status fg_shape_from(const fg_problem *problem, fg_shape *shape);
 fg_bucket fg_bucket_of(const fg_shape *shape, bool cached);

@@ -65,7 +65,7 @@ static void many_records_can_be_merged(void **state) {
         fprintf(
             to,
             "{\"schema\": 1, \"gpu\": \"%d\", \"arch\": \"sm_90a\", \"spec\": \"s\", \"len_q\": "
-            "1, \"len_k\": 1, \"rows\": 1, \"group\": 1, \"tiling\": \"64x64\"}\n",
+            "64, \"len_k\": 64, \"rows\": 32768, \"group\": 1, \"tiling\": \"64x64\"}\n",
             i);
     }
     fclose(to);

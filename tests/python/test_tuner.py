@@ -90,6 +90,27 @@ def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
     assert (tmp_path / "cache/records.jsonl").read_text() == "nonsense\n"
 
 
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"nvrtc": 12000}, "it was measured with another NVRTC"),
+        ({"digest": "0" * 16}, "the kernel has changed"),
+        ({"tiling": "1x1", "pinned": True}, "tiling is '1x1'"),
+        ({"schema": 2}, "the record has schema 2"),
+    ],
+)
+def test_the_log_says_why_a_record_is_not_used(cli, tmp_path, change, reason):
+    cli(f"records pin {PROBLEM}", twins=True)
+    record = records(cli)[0] | {"pinned": False} | change
+    (tmp_path / "cache/records.jsonl").write_text(f"\n{json.dumps(record)}\n")
+    log = cli(f"emit {PROBLEM}", twins=True, FLASHGEN_LOG="warning")
+    assert f"cache/records.jsonl:2: {reason}" in log
+
+
+def test_a_pin_that_no_plan_would_use_is_refused(cli):
+    assert "batch_invariant" in cli(f"records pin {PROBLEM} --batch-invariant", 2, twins=True)
+
+
 def test_a_budget_bounds_the_work_and_a_later_run_finishes_it(cli):
     lines = cli(f"tune {PROBLEM} --dtype bf16,fp16 --tile {FEW} --budget 0.05 --json", twins=True)
     first, second = map(json.loads, lines.splitlines())
@@ -133,6 +154,7 @@ def test_stored_records_open_whole_and_merge(cli, tmp_path):
     [
         ({"tilling": "64x64"}, 2, "bad.jsonl:3: there is no key 'tilling'"),
         ({"len_q": "long"}, 2, "bad.jsonl:3: len_q must be a whole number"),
+        ({"len_k": 4096}, 2, "len_k is 4096, which names no class; the class of that size is 8192"),
         ({"tiling": "fast"}, 2, "tiling is 'fast'"),
         ({"schema": 2, "new": 1}, 1, "has schema 2"),
     ],
