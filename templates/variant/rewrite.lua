@@ -1,4 +1,4 @@
--- Rewrites the Lua that metamethods cannot trace into calls of language.lua's hooks, leaving every
+-- Rewrites the Lua that metamethods cannot trace into calls of hooks.lua's functions, leaving every
 -- token on its line:
 --
 --   a < b       __.lt(a, b)                       if a then     if __.test(a) then

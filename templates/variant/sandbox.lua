@@ -38,6 +38,23 @@ local function fail(message)
   error(message, 0)
 end
 
+-- Lua itself would drop further arguments without a word.
+local MOST_ARGUMENTS = { int = 2, float = 2, tensor = 4, where = 3, clamp = 3, log = 2,
+  sigmoid = 1 }
+
+---@param names table<string, any>
+local function limit_arguments(names)
+  for name, most in pairs(MOST_ARGUMENTS) do
+    local call = names[name]
+    names[name] = call and function(...)
+      if select("#", ...) > most then
+        fail(format("%s is given %d arguments, and takes at most %d", name, select("#", ...), most))
+      end
+      return call(...)
+    end
+  end
+end
+
 ---@class Defined
 ---@field call function
 ---@field line string
@@ -133,6 +150,8 @@ return function(graph, inputs, source, score)
   local hooks = hooks_of(v)
   local names = library_of(v, hooks)
   add_declarations(v, inputs, source.prefix, names)
+  limit_arguments(names)
+  limit_arguments(names.math)
   names.__ = hooks
   for name, value in pairs(source.names or {}) do
     names[name] = value

@@ -75,6 +75,9 @@ static void mistakes_are_placed_and_explained(void **state) {
     assert_mistake(SCORE("return s + (q / 2 & 1)"), 2, "write a // b");
     assert_mistake(SCORE("return s + 1 // 0"), 2, "divide by zero");
     assert_mistake(SCORE("return exp(s, 2)"), 2, "one argument");
+    assert_mistake(SCORE("return sigmoid(s, 2)"), 2, "sigmoid is given 2 arguments");
+    assert_mistake(SCORE("return math.log(s, 2, 3)"), 2, "takes at most 2");
+    assert_mistake(SCORE("return where(q < k, s, 0, 1)"), 2, "takes at most 3");
     assert_mistake("function mask(b, h, q, k, p)\nreturn p >= k end", 2, "got nil");
     assert_mistake("--[[\n\n]] local text = [==[\n]]\n]==] .. '\\\n' error('on purpose')", 6,
                    "on purpose");
@@ -93,6 +96,7 @@ static void declarations_are_checked(void **state) {
     assert_mistake("tensor('t', 'int32', 1, { gradient = true })", 1, "tensor of floats");
     assert_mistake("tensor('t', 'float32', 1, { grad = true })", 1, "{ gradient = true }");
     assert_mistake("int('n', 1.5)", 1, "an integer of 32 bits");
+    assert_mistake("int('n', 8, { min = 1 })", 1, "int is given 3 arguments");
     assert_mistake("float('x', inf)", 1, "a finite float");
     assert_mistake("int('n', { default = 0, min = 1 })", 1, "in that order");
     assert_mistake("for i = 1, 21 do int('n' .. i) end", 1, "20 parameters");
