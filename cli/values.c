@@ -16,11 +16,17 @@ static const word PASSES[] = {{"forward", FG_PASS_FORWARD}, {"backward", FG_PASS
                               {"fwd", FG_PASS_FORWARD},     {"bwd", FG_PASS_BACKWARD},
                               {"decode", FG_PASS_DECODE},   {"append", FG_PASS_APPEND},
                               {"merge", FG_PASS_MERGE},     {NULL, 0}};
-static const word DTYPES[] = {{"bf16", FG_DTYPE_BF16},   {"bfloat16", FG_DTYPE_BF16},
-                              {"fp16", FG_DTYPE_F16},    {"f16", FG_DTYPE_F16},
-                              {"float16", FG_DTYPE_F16}, {"half", FG_DTYPE_F16},
-                              {"fp32", FG_DTYPE_F32},    {"fp8", FG_DTYPE_E4M3},
-                              {"e4m3", FG_DTYPE_E4M3},   {NULL, 0}};
+static const word DTYPES[] = {{"bf16", FG_DTYPE_BF16},
+                              {"bfloat16", FG_DTYPE_BF16},
+                              {"fp16", FG_DTYPE_F16},
+                              {"f16", FG_DTYPE_F16},
+                              {"float16", FG_DTYPE_F16},
+                              {"half", FG_DTYPE_F16},
+                              {"fp32", FG_DTYPE_F32},
+                              {"float32", FG_DTYPE_F32},
+                              {"fp8", FG_DTYPE_E4M3},
+                              {"e4m3", FG_DTYPE_E4M3},
+                              {NULL, 0}};
 
 static const word FEATURE_WORDS[] = {{"none", 0},
                                      {"softcap", FG_SOFTCAP},

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 
 #include "gen/sources.h"
@@ -24,6 +25,7 @@ typedef struct job {
     const char *function;
     fg_pusher *push;
     const void *data;
+    const char *folder; // of templates, or NULL
     size_t memory;
     int steps;
     double deadline;
@@ -50,9 +52,8 @@ static void *allocate(void *user, void *block, size_t old_size, size_t size) {
 // A file of the same name under $FLASHGEN_TEMPLATE_DIR takes the place of the embedded one.
 static const char *find_source(lua_State *state, const char *name, size_t *size) {
     job *j = job_of(state);
-    const char *folder = fg_setting("FLASHGEN_TEMPLATE_DIR");
     char path[PATH_MAX];
-    if (folder && snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX) {
+    if (fg_file_path(j->folder, name, "", path)) {
         free(j->override);
         j->override = fg_file_read(path, LARGEST_SOURCE, size);
         if (j->override) return j->override;
@@ -156,7 +157,13 @@ static fg_status call_in_new_state(job *j, char *results[2]) {
 // Lua sorts strings, classes letters and prints numbers by the thread's locale.
 fg_status fg_script_call(const char *function, fg_pusher *push, const void *data,
                          char *results[2]) {
-    job j = {.function = function, .push = push, .data = data};
+    job j = {.function = function,
+             .push = push,
+             .data = data,
+             .folder = fg_setting("FLASHGEN_TEMPLATE_DIR")};
+    struct stat folder;
+    if (j.folder && (stat(j.folder, &folder) != 0 || !S_ISDIR(folder.st_mode)))
+        return FG_FAIL(FG_ERROR_IO, "FLASHGEN_TEMPLATE_DIR is '%s', which is no folder", j.folder);
     FG_TRY(fg_lua_get(&j.lua));
     j.deadline = thread_seconds() + CALL_SECONDS;
     const locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);

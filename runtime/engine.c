@@ -62,6 +62,13 @@ static fg_status read_cache_limit(const char *text, uint64_t *limit) {
                    text);
 }
 
+static fg_status read_switch(const char *name, bool *on) {
+    const char *text = fg_setting(name);
+    *on = text && strcmp(text, "1") == 0;
+    if (!text || *on || strcmp(text, "0") == 0) return FG_OK;
+    return FG_FAIL(FG_ERROR_INVALID, "%s is '%.40s'; allowed: 0, 1", name, text);
+}
+
 static fg_status configure(fg_engine *engine, const fg_engine_options *options) {
     const char *base = option_or_setting(options->cache_dir, "FLASHGEN_CACHE_DIR"), *below = "";
     if (!base) base = fg_setting("XDG_CACHE_HOME"), below = "/flashgen";
@@ -73,8 +80,8 @@ static fg_status configure(fg_engine *engine, const fg_engine_options *options) 
     FG_TRY(fg_log_default(&engine->log));
     FG_TRY(keep_path(option_or_setting(options->usage_log, "FLASHGEN_USAGE_LOG"), "",
                      &engine->usage_log));
-    const char *packs_only = fg_setting("FLASHGEN_PACKS_ONLY");
-    engine->packs_only = options->packs_only || (packs_only && strcmp(packs_only, "0") != 0);
+    FG_TRY(read_switch("FLASHGEN_PACKS_ONLY", &engine->packs_only));
+    engine->packs_only |= options->packs_only != 0;
     return add_listed_packs(engine, fg_setting("FLASHGEN_PACKS"));
 }
 

@@ -65,6 +65,7 @@ def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
         ("emit --d 99999999999", 2, "--d is '99999999999'"),
         ("emit --dtype int8", 2, "allowed: bf16, fp16"),
         ("emit --dtype fp32", 1, "dtype is fp32"),
+        ("emit --dtype float32", 1, "dtype is fp32"),
         ("emit --d 100", 1, "head_dim is 100"),
         ("emit --tile 100x100", 2, "m is 100"),
         ("emit --arch sm_70", 1, "arch is 'sm_70'"),
@@ -74,6 +75,12 @@ def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
 )
 def test_mistakes_are_named(cli, line, status, words):
     assert words in cli(line, status)
+
+
+def test_settings_are_not_guessed_at(cli):
+    assert "allowed: 0, 1" in cli("emit", 2, FLASHGEN_PACKS_ONLY="false")
+    assert "fg_forward" in cli("emit", FLASHGEN_PACKS_ONLY="0")
+    assert "'missing', which is no folder" in cli("emit", 1, FLASHGEN_TEMPLATE_DIR="missing")
 
 
 def test_doctor_says_how_to_get_what_is_missing(cli):
