@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, cast
 import torch
 from torch import Tensor
 
-from flashgen import _native
+from flashgen import _native, _variant_files
 
 # Tensors go by the names of their fields in fg_args. A variant's have INPUT before their own, and
 # the gradient of an optional tensor has GRADIENT before that tensor's.
@@ -144,8 +144,10 @@ def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
         left, right = (-1 if bound is None else _whole("a bound of window", bound) for bound in x)
         return {"window_left": left, "window_right": right}
     if name == "variant":
-        if isinstance(x, os.PathLike) or (_text(name, x).endswith(".lua") and "\n" not in x):
+        if _variant_files.is_path(x):
             return {"variant_file": str(x)}
+        if not _text(name, x):
+            raise ValueError("variant is empty; give Lua text, the path of a .lua file, or None")
         return {"variant": x}
     if name == "inputs":
         if not isinstance(x, Mapping):

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import os
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
-from flashgen import _copies, _native, _shapes
+from flashgen import _copies, _native, _shapes, _variant_files
 from flashgen._call import Call
 from flashgen._options import GRADIENT, ROWS, Options, Tensors
 
@@ -17,15 +13,8 @@ _MOST_PREPARED = 4096
 _WRITTEN = {_native.FORWARD: ("o",), _native.APPEND: ("k_cache", "v_cache")}
 
 
-@functools.lru_cache(maxsize=64)
-def _read_file(path: str, *_version: int) -> str:
-    return Path(path).read_bytes().decode(errors="surrogateescape")
-
-
 def _with_variant_text(options: Options) -> Options:
-    status = os.stat(options.variant_file)
-    version = status.st_ino, status.st_size, status.st_mtime_ns
-    return options._replace(variant=_read_file(options.variant_file, *version))
+    return options._replace(variant=_variant_files.text_of(options.variant_file))
 
 
 def _run_on_copies(

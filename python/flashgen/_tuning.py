@@ -7,16 +7,16 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from flashgen import _native
+from flashgen import _native, _variant_files
 
 _RESULT = 1
-Value = bool | int | str
+Value = bool | int | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,20 @@ class Options(ctypes.Structure):
 def _as_lua(value: object) -> str:
     if isinstance(value, list | tuple):
         return "{" + ", ".join(map(_as_lua, value)) + "}"
-    text = str(value).removeprefix("torch.")
-    return '"' + "".join(f"\\{byte:03}" for byte in text.encode()) + '"'
+    text = str(value).removeprefix("torch.").encode(errors="surrogateescape")
+    return '"' + "".join(f"\\{byte:03}" for byte in text) + '"'
+
+
+def _variant_texts(variant: object) -> object:
+    if isinstance(variant, list | tuple):
+        return [_variant_texts(x) for x in variant]
+    return _variant_files.text_of(str(variant)) if _variant_files.is_path(variant) else variant
+
+
+def _as_manifest(problem: Mapping[str, object]) -> bytes:
+    values = {key: _variant_texts(x) if key == "variant" else x for key, x in problem.items()}
+    entry = ", ".join(f"[{_as_lua(key.rstrip('_'))}] = {_as_lua(x)}" for key, x in values.items())
+    return f"kernels {{ {entry} }}".encode()
 
 
 def _current_device() -> int:
@@ -120,15 +132,14 @@ def tune(
     """Finds this GPU's fastest tilings, which later calls in any process then use.
 
     Give the path of a manifest, or a manifest's keys as keywords, such as d=[64, 128], causal=True,
-    n=4096 and pass_="backward". With neither, the standard suite is tuned. `budget` is in seconds.
-    `progress` sees each result as it comes.
+    n=4096 and pass_="backward". `variant` may be a path, as in attention. With neither, the
+    standard suite is tuned. `budget` is in seconds. `progress` sees each result as it comes.
     """
     if manifest is not None and problem:
         raise ValueError("give a manifest or a problem's keywords, not both")
     if budget is not None and not budget > 0:
         raise ValueError(f"budget is {budget}; it must be a positive number of seconds")
-    entry = ", ".join(f"[{_as_lua(key.rstrip('_'))}] = {_as_lua(x)}" for key, x in problem.items())
-    text = f"kernels {{ {entry} }}".encode() if manifest is None else Path(manifest).read_bytes()
+    text = _as_manifest(problem) if manifest is None else Path(manifest).read_bytes()
     options = Options(ctypes.sizeof(Options), again, budget_seconds=budget or 0)
     lib, handle = _native.library(), c_void_p()
     try:

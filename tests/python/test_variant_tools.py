@@ -1,8 +1,10 @@
 """Variants in the command: the cache, the tuner and packs, on the twins."""
 
 import json
+import sys
 
 import pytest
+from conftest import BUILD
 
 TEXT = """local reach = int("reach")
 local bias = tensor("bias", "float32", 1)
@@ -45,6 +47,14 @@ def test_each_variant_has_its_own_tuning_record(cli):
     assert {candidate["outcome"] for candidate in result["candidates"]} == {"timed"}
     assert compiled(cli, "windows.lua")["tiling"] == result["tiling"]
     assert "x96," not in compiled(cli, "b.lua")["tiling"]
+
+
+def test_python_tunes_a_variant_by_its_path(cli):
+    one = "m=128,n=96,stages=2,q_stages=2,pingpong=1,chain=0"
+    call = f"flashgen.tune(variant='windows.lua', d=8, n=130, batch=1, heads=1, tile='{one}')"
+    line = f'-c "import flashgen; print({call}[0].spec)"'
+    spec = cli(line, twins=True, program=sys.executable, PYTHONPATH=str(BUILD.parent / "python"))
+    assert spec.strip() == compiled(cli, "a.lua")["spec"]
 
 
 def test_a_pack_holds_a_variant_and_its_inputs(cli):

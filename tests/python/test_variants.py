@@ -111,6 +111,13 @@ def test_neighbourhood():
     check_mask(EXAMPLES / "neighbourhood.lua", inputs, mask, tensors)
 
 
+def test_an_empty_variant_is_not_taken_for_none(tmp_path):
+    (tmp_path / "empty.lua").touch()
+    for variant in ("", tmp_path / "empty.lua"):
+        with pytest.raises(ValueError, match="is empty"):
+            flashgen.attention(*qkv(), variant=variant)
+
+
 def test_relative_bias():
     def theirs(q, k, v, table):
         def score(s, b, h, q, k):
