@@ -25,8 +25,8 @@ void fg_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)))
 
 #define FG_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-// The size of a struct up to and including `field`. Callers name the last field of the struct's
-// first release, so that programs built against it stay valid as it grows.
+// The size of a struct up to and including `field`. Callers name a field that the struct's first
+// release had, so that programs built against it stay valid as it grows.
 #define FG_THROUGH(type, field) (offsetof(type, field) + sizeof(__typeof__(((type *)0)->field)))
 
 // Copies the caller's struct into ours. Fields that it lacks become zero, and fields that we lack

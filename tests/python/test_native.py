@@ -14,6 +14,7 @@ from flashgen import Error, _native, _tuning
         (_native.Args, "fg_args"),
         (_native.Tensor, "fg_tensor"),
         (_native.Binding, "fg_binding"),
+        (_native.InputReport, "fg_input_report"),
         (_tuning.Event, "fg_tune_event"),
         (_tuning.Options, "fg_tune_options"),
     ],

@@ -9,6 +9,7 @@
  *     fg_execute(plan, &args, stream);
  *
  * Every struct begins with its size and only ever grows. Zero the fields that you do not set.
+ * Later versions may add constants, so expect a status or a dtype that you do not know.
  * All functions are thread-safe. None prints, exits or aborts.
  */
 #ifndef FLASHGEN_FLASHGEN_H

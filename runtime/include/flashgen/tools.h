@@ -134,6 +134,7 @@ FG_API fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_vis
 
 /* ---- Tuning ---- */
 
+/* Later versions may add kinds and outcomes. A listener passes over those that it does not know. */
 enum {
     FG_TUNE_CANDIDATE = 0, /* one tiling has been tried */
     FG_TUNE_RESULT = 1     /* one problem is done */
