@@ -5,6 +5,7 @@
 
 #include "autotune/made_up.h"
 #include "autotune/numbers.h"
+#include "runtime/features.h"
 
 fg_host_input *fg_trial_input(const fg_trial *trial, const char *name) {
     for (int i = 0; trial->inputs && i < trial->inputs->count; i++) {
@@ -26,21 +27,14 @@ fg_site fg_trial_site(const fg_trial *trial, int64_t sequence) {
 
 static fg_status take_bindings(const fg_trial *trial) {
     const fg_case_inputs *given = &trial->setup.inputs;
-    if (given->binding_count < 0 || (given->binding_count && !given->bindings))
-        return FG_FAIL(FG_ERROR_INVALID, "bindings is NULL, or binding_count is negative");
     bool taken[FG_TRIAL_INPUTS] = {false};
-    for (int64_t n = 0; n < given->binding_count; n++) {
+    for (int64_t n = 0; n != given->binding_count; n++) {
         fg_binding b;
-        FG_TRY(fg_read_struct(&b, sizeof b,
-                              (const char *)given->bindings + n * given->bindings->size,
-                              FG_THROUGH(fg_binding, tensor), "fg_binding"));
-        fg_host_input *host = b.name && *b.name != '.' ? fg_trial_input(trial, b.name) : NULL;
-        if (!host || host->input.rank) {
-            return FG_FAIL(FG_ERROR_INVALID, "the variant declares no parameter '%.60s'",
-                           b.name ? b.name : "");
-        }
+        FG_TRY(fg_binding_read(given->bindings, given->binding_count, n, &b));
+        fg_host_input *host = *b.name != '.' ? fg_trial_input(trial, b.name) : NULL;
+        if (!host || host->input.rank)
+            return FG_FAIL(FG_ERROR_INVALID, "the variant declares no parameter '%.60s'", b.name);
         if (b.tensor) return FG_FAIL(FG_ERROR_INVALID, "%s is a parameter, not a tensor", b.name);
-        if (b.reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_binding.reserved must be 0");
         if (taken[host - trial->inputs->host])
             return FG_FAIL(FG_ERROR_INVALID, "%s is bound twice", b.name);
         taken[host - trial->inputs->host] = true;

@@ -147,16 +147,20 @@ static fg_status check_axes(const fg_request *request, const fg_args *a, const f
     return FG_OK;
 }
 
+fg_status fg_binding_read(const fg_binding *bindings, int64_t count, int64_t n, fg_binding *b) {
+    if (count < 0 || !bindings)
+        return FG_FAIL(FG_ERROR_INVALID, "bindings is NULL, or binding_count is negative");
+    FG_TRY(fg_read_struct(b, sizeof *b, (const char *)bindings + n * bindings->size,
+                          FG_THROUGH(fg_binding, tensor), "fg_binding"));
+    if (b->name && !b->reserved) return FG_OK;
+    return FG_FAIL(FG_ERROR_INVALID, "a binding has no name, or its `reserved` is not 0");
+}
+
 // Gives each of the caller's bindings to the input of its name.
 static fg_status match_bindings(const fg_inputs *inputs, const fg_args *a, fg_binding *matched) {
-    if (a->binding_count < 0 || (a->binding_count && !a->bindings))
-        return FG_FAIL(FG_ERROR_INVALID, "bindings is NULL, or binding_count is negative");
-    for (int64_t n = 0; n < a->binding_count; n++) {
+    for (int64_t n = 0; n != a->binding_count; n++) {
         fg_binding b;
-        FG_TRY(fg_read_struct(&b, sizeof b, (const char *)a->bindings + n * a->bindings->size,
-                              FG_THROUGH(fg_binding, tensor), "fg_binding"));
-        if (!b.name || b.reserved)
-            return FG_FAIL(FG_ERROR_INVALID, "a binding has no name, or its `reserved` is not 0");
+        FG_TRY(fg_binding_read(a->bindings, a->binding_count, n, &b));
         int i = 0;
         while (i < inputs->count && strcmp(inputs->of[i].name, b.name) != 0) i++;
         if (i == inputs->count || *b.name == '.')

@@ -136,9 +136,9 @@ def library() -> ctypes.CDLL:
     if not os.environ.get("FLASHGEN_NVRTC"):
         for path in _locations.nvrtc_libraries():  # the library then finds them by name
             ctypes.CDLL(str(path))
-    lib.fg_last_error.restype = lib.fg_plan_tiling.restype = c_char_p
+    lib.fg_last_error.restype = c_char_p
     lib.fg_plan_create.argtypes = [c_void_p, POINTER(Problem), c_int32, POINTER(c_void_p)]
-    lib.fg_plan_destroy.argtypes = lib.fg_plan_tiling.argtypes = [c_void_p]
+    lib.fg_plan_destroy.argtypes = [c_void_p]
     for query in (lib.fg_workspace_size, lib.fg_tile_map_size):
         query.argtypes = [c_void_p, POINTER(Args), POINTER(c_uint64)]
     lib.fg_execute.argtypes = [c_void_p] * 3
@@ -165,10 +165,6 @@ class Plan:
     def __del__(self) -> None:
         if self.handle:
             self._lib.fg_plan_destroy(self.handle)
-
-    @property
-    def tiling(self) -> str:
-        return str(self._lib.fg_plan_tiling(self.handle).decode())
 
     def input_dtype(self, name: str) -> int:
         report = InputReport()
