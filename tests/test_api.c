@@ -92,6 +92,16 @@ static void bad_arguments_are_refused_before_any_launch(void **state) {
     assert_true(trial_passes(&trial));
 }
 
+static void a_trial_refuses_values_that_it_would_not_use(void **state) {
+    fg_check_report report = {.size = sizeof report};
+    fg_trial_options options = {.size = sizeof options, .window_left = 8};
+    assert_refused(fg_check(NULL, &trial.setup.problem, 0, &options, &report), FG_ERROR_INVALID,
+                   "window has a value");
+    options = (fg_trial_options){.size = sizeof options, .reserved = 1};
+    assert_refused(fg_check(NULL, &trial.setup.problem, 0, &options, &report), FG_ERROR_INVALID,
+                   "reserved must be 0");
+}
+
 static void structs_may_be_larger_than_ours(void **state) {
     struct {
         fg_args args;
@@ -203,6 +213,29 @@ static void another_current_device_is_left_as_it_was(void **state) {
     assert_ptr_equal(current, other);
 }
 
+static void keep_report(void *user, const fg_kernel_report *kernel) {
+    *(fg_kernel_report *)user = *kernel;
+}
+
+static void a_pack_is_for_the_current_device_by_default(void **state) {
+    const fg_problem problem = simple_case(FG_PASS_FORWARD, 64, 64).problem;
+    CUcontext ampere;
+    fg_manifest *manifest;
+    void *bytes;
+    uint64_t size;
+    fg_kernel_report kernel = {0};
+    assert_ok(FG_CU(trial.driver, cuDevicePrimaryCtxRetain, &ampere, TWIN_AMPERE_DEVICE));
+    assert_ok(FG_CU(trial.driver, cuCtxPushCurrent, ampere));
+    assert_ok(fg_manifest_create(&manifest));
+    assert_ok(fg_manifest_add(manifest, &problem));
+    assert_ok(fg_pack_build(NULL, manifest, NULL, &bytes, &size));
+    assert_ok(fg_pack_inspect(bytes, size, keep_report, &kernel));
+    assert_string_equal(kernel.arch, "sm_86");
+    assert_ok(FG_CU(trial.driver, cuCtxPopCurrent, &ampere));
+    fg_free(bytes);
+    fg_manifest_destroy(manifest);
+}
+
 // Returns NULL if all went well.
 static void *use_from_a_new_thread(void *argument) {
     CUcontext current;
@@ -239,12 +272,14 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(bad_problems_are_refused_by_name),
         TEST(bad_arguments_are_refused_before_any_launch),
+        TEST(a_trial_refuses_values_that_it_would_not_use),
         TEST(structs_may_be_larger_than_ours),
         TEST(a_plan_serves_any_shape_without_compiling),
         TEST(planning_at_every_length_compiles_a_handful),
         TEST(workspace_grows_with_the_sequence_only),
         TEST(a_first_call_can_be_captured),
         TEST(another_current_device_is_left_as_it_was),
+        TEST(a_pack_is_for_the_current_device_by_default),
         TEST(threads_without_a_context_share_an_engine),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -35,6 +35,16 @@ def test_check_and_bench_run_kernels(cli, flags):
     assert "TFLOP/s" in cli(f"bench {SMALL} {flags}", twins=True)
 
 
+def test_a_value_of_zero_is_not_replaced_by_a_made_up_one(cli):
+    def error(flags):
+        return json.loads(cli(f"check {SMALL} {flags} --json", twins=True))["relative_l2"]
+
+    # A query that sees one key copies its value, so only the LSE is rounded.
+    assert error("--window 0") == error("--window 0,0") < 1e-6 < error("--features window")
+    assert error("--dropout 0") == error("") != error("--features dropout")
+    assert "softcap is 0" in cli(f"check {SMALL} --softcap 0", 2, twins=True)
+
+
 def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
     source = (BUILD.parent / "templates/common/softmax.cuh").read_text()
     (tmp_path / "common").mkdir()
@@ -55,6 +65,7 @@ def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
         ("emit --d 99999999999", 2, "--d is '99999999999'"),
         ("emit --dtype int8", 2, "allowed: bf16, fp16"),
         ("emit --dtype fp32", 1, "dtype is fp32"),
+        ("emit --dtype float32", 1, "dtype is fp32"),
         ("emit --d 100", 1, "head_dim is 100"),
         ("emit --tile 100x100", 2, "m is 100"),
         ("emit --arch sm_70", 1, "arch is 'sm_70'"),
@@ -64,6 +75,12 @@ def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
 )
 def test_mistakes_are_named(cli, line, status, words):
     assert words in cli(line, status)
+
+
+def test_settings_are_not_guessed_at(cli):
+    assert "allowed: 0, 1" in cli("emit", 2, FLASHGEN_PACKS_ONLY="false")
+    assert "fg_forward" in cli("emit", FLASHGEN_PACKS_ONLY="0")
+    assert "'missing', which is no folder" in cli("emit", 1, FLASHGEN_TEMPLATE_DIR="missing")
 
 
 def test_doctor_says_how_to_get_what_is_missing(cli):

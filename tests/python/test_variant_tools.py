@@ -1,8 +1,10 @@
 """Variants in the command: the cache, the tuner and packs, on the twins."""
 
 import json
+import sys
 
 import pytest
+from conftest import BUILD
 
 TEXT = """local reach = int("reach")
 local bias = tensor("bias", "float32", 1)
@@ -34,12 +36,25 @@ def test_a_mistake_names_its_file_and_line(cli, tmp_path):
     assert "a.lua:4: `if`" in cli(f"check {PROBLEM} --variant a.lua", 2, twins=True)
 
 
+def test_a_parameter_is_set_once(cli):
+    line = f"check {PROBLEM} --variant a.lua --set reach=1,reach=2"
+    assert "reach is bound twice" in cli(line, 2, twins=True)
+
+
 def test_each_variant_has_its_own_tuning_record(cli):
     few = "m=128,n=96,stages=2,q_stages=2,pingpong=1"
     result = json.loads(cli(f"tune {PROBLEM} --variant a.lua --tile {few} --json", twins=True))
     assert {candidate["outcome"] for candidate in result["candidates"]} == {"timed"}
     assert compiled(cli, "windows.lua")["tiling"] == result["tiling"]
     assert "x96," not in compiled(cli, "b.lua")["tiling"]
+
+
+def test_python_tunes_a_variant_by_its_path(cli):
+    one = "m=128,n=96,stages=2,q_stages=2,pingpong=1,chain=0"
+    call = f"flashgen.tune(variant='windows.lua', d=8, n=130, batch=1, heads=1, tile='{one}')"
+    line = f'-c "import flashgen; print({call}[0].spec)"'
+    spec = cli(line, twins=True, program=sys.executable, PYTHONPATH=str(BUILD.parent / "python"))
+    assert spec.strip() == compiled(cli, "a.lua")["spec"]
 
 
 def test_a_pack_holds_a_variant_and_its_inputs(cli):

@@ -35,6 +35,9 @@ typedef struct fg_kernel_report {
 /* Brings the problem's kernels into the engine's cache. `report` may be NULL. */
 FG_API fg_status fg_compile(fg_engine *engine, const fg_problem *problem, fg_kernel_report *report);
 
+/* Describes the kernels that a plan runs. `cached` and `seconds` are 0. */
+FG_API fg_status fg_plan_kernel(const fg_plan *plan, fg_kernel_report *report);
+
 /* ---- The disk cache ---- */
 
 /* The engine's cache folder, or NULL if it has none. Valid as long as the engine. */
@@ -67,11 +70,14 @@ typedef struct fg_trial_options {
     uint64_t seed;
     int64_t page_size; /* of a KV cache, whose pages are shuffled; 0: contiguous */
 
-    /* The features' values. Those that are 0, and all tensors, are made up. */
+    /* The features' values. Setting one that the problem lacks is an error. Those that are 0, and
+     * all tensors, are made up. */
     double softcap, dropout;
     int64_t window_left, window_right, chunk;
     const fg_binding *bindings; /* of a variant's parameters */
     int64_t binding_count;
+    uint32_t given_features; /* FG_WINDOW and so on: take their values as they are, even if 0 */
+    int32_t reserved;
 } fg_trial_options;
 
 /* Errors are against float64, of the pass's worst tensor. */
@@ -111,7 +117,8 @@ FG_API fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *proble
 FG_API fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
                                   const char *name);
 
-/* ---- Packs. No GPU is needed. ---- */
+/* ---- Packs. No GPU is needed. ----
+ * Without fg_problem.arch, they are for the current device, or for sm_90a if there is none. */
 
 /* Compiles, on all cores, what plans for the manifest's problems would: for every shape, unless a
  * problem gives len_q. The tuning records of the GPU named `gpu` apply, or if that is NULL those of
@@ -127,6 +134,7 @@ FG_API fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_vis
 
 /* ---- Tuning ---- */
 
+/* Later versions may add kinds and outcomes. A listener passes over those that it does not know. */
 enum {
     FG_TUNE_CANDIDATE = 0, /* one tiling has been tried */
     FG_TUNE_RESULT = 1     /* one problem is done */
