@@ -15,17 +15,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import precompile
 import timing
 import torch
+from results import Row
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import flashgen
+from flashgen import _native
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 Baseline = Callable[[Tensor, Tensor, Tensor, bool], timing.Run]
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+SUITES = ("forward", "backward", "layouts", "dims", "sm80-forward", "sm80-backward")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,10 @@ class Cell:
             for d in (self.d, self.d, dv, dv)
         ]
 
+    def kernel(self, **fields: Any) -> precompile.Kernel:
+        own = {"batch": self.batch, "causal": self.causal, "head_dim_v": self.dv or self.d}
+        return precompile.kernel(heads=self.heads, n=self.n, d=self.d, **(own | fields))
+
     def flops(self, backward: bool) -> float:
         dv = self.dv or self.d
         per_score = 6 * self.d + 4 * dv if backward else 2 * (self.d + dv)
@@ -67,6 +75,31 @@ class Cell:
 def grid(dims: tuple[int, ...] = (64, 128, 256)) -> list[Cell]:
     return [
         Cell(n, d, causal) for d in dims for causal in (False, True) for n in (1024, 4096, 16384)
+    ]
+
+
+LAYOUT_CELLS = [cell for cell in grid() if cell.d == 128 or cell.n == 4096]
+DIM_CELLS = [
+    Cell(4096, d, causal, dv)
+    for d, dv in ((72, 0), (96, 0), (192, 128))
+    for causal in (False, True)
+]
+
+
+def kernels(suite: str) -> list[precompile.Kernel]:
+    if suite == "dims":
+        return [cell.kernel() for cell in DIM_CELLS]
+    if suite == "layouts":
+        others: list[dict[str, int]] = [{}, {"dtype": _native.F16}, {"layout": 1}]
+        grouped = [cell.kernel(heads_kv=cell.heads // 4) for cell in LAYOUT_CELLS]
+        return grouped + [cell.kernel(**fields) for cell in LAYOUT_CELLS for fields in others]
+    family = b"sm80" if suite.startswith("sm80") else None
+    passes = (_native.FORWARD, _native.BACKWARD) if "backward" in suite else (_native.FORWARD,)
+    return [
+        cell.kernel(pass_=which, family=family, deterministic=deterministic)
+        for cell in grid()
+        for which in passes
+        for deterministic in ((False, True) if suite == "backward" else (False,))
     ]
 
 
@@ -126,7 +159,7 @@ def sm80_suite(backward: bool) -> Suite:
 
 def layouts_suite() -> Suite:
     """The same problems in fp16, with a quarter of the key heads, and packed."""
-    for cell in (cell for cell in grid() if cell.d == 128 or cell.n == 4096):
+    for cell in LAYOUT_CELLS:
         x = cell.tensors()
         half = dataclasses.replace(cell, dtype=torch.float16).tensors()
         grouped = [x[0], *(kv[:, :, ::4].contiguous() for kv in x[1:3])]
@@ -146,16 +179,10 @@ def layouts_suite() -> Suite:
 
 
 def dims_suite() -> Suite:
-    for d, dv in ((72, 0), (96, 0), (192, 128)):
-        for cell in (Cell(4096, d, causal, dv) for causal in (False, True)):
-            x = cell.tensors()
-            yield (
-                cell,
-                {
-                    "flashgen": forward_of(ours(cell), x),
-                    "cudnn": forward_of(peer("cudnn", cell.causal), x),
-                },
-            )
+    for cell in DIM_CELLS:
+        x = cell.tensors()
+        attentions = {"flashgen": ours(cell), "cudnn": peer("cudnn", cell.causal)}
+        yield cell, {name: forward_of(attend, x) for name, attend in attentions.items()}
 
 
 def comparisons(suite: str, t: dict[str, float]) -> dict[str, float]:
@@ -179,21 +206,30 @@ def comparisons(suite: str, t: dict[str, float]) -> dict[str, float]:
     }
 
 
-def run_suite(name: str, suite: Suite) -> list[tuple[str, str, str, str, str]]:
+def run_suite(
+    name: str, phase_ms: float, peers: list[str], baselines: dict[str, Baseline]
+) -> Iterator[Row]:
+    """Prints each row as it yields it."""
+    suites = {
+        "forward": forward_suite(peers, baselines),
+        "backward": backward_suite(peers),
+        "layouts": layouts_suite(),
+        "dims": dims_suite(),
+        "sm80-forward": sm80_suite(backward=False),
+        "sm80-backward": sm80_suite(backward=True),
+    }
     print(f"\n{name}, in TFLOP/s")
-    rows = []
     ratios: dict[str, list[float]] = {}
-    for cell, runs in suite:
-        times = timing.microseconds(runs)
-        flops = cell.flops(name.endswith("backward"))
-        rates = {who: flops / time / 1e6 for who, time in times.items()}
-        print(f"{cell!s:37}", *(f"{who} {rate:4.0f} " for who, rate in rates.items()), flush=True)
-        rows += [(name, str(cell), who, f"{times[who]:.1f}", f"{rates[who]:.1f}") for who in times]
+    for cell, runs in suites[name]:
+        case = {"n": cell.n, "d": cell.d, "causal": cell.causal, "dv": cell.dv}
+        times = timing.microseconds(runs, phase_ms)
+        row = Row(name, case, times, cell.flops(name.endswith("backward")))
+        print(f"{cell!s:37}", *(f"{who} {row.tflops(who):4.0f} " for who in times), flush=True)
+        yield row
         for what, ratio in comparisons(name, times).items():
             ratios.setdefault(what, []).append(ratio)
     for what, values in ratios.items():
         print(f"  speed of {what}: {timing.summarise(values)}")
-    return rows
 
 
 def load_baseline(text: str) -> tuple[str, Baseline]:
@@ -201,30 +237,51 @@ def load_baseline(text: str) -> tuple[str, Baseline]:
     found = runpy.run_path(path).get(function) if Path(path).is_file() else None
     if not callable(found):
         raise argparse.ArgumentTypeError(f"'{text}' does not name a function as FILE.py:FUNCTION")
-    return Path(path).stem, found
+    name = Path(path).stem
+    if name in ("flashgen", "deterministic", *PEERS):
+        raise argparse.ArgumentTypeError(f"a baseline goes by its file's name; '{name}' is taken")
+    return name, found
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--peers", nargs="+", choices=PEERS, default=list(PEERS), help="of forward and backward"
+    )
+    parser.add_argument(
+        "--baseline",
+        action="append",
+        type=load_baseline,
+        default=[],
+        metavar="FILE.py:FUNCTION",
+        help="a further candidate in forward",
+    )
+    timing.add_phase_flag(parser)
+
+
+def write_csv(rows: list[Row], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(("suite", "case", "who", "microseconds", "tflops"))
+        writer.writerows(
+            (row.kind, Cell(**row.case), who, f"{time:.1f}", f"{row.tflops(who):.1f}")
+            for row in rows
+            for who, time in row.microseconds.items()
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ["forward", "backward", "layouts", "dims", "sm80-forward", "sm80-backward"]
-    parser.add_argument("--suite", nargs="+", choices=names, default=names[:2])
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--baseline", action="append", type=load_baseline, default=[])
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES[:2])
+    add_flags(parser)
     parser.add_argument("--csv", type=Path, help="write every timing to this file too")
     options = parser.parse_args()
     timing.begin()
-    suites = {
-        "forward": forward_suite(options.peers, dict(options.baseline)),
-        "backward": backward_suite(options.peers),
-        "layouts": layouts_suite(),
-        "dims": dims_suite(),
-        "sm80-forward": sm80_suite(backward=False),
-        "sm80-backward": sm80_suite(backward=True),
-    }
-    rows = [row for name in options.suite for row in run_suite(name, suites[name])]
+    precompile.warm([kernel for name in options.suite for kernel in kernels(name)])
+    rows: list[Row] = []
+    for name in options.suite:
+        rows += run_suite(name, options.phase_ms, options.peers, dict(options.baseline))
     if options.csv:
-        with options.csv.open("w", newline="") as file:
-            csv.writer(file).writerows([("suite", "case", "who", "microseconds", "tflops"), *rows])
+        write_csv(rows, options.csv)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,29 @@
-"""The host's time for one eager call, beside that of PyTorch's scaled_dot_product_attention.
+"""The host's time: for a first compile, and for an eager call beside PyTorch's own attention.
 
-The problem is so small that the GPU keeps up, and the clock stops before waiting for it.
+The call's problem is so small that the GPU keeps up, and the clock stops before waiting for it.
 """
 
 from __future__ import annotations
 
+import json
+import os
 import random
 import statistics
+import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+import precompile
 import timing
 import torch
+from results import Row
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import flashgen
+from flashgen import _locations, _native
 from flashgen.flash_attn import flash_attn_func
 
 CALLS, ROUNDS = 50, 41
@@ -59,24 +66,52 @@ def candidates(gradients: bool, backward: bool) -> dict[str, timing.Run]:
         "PyTorch": bind(scaled_dot_product_attention, True, is_causal=True),
         ON_FLASH: bind(scaled_dot_product_attention, True, is_causal=True),
         "flashgen.attention": bind(flashgen.attention, False, causal=True),
-        "flashgen's scaled_dot_product_attention": bind(
+        "flashgen.scaled_dot_product_attention": bind(
             flashgen.scaled_dot_product_attention, True, is_causal=True
         ),
-        "flashgen's flash_attn_func": bind(flash_attn_func, False, causal=True),
+        "flash_attn_func": bind(flash_attn_func, False, causal=True),
     }
 
 
-def main() -> None:
-    timing.begin()
+def kernels() -> list[precompile.Kernel]:
+    batch, n, heads, d = SHAPE
+    return [
+        precompile.kernel(batch, heads, n, d, pass_=which, causal=causal)
+        for which in (_native.FORWARD, _native.BACKWARD)
+        for causal in (_native.BOTTOM_RIGHT, _native.TOP_LEFT)
+    ]
+
+
+def start_up() -> dict[str, float]:
+    """The microseconds of a compile into an empty cache, and of a hit in a new process."""
+    command = [str(_locations.program()), "compile", "--d", "128", "--causal", "--json"]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"FLASHGEN_CACHE_DIR": cache}
+        return {
+            state: json.loads(subprocess.check_output(command, env=environment))["seconds"] * 1e6
+            for state in ("cold", "warm")
+        }
+
+
+def run_suite() -> Iterator[Row]:
+    times = start_up()
+    print(f"Compile: {times['cold'] / 1e6:.2f} s cold, {times['warm'] / 1e6:.3f} s from the cache")
+    yield Row("compile", {}, times)
     for title, gradients, backward in (
         ("Forward", False, False),
-        ("Forward, recorded by autograd", True, False),
+        ("Forward under autograd", True, False),
         ("Forward and backward", True, True),
     ):
         print(title)
         times = microseconds(candidates(gradients, backward))
         for name, us in times.items():
             print(f"  {name:42}{us:7.1f} us {us / times['PyTorch']:5.2f}x", flush=True)
+        yield Row("call", {"title": title}, times)
+
+
+def main() -> None:
+    timing.begin()
+    list(run_suite())
 
 
 if __name__ == "__main__":

@@ -8,21 +8,25 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import precompile
 import timing
 import torch
 from bench import PEERS
+from results import Row
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import flashgen
+from flashgen import _native
 
 HEADS, KEY_HEADS, D = 32, 8, 128
 ROTATED_BYTES = 1 << 30
 CELLS = [(1, 4096, 1), (1, 32768, 1), (8, 8192, 1), (64, 4096, 1), (256, 1024, 1), (16, 8192, 4)]
+PREFILLS = [(16, 1024), (4, 4096)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,16 +90,18 @@ def copy() -> Rotation:
     return Rotation([functools.partial(torch.neg, source, out=target)], 2 * ROTATED_BYTES)
 
 
-def measure(title: str, runs: dict[str, Rotation], **pace: Any) -> dict[str, float]:
-    """Prints and returns the microseconds of one call of each."""
-    whole = timing.microseconds(runs, **pace)
+def measure(kind: str, case: dict[str, Any], runs: dict[str, Rotation], phase_ms: float) -> Row:
+    """Prints and returns the figures for one call of each."""
+    whole = timing.microseconds(runs, phase_ms)
     times = {who: time / len(runs[who].calls) for who, time in whole.items()}
-    rates = (f"{w} {t:.1f} ({runs[w].bytes_per_call / t / 1e6:.2f}) " for w, t in times.items())
-    print(f"{title:20}", *rates, flush=True)
-    return times
+    row = Row(kind, case, times, moved_bytes={w: run.bytes_per_call for w, run in runs.items()})
+    title = " ".join(f"{key}={value}" for key, value in case.items())
+    rates = (f"{who} {t:.1f} ({row.terabytes_per_second(who):.2f}) " for who, t in times.items())
+    print(f"{title:30}", *rates, flush=True)
+    return row
 
 
-def decode_suite() -> None:
+def decode_suite(phase_ms: float) -> Iterator[Row]:
     print("\ndecode, in microseconds (TB/s)")
     ratios: dict[str, list[float]] = {}
 
@@ -109,7 +115,9 @@ def decode_suite() -> None:
         runs |= {"copy": copy()} if queries > 1 else {"cudnn": peer("cudnn", batch, keys, queries)}
         if batch >= 8:
             runs["e4m3"] = ours(fp8=True)
-        t = measure(f"b={batch} kv={keys} q={queries}", runs)
+        row = measure("decode", {"batch": batch, "keys": keys, "queries": queries}, runs, phase_ms)
+        yield row
+        t = row.microseconds
         if queries == 1:
             note("flashgen / cudnn", t["cudnn"] / t["flashgen"])
         else:
@@ -123,34 +131,52 @@ def decode_suite() -> None:
         print(f"  speed of {what}: {timing.summarise(values)}")
 
 
-def shapes_suite() -> None:
+def shapes_suite(phase_ms: float) -> Iterator[Row]:
     print("\ntrees and ragged batches, in microseconds (TB/s)")
     tree = torch.eye(16, dtype=torch.int32)
     for node in range(1, 16):
         tree[node] |= tree[(node - 1) // 2]
     words = (tree << torch.arange(16)).sum(1).to(torch.int32).view(1, 16, 1).cuda()
     drafts = functools.partial(paged, [8192] * 16, 16)
-    measure("b=16 kv=8192 q=16", {"chain": drafts(), "tree": drafts(tree=words)})
-    measure("b=64", {"64k and 512": paged([65536] + [512] * 63), "1520": paged([1520] * 64)})
+    trees = {"chain": drafts(), "tree": drafts(tree=words)}
+    yield measure("tree", {"batch": 16, "keys": 8192, "queries": 16}, trees, phase_ms)
+    ragged = {"64k and 512": paged([65536] + [512] * 63), "1520": paged([1520] * 64)}
+    yield measure("ragged", {"batch": 64}, ragged, phase_ms)
 
 
-def prefill_suite() -> None:
+def prefill_suite(phase_ms: float) -> Iterator[Row]:
     print("\ncausal prefill, in microseconds (TB/s)")
-    for batch, n in (16, 1024), (4, 4096):
+    for batch, n in PREFILLS:
         q = normal(batch, n, HEADS, D)
         dense = rotate(functools.partial(flashgen.attention, q, causal=True), batch, n)
         runs = {f"pages of {page}": paged([n] * batch, n, page) for page in (16, 256, 1)}
-        measure(f"b={batch} n={n}", {"dense": dense, **runs})
+        yield measure("prefill", {"batch": batch, "n": n}, {"dense": dense, **runs}, phase_ms)
+
+
+SUITES = {"decode": decode_suite, "shapes": shapes_suite, "prefill": prefill_suite}
+
+
+def kernels() -> list[precompile.Kernel]:
+    dense = functools.partial(precompile.kernel, heads=HEADS, d=D, heads_kv=KEY_HEADS, causal=True)
+    decode = functools.partial(dense, pass_=_native.DECODE, kv_cache=True)
+    kinds: list[dict[str, Any]] = [{}, {"family": b"sm80"}, {"kv_dtype": _native.E4M3}]
+    return [
+        *(decode(batch=b, n=q, len_k=keys, **kind) for b, keys, q in CELLS for kind in kinds),
+        *(decode(batch=16, n=16, len_k=8192, features=tree) for tree in (0, _native.TREE)),
+        *(decode(batch=64, n=1, len_k=keys) for keys in (65536, 1520)),
+        *(dense(batch=b, n=n, kv_cache=cached) for b, n in PREFILLS for cached in (False, True)),
+    ]
 
 
 def main() -> None:
-    suites = {"decode": decode_suite, "shapes": shapes_suite, "prefill": prefill_suite}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=suites, default=list(suites))
-    names = parser.parse_args().suite
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
+    timing.add_phase_flag(parser)
+    options = parser.parse_args()
     timing.begin()
-    for name in names:
-        suites[name]()
+    precompile.warm(kernels())
+    for name in options.suite:
+        list(SUITES[name](options.phase_ms))
 
 
 if __name__ == "__main__":

@@ -12,14 +12,18 @@ import re
 import statistics
 import sysconfig
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+import precompile
 import torch
+from results import Row
 from torch import Tensor
-from transformers import GPT2Config, GPT2LMHeadModel
 
 import flashgen
+from flashgen import _native
 
+STEPS, BATCH, LENGTH = 200, 8, 1024
 TURN, WARM_UP = 10, 30
 
 
@@ -32,7 +36,7 @@ def read_tokens(words: int) -> Tensor:
 
 
 class Run:
-    def __init__(self, model: GPT2LMHeadModel, attention: str) -> None:
+    def __init__(self, model: torch.nn.Module, attention: str) -> None:
         self.model = copy.deepcopy(model)
         self.model.set_attn_implementation(attention)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 3e-4, (0.9, 0.95), fused=True)
@@ -56,20 +60,19 @@ class Run:
         self.seconds.append(time.perf_counter() - start)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--length", type=int, default=1024)
-    a = parser.parse_args()
-    if a.steps < 2 * TURN:
-        parser.error(f"--steps must be at least {2 * TURN}, since the first turn is not timed")
+def kernels() -> list[precompile.Kernel]:
+    passes = _native.FORWARD, _native.BACKWARD
+    return [precompile.kernel(BATCH, 12, LENGTH, 64, pass_=which, causal=True) for which in passes]
+
+
+def run_suite(steps: int = STEPS, batch: int = BATCH, length: int = LENGTH) -> Iterator[Row]:
+    from transformers import GPT2Config, GPT2LMHeadModel  # which the other suites do not need
 
     flashgen.register_transformers()
     torch.manual_seed(0)
     config = GPT2Config(
         vocab_size=50304,
-        n_positions=a.length,
+        n_positions=length,
         activation_function="gelu_pytorch_tanh",
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
     )
@@ -77,21 +80,34 @@ def main() -> None:
         model = GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"
     ours, theirs = Run(model, "flashgen"), Run(model, "sdpa")
-    windows = read_tokens(config.vocab_size).unfold(0, a.length, 1)
+    windows = read_tokens(config.vocab_size).unfold(0, length, 1)
 
-    print(f"{torch.cuda.get_device_name()}, {a.batch} x {a.length} tokens a step")
+    print(f"{torch.cuda.get_device_name()}, {batch} x {length} tokens a step")
     print("step  flashgen   PyTorch")
-    for turn in range(a.steps // TURN):
-        batches = windows[torch.randint(len(windows), (TURN, a.batch))]
+    for turn in range(steps // TURN):
+        batches = windows[torch.randint(len(windows), (TURN, batch))]
         for run in (ours, theirs) if turn % 2 else (theirs, ours):
             run.take_turn(batches)
         print(f"{(turn + 1) * TURN:4}{ours.losses[-1]:10.4f}{theirs.losses[-1]:10.4f}", flush=True)
 
     gap = max(abs(x / y - 1) for x, y in zip(ours.losses, theirs.losses, strict=True))
     print(f"The losses differ by at most {gap:.3%}.")
+    times = {}
     for name, run in (("flashgen", ours), ("PyTorch", theirs)):
-        rate = TURN * a.batch * a.length / statistics.median(run.seconds[1:])
-        print(f"{name}: {rate:,.0f} tokens a second")
+        times[name] = statistics.median(run.seconds[1:]) / TURN * 1e6
+        print(f"{name}: {batch * length / times[name] * 1e6:,.0f} tokens a second")
+    yield Row("step", {"steps": steps, "batch": batch, "n": length}, times, errors={"loss": gap})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--batch", type=int, default=BATCH)
+    parser.add_argument("--length", type=int, default=LENGTH)
+    a = parser.parse_args()
+    if a.steps < 2 * TURN:
+        parser.error(f"--steps must be at least {2 * TURN}, since the first turn is not timed")
+    list(run_suite(a.steps, a.batch, a.length))
 
 
 if __name__ == "__main__":

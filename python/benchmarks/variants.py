@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import itertools
+import os
 import random
-from collections.abc import Mapping
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import bench
+import precompile
 import timing
 import torch
+from results import Row
 from torch import Tensor
 from torch._functorch import config
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import flashgen
+from flashgen import _native
 
 CELL = bench.Cell(n=4096, d=128, causal=True)
 EXAMPLES = Path(__file__).parents[2] / "examples" / "variants"
 PASSES = {"forward": bench.forward_of, "backward": bench.backward_of}
 FLEX_CASES = ("causal", "softcap", "alibi", "window")
 CAP, WINDOW = 50.0, 1024
+WINDOW_LENGTHS = (4, 8, 16, 32, 64)  # in units of 1024
+DOCUMENTS = (3, 8)  # in a sequence
 LUA_CAUSAL = "function mask(b, h, q, k) return q >= k end"
 
 
@@ -61,49 +70,72 @@ def heads_first(tensors: list[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2).contiguous() for x in tensors]
 
 
+@contextlib.contextmanager
+def compiling_flex() -> Iterator[None]:
+    """Meanwhile, a process for each case fills torch.compile's disk cache."""
+    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    commands = ([sys.executable, __file__, "--compile", case] for case in FLEX_CASES)
+    children = [subprocess.Popen(c, env=environment, stdout=subprocess.DEVNULL) for c in commands]
+    try:
+        yield
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for child in children:
+                child.wait(60)
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
 def compare(
-    title: str, candidates: Mapping[str, tuple[bench.Attention, list[Tensor]]], phase_ms: float
-) -> list[float]:
-    """Prints each time and its ratio to the first candidate's. Returns the last one's ratios."""
-    ratios = []
+    kind: str,
+    case: dict[str, Any],
+    candidates: Mapping[str, tuple[bench.Attention, list[Tensor]]],
+    phase_ms: float,
+) -> Iterator[Row]:
+    """A row for each pass. Prints each time and its ratio to the first candidate's."""
+    title = " ".join(f"{key}={value}" for key, value in case.items())
     for name, run_of in PASSES.items():
         runs = {label: run_of(*candidate) for label, candidate in candidates.items()}
-        times = timing.microseconds(runs, phase_ms=phase_ms)
-        first, *_, last = times.values()
+        times = timing.microseconds(runs, phase_ms)
+        first = next(iter(times.values()))
         cells = (f"{label} {t:.0f} us ({t / first:.3f})" for label, t in times.items())
         print(f"{title} {name}: {', '.join(cells)}", flush=True)
-        ratios.append(last / first)
-    return ratios
+        yield Row(kind, {**case, "pass": name}, times)
 
 
-def flex_suite(phase_ms: float) -> None:
+def flex_suite(phase_ms: float) -> Iterator[Row]:
     x, ratios = CELL.tensors(), []
     y = heads_first(x)
     for case in FLEX_CASES:
         ours, theirs = bench.ours(CELL, **keywords(case)), flex(case)
         torch.testing.assert_close(ours(*x[:3]).transpose(1, 2), theirs(*y[:3]), atol=0.05, rtol=0)
-        ratios += compare(case, {"flashgen": (ours, x), "flex": (theirs, y)}, phase_ms)
+        candidates = {"flashgen": (ours, x), "flex": (theirs, y)}
+        for row in compare("flex", {"variant": case}, candidates, phase_ms):
+            ratios.append(row.speed("flashgen", "flex"))
+            yield row
     print("speed over FlexAttention:", timing.summarise(ratios), flush=True)
 
 
-def lua_suite(phase_ms: float) -> None:
+def lua_suite(phase_ms: float) -> Iterator[Row]:
     x = CELL.tensors()
-    written = functools.partial(flashgen.attention, variant=LUA_CAUSAL)
-    compare("causal", {"built-in": (bench.ours(CELL), x), "Lua": (written, x)}, phase_ms)
+    written: bench.Attention = functools.partial(flashgen.attention, variant=LUA_CAUSAL)
+    candidates = {"built-in": (bench.ours(CELL), x), "Lua": (written, x)}
+    yield from compare("lua", {"variant": "causal"}, candidates, phase_ms)
 
 
-def window_suite(phase_ms: float) -> None:
+def window_suite(phase_ms: float) -> Iterator[Row]:
     """One sequence, so that time should follow the length."""
     attend = bench.ours(CELL, **keywords("window"))
     x = [torch.randn(1, 65536, CELL.heads, CELL.d, device="cuda", dtype=CELL.dtype) for _ in "qkvo"]
-    lengths = {f"{n}k": (attend, [t[:, : n * 1024] for t in x]) for n in (4, 8, 16, 32, 64)}
-    compare(f"window {WINDOW}", lengths, phase_ms)
+    lengths = {f"{n}k": (attend, [t[:, : n * 1024] for t in x]) for n in WINDOW_LENGTHS}
+    yield from compare("window", {"window": WINDOW}, lengths, phase_ms)
 
 
-def documents_suite(phase_ms: float) -> None:
+def documents_suite(phase_ms: float) -> Iterator[Row]:
     """Sequences are cut at random. The mask is timed with and without building its map."""
     x, draw = CELL.tensors(), random.Random(0)
-    for count, causal in itertools.product((3, 8), (True, False)):
+    for count, causal in itertools.product(DOCUMENTS, (True, False)):
         cuts = [[0, *sorted(draw.sample(range(1, CELL.n), count - 1))] for _ in range(CELL.batch)]
         starts = [b * CELL.n + cut for b, row in enumerate(cuts) for cut in row]
         offsets = torch.tensor([*starts, CELL.batch * CELL.n], device="cuda", dtype=torch.int32)
@@ -117,7 +149,9 @@ def documents_suite(phase_ms: float) -> None:
             "mask": (functools.partial(attend, **mask), x),
             "with its map given": (functools.partial(attend, tile_map=tile_map, **mask), x),
         }
-        compare(f"{count} documents, causal={causal:d},", candidates, phase_ms)
+        yield from compare(
+            "documents", {"documents": count, "causal": causal}, candidates, phase_ms
+        )
 
 
 SUITES = {
@@ -128,15 +162,36 @@ SUITES = {
 }
 
 
+def kernels() -> list[precompile.Kernel]:
+    documents = (EXAMPLES / "documents.lua").read_bytes()
+    built_in = (0, _native.SOFTCAP, _native.ALIBI, _native.WINDOW)
+    kinds: list[dict[str, Any]] = [{"features": feature} for feature in built_in]
+    kinds += [{"variant": LUA_CAUSAL.encode(), "causal": False}]
+    for n in WINDOW_LENGTHS:
+        kinds += [{"features": _native.WINDOW, "batch": 1, "len_q": n << 10, "len_k": n << 10}]
+    for count, causal in itertools.product(DOCUMENTS, (True, False)):
+        n = -(-CELL.n // count)
+        packed = {"layout": 1, "batch": CELL.batch * count, "len_q": n, "len_k": n}
+        kinds += [{"causal": causal, **packed}, {"causal": causal, "variant": documents}]
+    passes = _native.FORWARD, _native.BACKWARD
+    return [CELL.kernel(pass_=which, **kind) for kind in kinds for which in passes]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="default: all")
-    parser.add_argument("--phase-ms", type=float, default=120, help="of each timed phase")
+    parser.add_argument("--compile", choices=FLEX_CASES, help=argparse.SUPPRESS)
+    timing.add_phase_flag(parser)
     options = parser.parse_args()
     timing.begin()
+    if options.compile:
+        for run_of in PASSES.values():
+            run_of(flex(options.compile), heads_first(CELL.tensors()))()
+        return
+    precompile.warm(kernels())
     print(CELL)
     for name in options.suite or SUITES:
-        SUITES[name](options.phase_ms)
+        list(SUITES[name](options.phase_ms))
 
 
 if __name__ == "__main__":
