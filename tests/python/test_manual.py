@@ -1,0 +1,212 @@
+"""The manual: its commands and code are run as they stand, and its links and names must exist.
+
+On a page that is run, a block is one of these:
+  sh       commands, all in one shell
+  text     lines that the commands before it print, in this order; "..." stands for anything
+  c, lua   a file, if its first line is a comment with just a name; else a piece of an example
+"""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import BUILD, TWIN
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HEADERS = ROOT / "runtime/include"
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+SMALL = "--n 130 --batch 1 --heads 1"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(name, language=None):
+    found = BLOCK.findall((ROOT / name).read_text("utf-8"))
+    return [(kind, text) for kind, text in found if language in (None, kind)]
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text("utf-8"))
+
+
+def is_from_an_example(text):
+    examples = (" ".join(path.read_text().split()) for path in (ROOT / "examples").glob("*.c"))
+    return any(" ".join(text.split()) in example for example in examples)
+
+
+def assert_prints(output, lines):
+    patterns = (".*".join(map(re.escape, line.split("..."))) for line in lines.splitlines())
+    printed = iter(output.splitlines())
+    for pattern in patterns:
+        assert any(re.fullmatch(pattern, line) for line in printed), f"{pattern} in:\n{output}"
+
+
+@pytest.fixture
+def follow(tmp_path):
+    """Runs blocks in a home folder that looks like a built checkout, with the twins for a GPU."""
+    for name in ("examples", "templates"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "build").symlink_to(BUILD.resolve())
+    (tmp_path / "dev").write_text('#!/bin/sh\ntest "$*" = build\n')
+    (tmp_path / "dev").chmod(0o755)
+    cuda = tmp_path / "cuda"
+    cuda.mkdir()
+    include = re.search("FLASHGEN_CUDA_INCLUDE:PATH=(.*)", (BUILD / "CMakeCache.txt").read_text())
+    (cuda / "include").symlink_to(include[1])
+    (cuda / "libcuda.so").symlink_to(TWIN)
+
+    def run(some):
+        script, printed = ["set -euo pipefail"], []
+        for kind, text in some:
+            if kind == "sh":
+                script.append(text)
+            elif kind == "text":
+                script.append(r"printf '\0'")
+                printed.append(text)
+            elif named := re.match(r"(?://|--) (\w+\.\w+)\n", text):
+                (tmp_path / named[1]).write_text(text)
+            else:
+                assert is_from_an_example(text), text
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("FLASHGEN_", "XDG_"))}
+        env |= {"HOME": str(tmp_path), "FLASHGEN_DRIVER": TWIN, "FLASHGEN_NVRTC": TWIN}
+        env |= {"CUDA_HOME": str(cuda), "LIBRARY_PATH": str(cuda)}
+        env |= {"LD_RUN_PATH": str(Path(TWIN).parent)}
+        done = subprocess.run(
+            ["bash", "-c", "\n".join(script)],
+            env=env,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout
+        for output, lines in zip(done.stdout.split("\0")[:-1], printed, strict=True):
+            assert_prints(output, lines)
+        return done.stdout
+
+    return run
+
+
+def after_installing(page):
+    return [blocks("docs/jit.md", "sh")[0], *blocks(page)]
+
+
+def test_jit_inside_a_program(follow):
+    assert follow(blocks("docs/jit.md")).count("compiled for") == 1
+
+
+def test_exporting_a_pack(follow, tmp_path):
+    assert follow(after_installing("docs/packs.md")).count("200 of 200 rows are right") == 3
+    assert b"libflashgen-rt.so" in (tmp_path / "attention").read_bytes()
+    assert b"kernels_size" in (tmp_path / "kernels.o").read_bytes()
+
+
+def test_tuning_on_new_hardware(follow, cli, tmp_path):
+    """The twins are slow. So shapes shrink, a problem gets one tiling, and a list gets no time."""
+    line = f"compile --d 128 --causal {SMALL} --tile 64x64 --json"
+    tiling = json.loads(cli(line, twins=True))["tiling"]
+
+    def shrunk(text):
+        text = re.sub(r"--n \d+", SMALL, text)
+        text = re.sub(r"flashgen tune(?= --d)", rf"\g<0> --tile {tiling}", text)
+        return re.sub(
+            r"(flashgen tune(?! --tile)[^-#\n]*)(--budget \w+)?", r"\1 --budget 1e-6 ", text
+        )
+
+    steps = after_installing("docs/tuning.md")
+    output = follow([(kind, shrunk(text) if kind == "sh" else text) for kind, text in steps])
+    assert f"tiling {tiling}" in output  # of bench
+    assert output.count("skipped") == 5 + 36
+    assert json.loads((tmp_path / "mine.jsonl").read_text())["tiling"] == tiling
+    assert "<svg" in (tmp_path / "tuning.html").read_text()
+
+
+def test_working_on_templates(follow):
+    output = follow(blocks("docs/extending.md"))
+    assert re.search(r'#line \d+ ".*sm80/forward.cu"', output)
+    assert "for sm_80: compiled" in output
+
+
+def test_the_readme_in_c():
+    ((_, body),) = blocks("README.md", "c")
+    source = "#include <flashgen/flashgen.h>\n#include <stdio.h>\n"
+    source += f"void f(int n, void *q, void *k, void *v, void *o, void *stream) {{\n{body}}}"
+    command = ["cc", "-fsyntax-only", "-Wall", "-Werror", f"-I{HEADERS}", "-xc", "-"]
+    assert subprocess.run(command, input=source, text=True, check=False).returncode == 0
+
+
+def test_the_readme_in_python(device):
+    ((_, code),) = blocks("README.md", "python")
+    names = {}
+    exec(code.replace("4, 4096, 16", "1, 70, 2").replace("cuda", device), names)
+    assert names["o"].shape == names["q"].shape
+    assert names["o"][:, 0].allclose(names["v"][:, 0], rtol=0.02)  # the first query sees one key
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for link in re.findall(r"\]\(([^)]+)\)", re.sub(r"`[^`]*`", "", prose(page))):
+        path, _, anchor = link.partition("#")
+        if "://" not in path:
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    broken = [
+        f"{path}#{anchor}"
+        for path, anchor in links(page)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {path for path, _ in links(PAGES[0])}
+
+
+@each_page
+def test_named_paths_exist(page):
+    folders = "autotune|cli|examples|gen|python|runtime|templates|tests"
+    paths = re.findall(rf"`((?:{folders})/[\w./]*)`", page.read_text("utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.fixture(scope="module")
+def names_in_the_code():
+    folders = "autotune", "cli", "gen", "python/flashgen", "runtime", "templates", "tests"
+    kinds = ".c", ".h", ".cu", ".lua", ".py", ".cmake"
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*")]
+    files = [ROOT / "CMakeLists.txt", *(path for path in files if path.suffix in kinds)]
+    return {name for path in files for name in re.findall(r"\w+", path.read_text("utf-8"))}
+
+
+@each_page
+def test_named_functions_constants_and_variables_exist(page, names_in_the_code):
+    named = re.findall(r"\b(?:fg|FG|FLASHGEN)_\w+", page.read_text("utf-8"))
+    assert set(named) - names_in_the_code == set()
+
+
+def test_the_api_page_has_every_function_and_status():
+    headers = "".join(path.read_text() for path in HEADERS.glob("flashgen/*.h"))
+    public = re.findall(r"^FG_API [^(]*?(\w+)\(", headers, re.MULTILINE)
+    public += re.findall(r"\bFG_ERROR_\w+", headers)
+    assert "fg_execute" in public
+    assert set(public) - set(re.findall(r"`(\w+)", prose(ROOT / "docs/api.md"))) == set()
+
+
+def test_every_flag_of_the_command_is_in_the_manual(cli):
+    commands = re.findall(r"^  (\w+)  ", cli("--help"), re.MULTILINE)
+    flags = {flag for name in commands for flag in re.findall(r"--[\w-]+", cli(f"{name} --help"))}
+    assert "--causal" in flags
+    written = re.findall(r"--[\w-]+", "".join(page.read_text("utf-8") for page in PAGES))
+    assert flags - {"--help", "--usage", "--output"} - set(written) == set()
