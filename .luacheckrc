@@ -1,5 +1,6 @@
 std = "lua54"
 max_line_length = 100
+exclude_files = { "tests/fixtures" }
 read_globals = { "read_source" }
 files["gen/lua/boot.lua"] = { globals = { "require", "dofile", "loadfile", "print" } }
 files["autotune/suite.lua"] = { read_globals = { "kernels" } }
