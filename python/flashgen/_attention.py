@@ -93,7 +93,8 @@ def attention(
       mask             boolean, shaped like bias; keeps j where it is true
       sinks            [heads]; exp(sink) joins each row's sum; has a gradient
       dropout          the share of weights to drop, drawn from PyTorch's generator
-    tile_map, batch_invariant, tiling, family and shared_limit steer how it is computed.
+    tile_map, batch_invariant, tiling, backward_tiling, family and shared_limit steer how it is
+    computed.
 
     Returns O, or with return_lse (O, LSE). LSE is float32, [batch, heads, length] or
     [heads, tokens]. A row that sees no key gives O = 0 and LSE = -inf.

@@ -70,7 +70,7 @@ def _problem(
         causal=o.causal,
         deterministic=o.deterministic,
         **typical._asdict(),
-        tiling=_c_string("tiling", o.tiling),
+        tiling=_c_string("tiling", o.backward_tiling if which == _native.BACKWARD else o.tiling),
         kv_cache=cached,
         kv_dtype=_DTYPES[t["k_cache"].dtype] if cached else 0,
         batch_invariant=o.batch_invariant,

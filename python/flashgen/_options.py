@@ -38,6 +38,7 @@ class Features(TypedDict, total=False):
     tile_map: Tensor | None
     batch_invariant: bool
     tiling: str | None
+    backward_tiling: str | None
     family: Literal["sm80", "sm90"] | None
     shared_limit: int | None
 
@@ -60,6 +61,7 @@ class Options(NamedTuple):
     values: tuple[float, ...] = ()
     batch_invariant: bool = False
     tiling: str = ""
+    backward_tiling: str = ""
     family: str = ""
     shared_limit: int = 0
     decode: bool | None = None
@@ -71,7 +73,7 @@ SCHEMA = (
     "int causal, float? scale, bool deterministic, bool heads_first, SymInt window_left, "
     "SymInt window_right, SymInt? chunk, float softcap, float dropout, str variant, "
     "str variant_file, str parameters, Scalar[] values, bool batch_invariant, str tiling, "
-    "str family, int shared_limit, bool? decode, int rotary"
+    "str backward_tiling, str family, int shared_limit, bool? decode, int rotary"
 )
 
 _KEYWORDS = frozenset(Features.__annotations__)

@@ -160,6 +160,15 @@ def test_packed_sequences():
     assert_matches(ours, plain, *draw((40, 4, 64), (90, 2, 64), (90, 2, 64)))
 
 
+def test_each_pass_has_its_own_tiling():
+    q = draw(1, 70, 2, 64).requires_grad_()
+    flashgen.attention(q, q, q, tiling="q_regs=0", backward_tiling="fused=0").sum().backward()
+    assert q.grad.isfinite().all()
+    o = flashgen.attention(q, q, q, backward_tiling="q_regs=0")
+    with pytest.raises(ValueError, match="there is no knob 'q_regs'"):
+        o.sum().backward()
+
+
 def test_threads_share_a_prepared_call():
     inputs = [draw(*SHAPES, seed=seed) for seed in range(4)]
     got = {}
