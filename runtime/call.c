@@ -98,6 +98,8 @@ fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_
     call->queries = (fg_side){(uintptr_t)a->cu_seqlens_q, (int)a->len_q, (int)a->heads};
     call->keys = (fg_side){(uintptr_t)(request->cached ? a->seqused_k : a->cu_seqlens_k),
                            (int)a->len_k, (int)a->heads_kv};
+    call->group = a->heads_kv ? (int)(a->heads / a->heads_kv) : 1;
+    call->shares = 1, call->round = (fg_head_round){0};
     return FG_OK;
 }
 

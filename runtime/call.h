@@ -54,6 +54,9 @@ void fg_tensor_extents(const fg_request *request, const fg_args *args, fg_tensor
 typedef struct fg_call {
     fg_args args;
     fg_side queries, keys;
+    int group;           // query heads per key head
+    int shares;          // these two say how backward is divided; see division.h
+    fg_head_round round; // the one being launched
     float scale;
     fg_view tensors[FG_TENSORS]; // an axis of length 1 has stride 0; an empty tensor, address 0
 } fg_call;

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "runtime/division.h"
 #include "runtime/features.h"
 #include "runtime/serving.h"
 #include "runtime/tensor_maps.h"
@@ -57,21 +58,25 @@ static fg_params describe(const fg_plan *plan, const fg_call *call) {
         .queries = call->queries,
         .keys = call->keys,
         .batch = (int)call->args.batch,
-        .group = call->keys.heads ? call->queries.heads / call->keys.heads : 1,
-        .shares = 1,
+        .group = call->group,
+        .shares = call->shares,
         .top_left = plan->request.top_left,
-        .map_pitch = (call->keys.rows + FG_MAP_CELL - 1) / FG_MAP_CELL,
+        .map_pitch = fg_map_pitch(call),
         .tile_map = (uintptr_t)call->args.tile_map,
     };
 }
 
-static bool is_needed(const fg_plan *plan, const fg_call *call, const fg_launch *launch) {
+static bool is_needed(const fg_plan *plan, const fg_call *call, const fg_launch *launch,
+                      bool counted) {
     const bool any_long = call->queries.rows > plan->module->kernel.short_queries;
     switch (launch->role) {
     case FG_ROLE_MAP: return !call->args.tile_map && any_long;
     case FG_ROLE_SHORT: return plan->request.packed || !any_long;
     case FG_ROLE_LONG: return any_long;
-    case FG_ROLE_GATHER: return fg_count_shares(plan, call) > 1;
+    case FG_ROLE_GATHER: return call->shares > 1;
+    case FG_ROLE_SAVED: return call->round.heads > 0;
+    case FG_ROLE_UNSAVED: return call->round.heads == 0;
+    case FG_ROLE_RESET: return counted;
     default: return true;
     }
 }
@@ -92,33 +97,37 @@ static fg_status enqueue(const fg_plan *plan, const fg_call *call, const fg_laun
                                    .numAttrs = launch->early};
     const fg_module *module = plan->module;
     void *arguments[] = {params};
+    params->round = call->round;
     return FG_CU(plan->driver, cuLaunchKernelEx, &config,
                  (CUfunction)module->functions[launch - module->kernel.launches], arguments, NULL);
 }
 
 // All that can be refused is settled before the first launch.
-static fg_status launch_all(const fg_plan *plan, const fg_call *call, const fg_params *common,
+static fg_status launch_all(const fg_plan *plan, fg_call *call, const fg_params *common,
                             CUstream stream) {
     const fg_kernel *kernel = &plan->module->kernel;
+    const fg_launch *launches = kernel->launches;
     fg_params params[FG_MOST_LAUNCHES];
-    bool counted = false;
-    for (int i = 0; i < kernel->launch_count; i++) {
-        const fg_launch *launch = &kernel->launches[i];
-        if (!is_needed(plan, call, launch)) continue;
-        FG_TRY(fg_check_blocks(plan, call, launch));
+    bool needed[FG_MOST_LAUNCHES], counted = false;
+    int keys = 0;
+    for (int i = kernel->launch_count; i-- > 0;) { // a reset learns of the launches after it
+        needed[i] = is_needed(plan, call, &launches[i], counted);
+        if (!needed[i]) continue;
+        FG_TRY(fg_check_blocks(plan, call, &launches[i]));
         params[i] = *common;
-        params[i].counter_index = launch->dynamic && common->counters ? i : -1;
-        params[i].l2_rows = rows_in_l2(plan, launch);
+        params[i].counter_index = launches[i].dynamic && common->counters ? i : -1;
+        params[i].l2_rows = rows_in_l2(plan, &launches[i]);
         counted |= params[i].counter_index >= 0;
-        FG_TRY(fg_tensor_maps_bind(plan, call, launch, &params[i]));
-    }
-    if (counted && plan->request.pass != FG_PASS_BACKWARD) { // whose first kernel does this
-        FG_TRY(FG_CU(plan->driver, cuMemsetD32Async, common->counters, 0, (size_t)2 * FG_COUNTERS,
-                     stream));
+        if (launches[i].grid == FG_GRID_KEYS) keys = i;
+        FG_TRY(fg_tensor_maps_bind(plan, call, &launches[i], &params[i]));
     }
     for (int i = 0; i < kernel->launch_count; i++) {
-        if (is_needed(plan, call, &kernel->launches[i]))
-            FG_TRY(enqueue(plan, call, &kernel->launches[i], &params[i], stream));
+        if (!needed[i]) continue;
+        FG_TRY(enqueue(plan, call, &launches[i], &params[i], stream));
+        while (launches[i].role == FG_ROLE_SAVED && fg_round_next(call, &call->round)) {
+            FG_TRY(enqueue(plan, call, &launches[keys], &params[keys], stream));
+            FG_TRY(enqueue(plan, call, &launches[i], &params[i], stream));
+        }
     }
     return FG_OK;
 }

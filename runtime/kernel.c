@@ -4,9 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const GRID_NAMES[] = {"queries", "keys",   "strips", "all",
-                                         "decode",  "pieces", "rows",   NULL};
-static const char *const ROLE_NAMES[] = {"always", "map", "short", "long", "gather", NULL};
+#include "runtime/kernel_params.h"
+
+static const char *const GRID_NAMES[] = {"queries", "keys", "strips", "all", "decode",
+                                         "pieces",  "rows", "one",    NULL};
+static const char *const ROLE_NAMES[] = {"always", "map",     "short", "long", "gather",
+                                         "saved",  "unsaved", "reset", NULL};
 
 static bool copy_text(char *to, size_t room, const char *text) {
     return (size_t)snprintf(to, room, "%s", text) < room;
@@ -43,6 +46,17 @@ static bool read_launch(json_t *json, fg_launch *l) {
            within(l->k_box, l->q_box > 0, 256);
 }
 
+// A kernel that saves dS has a key sweep of whole blocks, and both query sweeps.
+static bool has_whole_rounds(const fg_kernel *kernel) {
+    const fg_launch *saved = fg_launch_as(kernel, FG_ROLE_SAVED),
+                    *unsaved = fg_launch_as(kernel, FG_ROLE_UNSAVED),
+                    *keys = fg_launch_on(kernel, FG_GRID_KEYS);
+    return !saved ||
+           (keys && keys->tile_rows % FG_SAVED_BLOCK == 0 && keys->role == FG_ROLE_ALWAYS &&
+            keys < saved && saved->grid == FG_GRID_QUERIES && unsaved &&
+            unsaved->grid == FG_GRID_QUERIES);
+}
+
 fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel) {
     *kernel = (fg_kernel){0};
     const char *spec, *arch, *tiling, *key = "";
@@ -74,9 +88,9 @@ fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel) {
     for (size_t i = 0; valid && i < count; i++) {
         valid = read_launch(json_array_get(launches, i), &kernel->launches[i]);
     }
-    if (!valid) return FG_FAIL(FG_ERROR_CORRUPT, "the descriptor of %.100s is out of range", spec);
-    kernel->launch_count = (int)count;
-    return FG_OK;
+    kernel->launch_count = valid ? (int)count : 0;
+    if (valid && has_whole_rounds(kernel)) return FG_OK;
+    return FG_FAIL(FG_ERROR_CORRUPT, "the descriptor of %.100s is out of range", spec);
 }
 
 const fg_launch *fg_launch_on(const fg_kernel *kernel, fg_grid grid) {

@@ -17,15 +17,19 @@ typedef enum fg_grid {
     FG_GRID_ALL,     // as many blocks as the GPU holds
     FG_GRID_DECODE,  // likewise, in whole teams
     FG_GRID_PIECES,  // a warp for every row of each strand that decode may have cut
-    FG_GRID_ROWS     // a warp for every head of every query
+    FG_GRID_ROWS,    // a warp for every head of every query
+    FG_GRID_ONE      // a single block
 } fg_grid;
 
 typedef enum fg_role {
     FG_ROLE_ALWAYS,
-    FG_ROLE_MAP,   // it builds the tile map, unless the caller has one
-    FG_ROLE_SHORT, // it serves requests of up to short_queries queries
-    FG_ROLE_LONG,  // it serves the others
-    FG_ROLE_GATHER // it adds up the shares of dK and dV, if there are several
+    FG_ROLE_MAP,     // it builds the tile map, unless the caller has one
+    FG_ROLE_SHORT,   // it serves requests of up to short_queries queries
+    FG_ROLE_LONG,    // it serves the others
+    FG_ROLE_GATHER,  // it adds up the shares of dK and dV, if there are several
+    FG_ROLE_SAVED,   // it makes dQ of the dS that the key sweep has saved, and ends a round
+    FG_ROLE_UNSAVED, // it makes dQ where none is saved
+    FG_ROLE_RESET    // it zeroes the counters, if the call has them
 } fg_role;
 
 typedef struct fg_launch {

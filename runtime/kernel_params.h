@@ -60,6 +60,16 @@ typedef struct fg_dropout {
     float factor;                    // for those that are kept
 } fg_dropout;
 
+// Backward can save dS for dQ. It then takes the key heads, counted through all sequences, in
+// rounds. Each query head has a line of blocks for every FG_SAVED_BLOCK queries.
+typedef struct fg_head_round {
+    unsigned long long address;
+    int first_head, heads;    // no heads: nothing is saved, and one round takes all
+    unsigned int head_blocks; // of one query head
+    unsigned int first_line;  // blocks in its first line
+    unsigned int growth;      // and how many more each line has than the one before
+} fg_head_round;
+
 typedef struct fg_params {
     fg_tensor_map map_q, map_k, map_v, map_d_o;
     fg_tensor_map map_out[2]; // in boxes of 16 rows: O; or dK and dV; or dQ
@@ -84,6 +94,7 @@ typedef struct fg_params {
     // dK and dV side by side in fp32 to its own head of key_sums.
     int shares;
     fg_view key_sums;
+    fg_head_round round;
 
     fg_view q, k, v;
     fg_view q_rotated, o_part[2], lse_part[2];
@@ -106,6 +117,8 @@ typedef struct fg_params {
 #define FG_COUNTERS 8
 #define FG_PACKED_ROWS (1 << 30) // see Coordinates, in sm90/tile.cuh
 #define FG_MAP_CELL 64           // queries and keys in a cell of the tile map
-#define FG_INVARIANT_PIECES 16   // batch-invariant decode: for each key head of a request
+#define FG_SAVED_BLOCK 64        // queries and keys in a block of saved dS
+#define FG_SAVED_BLOCK_BYTES 8192
+#define FG_INVARIANT_PIECES 16 // batch-invariant decode: for each key head of a request
 
 #endif

@@ -5,13 +5,11 @@
 #include "runtime/call.h"
 #include "runtime/plan.h"
 
-// Checks the caller's workspace, and points `params` into it.
-fg_status fg_workspace_bind(const fg_plan *plan, const fg_call *call, fg_params *params);
+// Checks the caller's workspace, divides the call to fit it, and points `params` into it.
+fg_status fg_workspace_bind(const fg_plan *plan, fg_call *call, fg_params *params);
 
 uint64_t fg_tile_map_bytes(const fg_plan *plan, const fg_call *call);
-
-// Among how many blocks backward shares out the query heads of a group.
-int fg_count_shares(const fg_plan *plan, const fg_call *call);
+int fg_map_pitch(const fg_call *call);
 
 // Refuses a call that needs more blocks than a grid has, from a kernel whose blocks do not loop.
 fg_status fg_check_blocks(const fg_plan *plan, const fg_call *call, const fg_launch *launch);

@@ -1,12 +1,13 @@
 // Inputs that have broken other libraries' backward passes, and their kinds. Each runs through
-// three forms of the pass. A trial's outputs and workspace start out as NaN.
+// each form of the pass. A trial's outputs and workspace start out as NaN.
 #include <math.h>
+#include <string.h>
 
 #include "tests/support/harness.h"
 
-enum { FORMS = 3 };
+enum { FORMS = 4 };
 static const char *const SM90_FORMS[FORMS] = {"128x128,fused=1", "fused=0",
-                                              "64x64,fused=0,paired=1"};
+                                              "64x64,fused=0,paired=1", "m=64,fused=0,saved=1"};
 static const char *const SM80_FORMS[FORMS] = {"team=1,fused=1", "fused=0",
                                               "64x64,warps=4,team=2,parts=1,stages=1,fused=1"};
 static const char *form;
@@ -21,6 +22,11 @@ static fg_case backward(int64_t len_q, int64_t len_k) {
     fg_case c = simple_case(FG_PASS_BACKWARD, len_q, len_k);
     c.problem.tiling = form;
     return c;
+}
+
+static void pack(fg_case *c, int64_t batch, const int32_t *offsets_q, const int32_t *offsets_k) {
+    if (strstr(form, "saved=1")) skip(); // which is for dense batches
+    pack_case(c, batch, offsets_q, offsets_k);
 }
 
 static void a_lone_key_has_exact_gradients(void **state) {
@@ -80,7 +86,7 @@ static void rows_beyond_the_last_offset_are_zero(void **state) {
     const int32_t offsets[] = {0, 144, 432, 944};
     fg_case c = backward(946, 946);
     c.problem.heads = on_twins() ? 2 : 16, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT;
-    pack_case(&c, 3, offsets, offsets);
+    pack(&c, 3, offsets, offsets);
     begin(&c);
     assert_true(trial_passes(&trial));
     for (fg_tensor_id id = FG_DQ; id <= FG_DV; id++) assert_rows(&trial, id, 944, 946, 0);
@@ -89,10 +95,10 @@ static void rows_beyond_the_last_offset_are_zero(void **state) {
 static void empty_sequences_may_be_anywhere(void **state) {
     fg_case c = backward(270, 300);
     c.problem.heads = 4, c.problem.heads_kv = 2, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT;
-    pack_case(&c, 7, (int32_t[]){2, 2, 131, 131, 140, 140, 268, 268},
-              (int32_t[]){1, 1, 90, 130, 130, 130, 290, 290});
+    pack(&c, 7, (int32_t[]){2, 2, 131, 131, 140, 140, 268, 268},
+         (int32_t[]){1, 1, 90, 130, 130, 130, 290, 290});
     assert_true(case_passes(NULL, &c));
-    pack_case(&c, 0, (int32_t[]){0}, (int32_t[]){0});
+    pack(&c, 0, (int32_t[]){0}, (int32_t[]){0});
     assert_true(case_passes(NULL, &c));
 }
 
@@ -151,7 +157,7 @@ int main(void) {
     int failed = cmocka_run_group_tests(once, NULL, NULL);
     for (size_t i = 0; i < FORMS; i++) {
         form = (on_sm80_family() ? SM80_FORMS : SM90_FORMS)[i];
-        failed += cmocka_run_group_tests_name(form, tests, NULL, NULL);
+        if (form) failed += cmocka_run_group_tests_name(form, tests, NULL, NULL);
     }
     fg_trial_destroy(&trial);
     return failed;

@@ -127,6 +127,44 @@ static void scores_of_any_size_and_trend_are_right(void **state) {
     }
 }
 
+// Every seventh row meets a key far above all before it, by more than a weight can hold or by less.
+static void a_sudden_score_changes_no_other_row(void **state) {
+    enum { ROWS = 150, KEYS = 700 };
+    const float jumps[] = {0, 9, 14, 30, 500};
+    static float calm[ROWS * 256];
+    for (size_t i = 0; i < 6 * FG_COUNT(jumps); i++) {
+        const size_t kind = i / FG_COUNT(jumps), d = 64 << kind / 2;
+        const float jump = jumps[i % FG_COUNT(jumps)];
+        fg_case c = forward(ROWS, KEYS);
+        c.problem.head_dim = (int32_t)d, c.scale = 0.0625;
+        c.problem.dtype = kind % 2 ? FG_DTYPE_BF16 : FG_DTYPE_F16;
+        begin(&c);
+        for (size_t row = 0; row < ROWS; row++)
+            trial.tensors[FG_Q].values[row * d] = row % 7 ? 0 : 16;
+        for (size_t key = 0; key < KEYS; key++)
+            trial.tensors[FG_K].values[key * d] = key == 300 ? jump : key == 140 ? 2 * jump : 0;
+        assert_accurate();
+        const float *o = trial.tensors[FG_O].values;
+        if (jump == 0) memcpy(calm, o, ROWS * d * sizeof *o);
+        for (size_t row = 0; row < ROWS; row++) {
+            if (row % 7) assert_memory_equal(calm + row * d, o + row * d, d * sizeof *o);
+        }
+    }
+}
+
+// The weights of a tile may then be 2^24 each.
+static void large_values_survive_a_lagging_maximum(void **state) {
+    fg_case c = forward(1, 4096);
+    c.problem.dtype = FG_DTYPE_BF16, c.scale = 1;
+    begin(&c);
+    fill(&trial, FG_Q, 0), fill(&trial, FG_V, 0x1p80F);
+    trial.tensors[FG_Q].values[0] = 1;
+    for (size_t key = 0; key < 4096; key++)
+        trial.tensors[FG_K].values[key * 64] = key < 3584 ? 16.5F : 0;
+    assert_ok(fg_trial_run(&trial));
+    assert_float_equal(trial.tensors[FG_O].values[0] * 0x1p-80F, 1, 0x1p-7F);
+}
+
 static void empty_problems_succeed(void **state) {
     for (int32_t causal = 0; causal < 3; causal++) {
         fg_case c = forward(64, 0);
@@ -224,6 +262,8 @@ int main(void) {
         cmocka_unit_test(any_finite_scale_is_right),
         cmocka_unit_test(extreme_inputs_and_scales_may_cancel),
         cmocka_unit_test(scores_of_any_size_and_trend_are_right),
+        cmocka_unit_test(a_sudden_score_changes_no_other_row),
+        cmocka_unit_test(large_values_survive_a_lagging_maximum),
         cmocka_unit_test(empty_problems_succeed),
         cmocka_unit_test(packed_batches_may_hold_empty_sequences),
         cmocka_unit_test(neighbours_never_reach_a_sequence),

@@ -15,26 +15,29 @@ typedef struct planted {
 enum { F = FG_PASS_FORWARD, B = FG_PASS_BACKWARD };
 
 static const planted FAULTS[] = {
-    {"no correction of the accumulator", F, "sm90/forward.cu", "scale_rows(o, softmax.correction);",
-     ";", NULL},
+    {"no correction of the accumulator", F, "sm90/forward_rounds.cuh",
+     "scale_rows(o, softmax.correction);", ";", NULL},
     {"no correction of the normaliser", F, "common/softmax.cuh", "rows.sum[r] *= factor[r];", "",
      NULL},
+    {"a false hope goes unnoticed", F, "sm90/hope.cuh", "return !lost;", "return true;", NULL},
+    {"no wait for the kernel before", F, "sm90/pipeline.cuh", "wait_for_earlier_kernels();", "",
+     "earlier kernels"},
     {"causal bound off by one", F, "common/mask.cuh", "query + shift + 1", "query + shift + 2",
      NULL},
     {"causal bound off by one, transposed", B, "common/mask.cuh", "key - shift", "key - shift + 1",
      NULL},
-    {"a stage released before its wgmma is waited for", F, "sm90/forward.cu",
-     "wgmma_wait<0>();\n                pin(o);\n                v.release(self.leader);",
-     "v.release(self.leader); wgmma_wait<0>();", "may still read it"},
-    {"a missing mbarrier arrival", F, "sm90/forward.cu", "if (pv) v.release(self.leader);",
-     "if (pv) v.next();", "threads 0-0: phase"},
+    {"a stage released before its wgmma is waited for", F, "sm90/forward_rounds.cuh",
+     "wgmma_wait<0>();\n            pin(o);\n            if (holds_v) v.release(self.leader);",
+     "if (holds_v) v.release(self.leader); wgmma_wait<0>();", "may still read it"},
+    {"a missing mbarrier arrival", F, "sm90/forward_rounds.cuh",
+     "if (holds_v) v.release(self.leader);", "if (holds_v) v.next();", "threads 0-0: phase"},
     {"a missing named-barrier arrival", F, "sm90/pipeline.cuh", "if (group == GROUPS - 1) pass();",
      "", "named barrier 1, which 128 of 256 threads have reached"},
-    {"a wrong swizzle in the descriptors", F, "sm90/tile.cuh", "= 1u << 30", "= 2u << 30",
-     "has wgmma read shared memory"},
+    {"a wrong swizzle in the descriptors", F, "sm90/tile.cuh", "= 1u << 30", "= 2u << 30", "wgmma"},
     {"a wrong swizzle in ldmatrix", F, "sm90/tile.cuh", "^ lane % 8", "^ lane % 4", NULL},
     {"no wait for a load", F, "sm90/forward.cu", "v.wait_full();", "", "waited for"},
-    {"scores read before their wait", F, "sm90/forward.cu", "wgmma_wait<1>();", "", "wgmma"},
+    {"scores read before their wait", F, "sm90/forward_rounds.cuh", "wgmma_wait<1>();", "",
+     "wgmma"},
     {"no proxy fence", B, "sm90/backward_keys.cuh", "fence_async();", "", "fence_async"},
     {"a store past the last row", F, "sm90/forward.cu", "r < 2 && slice.has(row)", "r < 2",
      "out of bounds"},
@@ -46,9 +49,9 @@ static const planted FAULTS[] = {
 
 // Scores are spread widely, so that running maxima move often.
 static fg_status run(int32_t pass, fg_check_report *report) {
-    fg_case c = simple_case(pass, 500, 500);
+    fg_case c = simple_case(pass, 600, 600);
     c.problem.head_dim = 128, c.problem.heads = 2, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT,
-    c.scale = 0.5;
+    c.scale = 1;
     fg_engine *engine; // a new one, which has not seen the sound template
     fg_trial trial;
     assert_ok(fg_engine_create(NULL, &engine));

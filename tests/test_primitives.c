@@ -17,9 +17,9 @@ typedef struct expected {
 // In the order of exercise.cu's sections, and last what it stored to O.
 static const expected HOPPER[] = {
     {"conversions", {0x6d317eff, 0x1e37228d}},
-    {"shuffles and votes", {0xf6f46d54, 0xf6f46d54}},
+    {"shuffles and votes", {0x62333da9, 0x62333da9}},
     {"TMA load", {0x5cd45b18, 0x74c4eeb8}},
-    {"bulk load", {0x35875d5a, 0x35875d5a}},
+    {"bulk load", {0xce8d9744, 0xce8d9744}},
     {"ldmatrix", {0x0d1f5e76, 0xd37e0bf2}},
     {"stmatrix", {0x28f20c85, 0x7be1cf96}},
     {"mma.sync", {0x926fb6de, 0x926fb6de}},

@@ -1,5 +1,5 @@
 // Backward with so few key tiles that blocks share out a group's query heads.
-#include "runtime/workspace.h"
+#include "runtime/division.h"
 #include "tests/support/harness.h"
 
 static fg_case few_keys(int64_t heads, int32_t head_dim) {
@@ -11,7 +11,7 @@ static fg_case few_keys(int64_t heads, int32_t head_dim) {
 static int count_shares(const fg_trial *trial) {
     fg_call call;
     assert_ok(fg_call_read_shape(fg_trial_request(trial), &trial->args, &call));
-    return fg_count_shares(trial->plans[1], &call);
+    return fg_choose_shares(trial->plans[1], &call);
 }
 
 static void shared_heads_give_the_right_gradients(void **state) {

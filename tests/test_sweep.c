@@ -31,24 +31,27 @@ typedef struct knob {
     int first, step, count;
 } knob;
 
-enum { MOST_KNOBS = 12 };
+enum { MOST_KNOBS = 13 };
 
-static const knob SM90_KNOBS[2][MOST_KNOBS] = {{{"m", 64, 64, 3},
+static const knob SM90_KNOBS[2][MOST_KNOBS] = {{{"m", 64, 64, 4},
                                                 {"n", 16, 16, 11},
                                                 {"stages", 2, 1, 3},
                                                 {"q_stages", 1, 1, 2},
                                                 {"q_regs", 0, 1, 2},
                                                 {"pingpong", 0, 1, 2},
                                                 {"chain", 0, 1, 2},
-                                                {"split", 1, 1, 3},
+                                                {"split", 1, 1, 4},
+                                                {"hope", 0, 1, 2},
                                                 {"staged", 0, 1, 2},
                                                 {"imax", 0, 1, 2},
-                                                {"dynamic", 0, 1, 2}},
+                                                {"dynamic", 0, 1, 2},
+                                                {"early", 0, 1, 2}},
                                                {{"m", 16, 16, 8},
                                                 {"n", 64, 64, 3},
                                                 {"stages", 2, 1, 3},
                                                 {"kv_stages", 1, 1, 2},
                                                 {"fused", 0, 1, 2},
+                                                {"saved", 0, 1, 2},
                                                 {"late_fence", 0, 1, 2},
                                                 {"staged", 0, 1, 2},
                                                 {"pingpong", 0, 1, 2},

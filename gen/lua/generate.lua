@@ -44,6 +44,7 @@
 ---@field names table what they can see, besides spec and tiling
 ---@field launches table[]
 ---@field slots table? backward: rows and bytes of a workspace slot
+---@field in_rounds boolean? backward: it can save dS
 ---@field short_queries integer? requests of up to so many queries go to the "short" launches
 
 local add_companions = require("common/companions")
@@ -100,8 +101,11 @@ local function choose_tiling(family, spec, shape, text)
       return tiling, layout
     end
     why = ("it does not fit %s: %s"):format(spec.name, reason)
+    if text == "" then
+      why = ("%s has no tiling that fits: %s"):format(spec.name, reason)
+    end
   end
-  return nil, ("tiling is '%s': %s"):format(text, why)
+  return nil, text == "" and why or ("tiling is '%s': %s"):format(text, why)
 end
 
 ---@class Choice
@@ -140,6 +144,7 @@ M.kernel = with_choice(function(c)
     spec = strict("spec", spec),
     tiling = strict("tiling", c.tiling),
     variant = strict("variant", spec.variant),
+    in_rounds = layout.in_rounds or false,
     ipairs = ipairs,
     require = require,
   } })[1]

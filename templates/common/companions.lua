@@ -12,7 +12,12 @@ return function(spec, layout)
     table.insert(launches, position, launch)
   end
   names.map_threads, names.map_blocks, names.sink_threads = MAP_THREADS, MAP_BLOCKS, SINK_THREADS
-  if spec.variant.mapped and launches[#launches].grid ~= "pieces" then
+  local last = launches[#launches]
+  if spec.pass ~= "backward" and last.dynamic then -- backward's first kernel does this
+    add("common/reset.cu", #launches, { name = "fg_reset", grid = "one", threads = 32,
+      role = "reset", early = last.early })
+  end
+  if spec.variant.mapped and last.grid ~= "pieces" then
     add("common/tile_map.cu", 1, { name = "fg_tile_map", grid = "all", threads = MAP_THREADS,
       per_processor = MAP_BLOCKS, role = "map" })
   end

@@ -12,6 +12,9 @@
 // With a KV cache, requests of up to so many queries are left to the decode kernel.
 constexpr int SHORT_QUERIES = $(spec.cached and short_queries or 0);
 
+// Backward may take the key heads in rounds; see fg_head_round.
+constexpr bool ROUNDS = $(in_rounds);
+
 // The tile with this `rank`, counted from the costliest, among the `tiles` of a head.
 struct Position {
     int batch, head, rank, tiles;
@@ -41,6 +44,8 @@ template <class Sweep> struct Schedule {
         return CAUSAL && !PACKED && params.counter_index < 0 && tickets > 4 * gridDim.x;
     }
 
+    DEVICE u64 counter() const { return params.counters + 8 * params.counter_index; }
+
     // With a counter, whichever block is free takes the next ticket. Without, blocks take turns,
     // forwards and backwards in alternate rounds, which evens out steadily falling costs.
     DEVICE u64 take_ticket() {
@@ -50,7 +55,7 @@ template <class Sweep> struct Schedule {
             return u64{turn} * gridDim.x + (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
         }
         u64 ticket = 0;
-        if (lane_id() == 0) ticket = count_up(params.counters + 8 * params.counter_index);
+        if (lane_id() == 0) ticket = count_up(counter());
         return gridDim.x + ((u64)shuffle(ticket >> 32, 0) << 32 | shuffle(ticket, 0));
     }
 
@@ -86,6 +91,17 @@ template <class Sweep> struct Schedule {
         return 0;
     }
 
+    // Likewise, but the run is the round, and this returns its number of heads. Every block draws
+    // one ticket too many, and the last to do so zeroes the counter for the next round.
+    DEVICE u32 seek_round(u64 ticket, u32 &first_head) const {
+        const u32 each = Sweep::OVER_KEYS ? params.shares : params.group;
+        const u32 tickets = params.round.heads * each * tiles_of(resident().rows);
+        if (params.counter_index >= 0 && ticket == tickets + gridDim.x - 1)
+            store_global(counter(), u64{0});
+        first_head = params.round.first_head * each;
+        return ticket < tickets ? params.round.heads * each : 0;
+    }
+
     // How many heads run side by side.
     DEVICE u32 group_size() const {
         if (!(CAUSAL || MASKED) || in_pairs()) return 1;
@@ -99,17 +115,21 @@ template <class Sweep> struct Schedule {
     // The block's next tile, or false. The whole warp calls this.
     DEVICE bool next(Position &position) {
         const u64 ticket = take_ticket();
-        const u32 sequences = PACKED ? seek_packed(ticket) : seek_dense(ticket);
-        if (sequences == 0) return false;
-        const u32 heads = this->heads(), tiles = tiles_of(span_of(resident(), batch).length);
-        const u32 all_heads = sequences * heads, size = min(group_size(), all_heads);
+        const u32 heads = this->heads();
+        u32 first_head = 0;
+        const u32 all_heads = ROUNDS && params.round.heads
+                                  ? seek_round(ticket, first_head)
+                                  : heads * (PACKED ? seek_packed(ticket) : seek_dense(ticket));
+        if (all_heads == 0) return false;
+        const u32 tiles = tiles_of(span_of(resident(), batch).length);
+        const u32 size = min(group_size(), all_heads);
 
         // Counting from the end makes the last group a whole one, which shortens the tail.
         const u32 from_end = all_heads * tiles - 1 - (u32)(ticket - before);
         const u32 later_heads = from_end / (size * tiles) * size,
                   within = from_end - later_heads * tiles;
         const u32 members = min(size, all_heads - later_heads), cheapness = within / members;
-        const u32 head = all_heads - 1 - later_heads - within % members;
+        const u32 head = first_head + all_heads - 1 - later_heads - within % members;
 
         position.rank = tiles - 1 - cheapness;
         if (in_pairs()) position.rank = cheapness % 2 ? cheapness / 2 : tiles - 1 - cheapness / 2;

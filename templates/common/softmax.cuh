@@ -3,7 +3,7 @@
 // Each row keeps a reference score and the sum of exp(scale * (score - reference)). The reference
 // is the running maximum, but lags behind it by up to 2^SLACK in weight, so that most tiles need
 // no exchange between lanes and no rescaling. Rows decide alone: none changes another's bits.
-constexpr float SLACK = 8;
+constexpr int USUAL_SLACK = 8;
 
 // The largest of the elements FIRST to END - 1 in each of this lane's rows.
 template <int FIRST, int END, int N> DEVICE void lane_max(const float (&s)[N], float (&top)[2]) {
@@ -26,6 +26,10 @@ struct RowSums {
     float sum[2]; // of this lane's columns only
 
     DEVICE void reset() { UNROLL for (int r = 0; r < 2; r++) reference[r] = -INF, sum[r] = 0; }
+
+    DEVICE void add(const float (&more)[2]) {
+        UNROLL for (int r = 0; r < 2; r++) sum[r] += more[r];
+    }
 
     // Row r's normaliser and log-sum-exp. A row that saw no key gives 0 and minus infinity.
     DEVICE float finish(int r, float scale, float &lse) const {
@@ -52,7 +56,7 @@ DEVICE float close_row(const fg_params &params, int head, float &lse) {
 }
 
 // A tile may be taken in parts, elements FIRST to END - 1 at a time: follow, then exponentiate.
-struct Softmax {
+template <int SLACK = USUAL_SLACK> struct Softmax {
     RowSums rows;
     float offset[2];     // what is left to subtract from the current part's exponents
     float correction[2]; // what earlier tiles' weights must be multiplied by, if `moved`
@@ -99,11 +103,15 @@ struct Softmax {
         }
     }
 
-    // Turns scores into weights.
-    template <int FIRST, int END, int N> DEVICE void exponentiate(float (&s)[N], float scale_log2) {
+    // Turns scores into weights, and adds those to `sums`.
+    template <int FIRST, int END, int N>
+    DEVICE void exponentiate(float (&s)[N], float scale_log2, float (&sums)[2]) {
         UNROLL for (int i = FIRST; i < END; i++) {
             s[i] = fast_exp2(fmaf(s[i], scale_log2, -offset[row_of(i)]));
-            rows.sum[row_of(i)] += s[i];
+            sums[row_of(i)] += s[i];
         }
+    }
+    template <int FIRST, int END, int N> DEVICE void exponentiate(float (&s)[N], float scale_log2) {
+        exponentiate<FIRST, END>(s, scale_log2, rows.sum);
     }
 };

@@ -77,6 +77,13 @@ template <class T> DEVICE void store_global(u64 address, T x) {
     *(T *)__cvta_global_to_generic(address) = x;
 }
 
+// For data that L2 should evict first.
+DEVICE void store_global_once(u64 address, Words4 x) {
+    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(x.word[0]),
+                 "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
+                 : "memory");
+}
+
 // From L2, and without leaving a copy in L1. Another kernel may be writing it.
 DEVICE int peek_global(u64 address) {
     int x;

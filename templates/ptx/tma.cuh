@@ -31,6 +31,16 @@ DEVICE void bulk_load(u32 to, u64 from, u32 bytes, u32 barrier) {
                  : "memory");
 }
 
+// The same for data that is read once, which L2 then evicts first.
+DEVICE void bulk_load_once(u32 to, u64 from, u32 bytes, u32 barrier) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
 // Atomically adds floats from shared to global memory.
 DEVICE void bulk_add(u64 to, u32 from, u32 bytes) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"

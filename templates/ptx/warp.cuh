@@ -6,6 +6,12 @@ DEVICE u32 shuffle_up(u32 x, int distance) { return __shfl_up_sync(~0u, x, dista
 DEVICE bool vote_any(bool x) { return __any_sync(~0u, x); }
 DEVICE void sync_warp() { __syncwarp(); }
 
+// An 8 x 8 matrix of 16-bit elements, a pair in each lane as in a fragment.
+DEVICE u32 transpose_matrix(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
 // The lowest lane in which x holds, or -1.
 DEVICE int vote_first(bool x) { return __ffs(__ballot_sync(~0u, x)) - 1; }
 

@@ -246,7 +246,7 @@ DEVICE void sweep(const fg_params &params) {
         queries.put_away(self);
         const Sight sight(params, walk);
         const int first_tile = walk.tile;
-        Softmax softmax;
+        Softmax<> softmax;
         softmax.rows.reset();
         float o[8 * GROUPS] = {};
 

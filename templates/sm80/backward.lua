@@ -1,11 +1,10 @@
 -- The mma.sync backward kernels' tiling space, defaults and layouts.
 
 local block = require("sm80/block")
+local rows = require("common/backward_rows")
 local space = require("space")
 
 local M = {}
-
-local ROW_THREADS = 128
 
 M.knobs = {
   space.range("m", 16, 128, 16), -- queries per streamed tile of the key sweep
@@ -190,7 +189,7 @@ function M.layout(spec, t)
   end
   local slots = { rows = t.m, stats_bytes = stats_bytes(t),
     sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0 }
-  local names = { slots = slots, row_threads = ROW_THREADS, dq_groups = dq_groups(spec, t),
+  local names = { slots = slots, row_threads = rows.THREADS, dq_groups = dq_groups(spec, t),
     columns = columns_of(spec, t) }
   local why
   names.keys, why = key_sweep(spec, t)
@@ -201,24 +200,16 @@ function M.layout(spec, t)
     return nil, why
   end
 
-  local function strips(name)
-    return { name = name, grid = "strips", threads = ROW_THREADS }
-  end
-  local function sweep(side, rows)
+  local function sweep(side, tile_rows)
     return { name = "fg_backward_" .. side, grid = side, threads = names[side].threads,
-      shared_bytes = names[side].shared_bytes, tile_rows = rows, per_processor = 0 }
+      shared_bytes = names[side].shared_bytes, tile_rows = tile_rows, per_processor = 0 }
   end
   return {
     templates = { "sm80/backward.cu" },
     names = names,
     slots = slots,
-    launches = {
-      strips("fg_backward_prepare"),
-      sweep("keys", t.n),
-      t.fused and strips("fg_backward_finish") or sweep("queries", t.dq_m),
-      t.share and { name = "fg_backward_gather", grid = "all", role = "gather",
-        threads = ROW_THREADS, per_processor = 8 } or nil,
-    },
+    launches = rows.around({ sweep("keys", t.n), not t.fused and sweep("queries", t.dq_m) or nil },
+      t),
   }
 end
 

@@ -61,7 +61,7 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
     DEVICE void attend() const {
         const QTile q = {Q_TILE, own};
         Held<WARP_STRIPS, 4 * QTile::STEPS> held_q;
-        Softmax softmax[WARP_STRIPS];
+        Softmax<> softmax[WARP_STRIPS];
         float s[WARP_STRIPS][SCORES], o[WARP_STRIPS][D_V / 2] = {};
         UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) softmax[strip].rows.reset();
 

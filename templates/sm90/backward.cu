@@ -9,10 +9,15 @@
 //% else
 // The third sweeps over query tiles and gives dQ. Every sum has a fixed order.
 //% end
+//% if tiling.saved then
+// Where the workspace has room for dS, the second saves it and the third only multiplies it by K.
+// The two then alternate, a round of heads at a time.
+//% end
 constexpr int DEPTH_QK = round_up(D_QK, 16), DEPTH_V = round_up(D_V, 16);
 constexpr bool PINGPONG = $(tiling.pingpong);
 
 //% include "common/backward_rows.cuh"
+//% if tiling.saved then include "sm90/saved.cuh" end
 //% include "sm90/key_sweep.cuh"
 //% include(tiling.paired and "sm90/backward_paired.cuh" or "sm90/backward_keys.cuh")
 
@@ -28,5 +33,14 @@ extern "C" __global__ void __launch_bounds__($(keys.threads), 1)
 extern "C" __global__ void __launch_bounds__($(queries.threads), 1)
     fg_backward_queries(const __grid_constant__ fg_params params) {
     run_sweep<QueryGradients>(params);
+}
+//% end
+//% if tiling.saved then
+
+//% include "sm90/backward_saved.cuh"
+
+extern "C" __global__ void __launch_bounds__($(saved.threads), 1)
+    fg_backward_saved(const __grid_constant__ fg_params params) {
+    run_sweep<SavedGradients>(params);
 }
 //% end

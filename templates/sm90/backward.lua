@@ -1,11 +1,12 @@
 -- The Hopper backward kernels' tiling space, defaults and layouts.
 
 local block = require("sm90/block")
+local rows = require("common/backward_rows")
 local space = require("space")
 
 local M = {}
 
-local ROW_THREADS = 128
+local SAVED_ROWS = 128
 
 M.knobs = {
   space.range("m", 16, 128, 16), -- queries per streamed tile of the key sweep
@@ -14,6 +15,7 @@ M.knobs = {
   space.range("kv_stages", 1, 2, 1),
   space.switch("fused"), -- the key sweep adds up dQ too
   space.switch("paired"), -- two warpgroups share 64 keys
+  space.switch("saved"), -- the key sweep saves dS for dQ, where the workspace has room
   space.switch("late_fence"), -- fused: hand dS and dQ on while the next S runs
   space.switch("staged"), -- results leave through shared memory, if there is room
   space.switch("pingpong"),
@@ -25,6 +27,13 @@ M.knobs = {
   space.switch("share"), -- where key tiles are few, blocks share out the query heads of a group
 }
 
+--- The host divides the work into rounds, so it must know which scores there are.
+---@param spec Spec
+---@return boolean
+local function can_save(spec)
+  return not (spec.packed or spec.variant.masked or spec.invariant)
+end
+
 --- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
 --- is taken.
 ---@param spec Spec
@@ -32,8 +41,9 @@ M.knobs = {
 ---@return table[]
 function M.preferences(spec, shape)
   local base = { m = 64, n = 128, stages = 2, kv_stages = 1, fused = false, paired = false,
-    late_fence = false, staged = true, pingpong = false, dynamic = true, dq_m = 128, dq_n = 64,
-    dq_q_stages = 1, dq_v_stages = 2, share = shape.group > 1 and not spec.invariant }
+    saved = false, late_fence = false, staged = true, pingpong = false, dynamic = true,
+    dq_m = 128, dq_n = 64, dq_q_stages = 1, dq_v_stages = 2,
+    share = shape.group > 1 and not spec.invariant }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted = {}
   if width <= 64 then
@@ -44,10 +54,20 @@ function M.preferences(spec, shape)
     base.n, base.paired = 64, true
     base.dq_v_stages = spec.d_qk + spec.d_v > 384 and 1 or 2
   end
+  -- Saving dS beats computing it again, unless the products are narrow. It beats adding up dQ in
+  -- fp32 only where the keys are few.
+  local saved = can_save(spec) and width > 64
+  if saved and shape.len_k <= 512 then
+    wanted[1] = { saved = true, stages = 3, kv_stages = 2 }
+  end
   -- Short sequences would mostly add up padding, and need much workspace for it.
   if shape.len_q > 128 then
-    wanted = { { fused = true, late_fence = width <= 64, stages = 3 },
-      { fused = true, late_fence = width <= 64 } }
+    wanted[#wanted + 1] = { fused = true, late_fence = width <= 64, stages = 3 }
+    wanted[#wanted + 1] = { fused = true, late_fence = width <= 64 }
+  end
+  if saved then
+    wanted[#wanted + 1] = { saved = true, stages = 3, kv_stages = 2, pingpong = not base.paired }
+    wanted[#wanted + 1] = { saved = true }
   end
   wanted[#wanted + 1] = {}
   wanted[#wanted + 1] = { dq_v_stages = 1 }
@@ -61,6 +81,7 @@ end
 ---@return (integer|boolean)[]?
 function M.worth_trying(name, t, spec)
   local both, width = { false, true }, math.max(spec.d_qk, spec.d_v)
+  local again = not (t.fused or t.saved) -- the query sweep computes dS again
   return ({
     m = width <= 64 and { 64, 128 } or { 48, 64 },
     n = width <= 64 and { 128, 192 } or width <= 128 and { 128 } or { 64, 128 },
@@ -68,10 +89,11 @@ function M.worth_trying(name, t, spec)
     kv_stages = { 1, 2 },
     fused = both,
     paired = { t.n == 64 },
+    saved = { not t.fused and t.m == 64 and width > 64 and can_save(spec) },
     late_fence = t.fused and both or nil,
     pingpong = both,
-    dq_n = not t.fused and (width <= 128 and { 64, 128 } or { 48, 64 }) or nil,
-    dq_v_stages = not t.fused and width > 128 and { 1, 2 } or nil,
+    dq_n = again and (width <= 128 and { 64, 128 } or { 48, 64 }) or nil,
+    dq_v_stages = again and width > 128 and { 1, 2 } or nil,
   })[name]
 end
 
@@ -87,6 +109,10 @@ local function conflict(spec, t)
     return "share=1 depends on the batch"
   elseif t.fused and spec.deterministic then
     return "fused=1 adds up dQ in no fixed order"
+  elseif t.saved and (t.fused or t.m ~= 64) then
+    return "saved=1 needs m=64 and fused=0"
+  elseif t.saved and not can_save(spec) then
+    return "saved=1 needs a dense batch, no mask but the causal one, and no batch invariance"
   elseif t.fused and not (t.n == 128 and halves) then
     return "fused=1 needs the tile 128x128, or 64x128 with a head dim from 72 to 128"
   end
@@ -154,6 +180,24 @@ local function query_sweep(spec, t, products)
   } })
 end
 
+---@param spec Spec
+---@param t table
+---@param products table[] gains the product that this sweep uses
+---@return table?
+---@return string?
+local function saved_sweep(spec, t, products)
+  products[#products + 1] = { form = "accumulate", n = spec.d_qk, k = 64 }
+  local k_bytes, ds_bytes = block.tile(64, spec.d_qk), block.tile(SAVED_ROWS, 64)
+  local stages = math.max(math.min((spec.shared_limit - 1024) // (k_bytes + ds_bytes), 4), 2)
+  local sweep, why = block.new(spec, { groups = SAVED_ROWS // 64, live = spec.d_qk // 2 + 16,
+    output = { 0, t.staged and block.boxes(spec.d_qk) or 0 }, regions = {
+    { "K_TILES", stages * k_bytes },
+    { "DS_BLOCKS", stages * ds_bytes },
+    { "BARRIERS", block.ring(stages) },
+  } })
+  return sweep and space.over(sweep, { { stages = stages } })[1], why
+end
+
 --- The template's names and the launches for one tiling, or nil and why it is impossible.
 ---@param spec Spec
 ---@param t table
@@ -169,34 +213,34 @@ function M.layout(spec, t)
     stats_bytes = block.round_up(12 * t.m + t.m // 16 * 4, 16),
     sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0,
   }
-  local names = { slots = slots, products = {}, row_threads = ROW_THREADS }
+  local names = { slots = slots, products = {}, row_threads = rows.THREADS }
   names.keys, why = key_sweep(spec, t, slots.stats_bytes, names.products)
   if not why and not t.fused then
     names.queries, why = query_sweep(spec, t, names.products)
+  end
+  if not why and t.saved then
+    names.saved, why = saved_sweep(spec, t, names.products)
   end
   if why then
     return nil, why
   end
 
-  local function strips(name)
-    return { name = name, grid = "strips", threads = ROW_THREADS }
+  local function sweep(name, grid, tile_rows, q_box, k_box, role)
+    return { name = "fg_backward_" .. name, grid = grid, role = role,
+      threads = names[name].threads, shared_bytes = names[name].shared_bytes,
+      tile_rows = tile_rows, q_box = q_box, k_box = k_box, dynamic = t.dynamic }
+  end
+  local sweeps = { sweep("keys", "keys", t.n, t.m, t.n) }
+  if not t.fused then
+    sweeps[2] = sweep("queries", "queries", t.dq_m, 64, t.dq_n, t.saved and "unsaved" or nil)
+    sweeps[3] = t.saved and sweep("saved", "queries", SAVED_ROWS, 64, 64, "saved") or nil
   end
   return {
     templates = { "sm90/backward.cu" },
     names = names,
     slots = slots,
-    launches = {
-      strips("fg_backward_prepare"),
-      { name = "fg_backward_keys", grid = "keys", threads = names.keys.threads,
-        shared_bytes = names.keys.shared_bytes, tile_rows = t.n, q_box = t.m, k_box = t.n,
-        dynamic = t.dynamic },
-      t.fused and strips("fg_backward_finish")
-        or { name = "fg_backward_queries", grid = "queries", threads = names.queries.threads,
-          shared_bytes = names.queries.shared_bytes, tile_rows = t.dq_m, q_box = 64,
-          k_box = t.dq_n, dynamic = t.dynamic },
-      t.share and { name = "fg_backward_gather", grid = "all", role = "gather",
-        threads = ROW_THREADS, per_processor = 8 } or nil,
-    },
+    in_rounds = t.saved,
+    launches = rows.around(sweeps, t),
   }
 end
 

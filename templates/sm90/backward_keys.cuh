@@ -146,6 +146,9 @@ struct KeyGradients : KeySweep {
                 slot = slot_of(params, {work.batch, at.head, work.queries}, step.tile);
                 //% else
                 issue_gradients();
+                //% if tiling.saved then
+                SavedBlock::save(params, work.batch, at.head, step.tile, reach.row, ds);
+                //% end
                 if (at.at_end()) resident.release(self.leader);
                 //% end
                 wgmma_wait<0>();

@@ -70,6 +70,10 @@ struct KeyGradients : KeySweep {
                 wgmma_add(gradient, packed, VALUES ? do_tile(ring).down() : q_tile(ring).down(),
                           started);
                 wgmma_commit();
+                //% if tiling.saved then
+                if (!VALUES)
+                    SavedBlock::save(params, work.batch, at.head, step.tile, reach.row, packed);
+                //% end
                 wgmma_wait<0>();
                 pin(gradient), pin(packed);
                 ring.release(self.leader);

@@ -6,7 +6,7 @@ local WORK_QUEUE_BYTES = 336
 
 -- Registers per thread for the producer and the consumers, by the number of consumers.
 -- The split must not exceed what the block starts with.
-local REGISTERS = { { 255, 255 }, { 40, 232 }, { 32, 160 } }
+local REGISTERS = { { 255, 255 }, { 40, 232 }, { 32, 160 }, { 32, 112 } }
 
 ---@param x integer
 ---@param step integer

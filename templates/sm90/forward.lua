@@ -6,17 +6,19 @@ local space = require("space")
 local M = {}
 
 M.knobs = {
-  space.choice("m", { 64, 128, 192 }), -- queries per tile
+  space.choice("m", { 64, 128, 192, 256 }), -- queries per tile
   space.range("n", 16, 256, 16), -- keys per tile
   space.range("stages", 2, 4, 1), -- buffers each for K and V
   space.range("q_stages", 1, 2, 1),
   space.switch("q_regs"),
   space.switch("pingpong"),
   space.switch("chain"),
-  space.range("split", 1, 3, 1), -- quarters of a tile that are exponentiated while PV runs
+  space.range("split", 1, 4, 1), -- quarters of a tile that are exponentiated while PV runs
   space.switch("staged"), -- results leave through shared memory, if there is room
-  space.switch("imax"),
+  space.switch("hope"), -- look for no maximum, and check the sums afterwards
+  space.switch("imax"), -- else bound it by integer comparisons
   space.switch("dynamic"), -- deal tiles from a counter, if the caller gives a workspace
+  space.switch("early"), -- blocks set up while the kernel before them ends
 }
 
 --- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
@@ -25,17 +27,21 @@ M.knobs = {
 ---@param shape Shape
 ---@return table[]
 function M.preferences(spec, shape)
+  local hope = not spec.variant.scored
   local base = { m = 128, n = 128, stages = 2, q_stages = 1, q_regs = false, pingpong = true,
-    chain = false, split = 2, staged = true, imax = not spec.variant.scored,
-    dynamic = spec.packed or spec.causal or spec.variant.masked }
+    chain = false, split = hope and 3 or 2, staged = true, hope = hope, imax = false,
+    dynamic = spec.packed or spec.causal or spec.variant.masked, early = true }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted
   if shape.len_q <= 64 then
     wanted = { { m = 64, q_stages = 2 }, { m = 64, n = 64 } }
   elseif width <= 64 then
-    -- Exponentials take as long as the products here, so a third warpgroup pays. Tiles of 192 rows
-    -- rarely divide a sequence, so they differ in cost.
-    wanted = { { m = 192, q_stages = 2, dynamic = true } }
+    -- Exponentials take as long as the products here, so more warpgroups pay. Their tiles rarely
+    -- divide a sequence, so they differ in cost. Narrow ones waste less of a short sequence.
+    base.m, base.q_stages, base.dynamic = 192, 2, true
+    local plain = hope and not (spec.variant.masked or spec.cached or spec.features.dropout)
+    wanted = plain and shape.len_k <= 2048 and { { m = shape.len_q <= 512 and 192 or 256, n = 64,
+      stages = 4, pingpong = false, split = 4 } } or {}
   elseif spec.d_v <= 96 and spec.d_qk <= 128 then
     wanted = { { m = 192, n = 96, dynamic = true } }
   elseif width <= 128 then
@@ -43,9 +49,11 @@ function M.preferences(spec, shape)
   elseif spec.d_v <= 128 then
     wanted = { { chain = true }, { n = 64, chain = true } }
   else
+    base.chain = not (spec.causal or spec.variant.masked) -- which could not skip tiles then
     wanted = { { n = 96 }, { n = 64 } }
   end
   wanted[#wanted + 1] = {}
+  wanted[#wanted + 1] = { m = 128, q_stages = 1 }
   return space.over(base, wanted)
 end
 
@@ -58,15 +66,16 @@ end
 function M.worth_trying(name, t, spec, shape)
   local both = { false, true }
   local small = shape.len_q <= 512 or shape.rows <= 32768
+  local narrow = spec.d_v <= 64
   return ({
-    m = small and { 64, 128, 192 } or { 128, 192 },
-    n = spec.d_v <= 64 and { 96, 128, 160 } or spec.d_v <= 128 and { 64, 96, 128, 160 }
-      or { 64, 80, 96 },
-    stages = { 2, 3 },
+    m = small and { 64, 128, 192 } or narrow and { 192, 256 } or { 128, 192 },
+    n = narrow and { 64, 96, 128 } or spec.d_v <= 128 and { 64, 80, 96, 128 } or { 64, 80, 96 },
+    stages = { 2, narrow and t.n == 64 and 4 or 3 },
     q_stages = { 1, 2 },
     q_regs = t.q_stages == 1 and both or { false }, -- either one frees Q's buffer in time
     pingpong = t.m ~= 64 and both or nil,
     chain = both,
+    split = t.hope and { t.n == 64 and narrow and 4 or 3 } or nil,
     dynamic = not spec.packed and not spec.causal and both or nil, -- the others always gain
   })[name]
 end
@@ -77,6 +86,9 @@ end
 ---@return Layout?
 ---@return string?
 function M.layout(spec, t)
+  if t.hope and spec.variant.scored then
+    return nil, "hope=1 cannot compute changed scores again"
+  end
   local depth = block.round_up(spec.d_qk, 16)
   local live = spec.d_v // 2 + t.n * 3 // 4 + (t.q_regs and depth // 4 or 0)
   local forward, why = block.new(spec, { groups = t.m // 64, live = live,
@@ -84,7 +96,7 @@ function M.layout(spec, t)
     { "Q_TILES", t.q_stages * block.tile(t.m, spec.d_qk) },
     { "K_TILES", t.stages * block.tile(t.n, spec.d_qk) },
     { "V_TILES", t.stages * block.tile(t.n, spec.d_v) },
-    { "Q_BARRIERS", block.ring(t.q_stages) },
+    { "Q_BARRIERS", block.ring(t.q_stages * t.m // 64) },
     { "K_BARRIERS", block.ring(t.stages) },
     { "V_BARRIERS", block.ring(t.stages) },
   } })
@@ -103,7 +115,7 @@ function M.layout(spec, t)
     launches = {
       { name = "fg_forward", grid = "queries", threads = forward.threads,
         shared_bytes = forward.shared_bytes, tile_rows = t.m, q_box = 64, k_box = t.n,
-        dynamic = t.dynamic },
+        dynamic = t.dynamic, early = t.early },
     },
   }
 end

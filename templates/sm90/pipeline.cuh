@@ -4,6 +4,7 @@
 // padding; for a KV cache, three load. The other warpgroups are consumers and take 64 resident rows
 // each.
 //% include "ptx/barrier.cuh"
+//% include "ptx/launch.cuh"
 //% include "ptx/tma.cuh"
 //% include "ptx/wgmma.cuh"
 //% include "common/fragment.cuh"
@@ -19,8 +20,8 @@ struct Consumer {
     int warp_row; // its warp's first row among the warpgroup's 64
     bool leader;  // one thread of each warpgroup releases buffers
 
-    // Named barriers 1 to 3 belong to Turns.
-    DEVICE void sync_group() const { named_sync(4 + group, 128); }
+    // Named barriers 1 to 4 belong to Turns.
+    DEVICE void sync_group() const { named_sync(5 + group, 128); }
 };
 
 //% include "sm90/output.cuh"
@@ -49,7 +50,10 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
     DEVICE u32 stage() const { return WRAPS ? count - lap() * STAGES : count % STAGES; }
     DEVICE u32 full() const { return shared_base() + BARRIERS + PITCH * stage(); }
     DEVICE u32 free() const { return full() + 8; }
-    DEVICE void next() { count = WRAPS && count == 2 * STAGES - 1 ? 0 : count + 1; }
+    DEVICE void next(u32 by = 1) {
+        count = WRAPS && count >= 2 * STAGES - by ? count + by - 2 * STAGES : count + by;
+    }
+    DEVICE void back() { count = WRAPS && count == 0 ? 2 * STAGES - 1 : count - 1; }
 
     DEVICE void wait_full() const { mbarrier_wait(full(), lap()); }
     DEVICE void wait_free() const { mbarrier_wait(free(), lap() ^ 1); }
@@ -74,9 +78,9 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
     }
 
     // Gives the buffer back if `speaks`, and moves on.
-    DEVICE void release(bool speaks) {
+    DEVICE void release(bool speaks, u32 by = 1) {
         if (speaks) mbarrier_arrive(free());
-        next();
+        next(by);
     }
 
     // Lets a buffer go by unread. Every warp must see it full first, or one could miss the phase.
@@ -214,6 +218,8 @@ template <class Sweep> DEVICE void run_sweep(const fg_params &params) {
         fence_mbarrier_init();
     }
     sync_block();
+    let_later_kernels_start();
+    wait_for_earlier_kernels();
 
     constexpr int PRODUCER_REGISTERS = Sweep::PRODUCER_REGISTERS;
     if (warp < 4) {

@@ -12,7 +12,7 @@
 #include "runtime/plan.h"
 #include "tests/host/ramp.h"
 
-enum { D = 64, HEADS = 2, LONGEST = 256, SLOT_BYTES = 1 << 20, SLOTS = 10 };
+enum { HEADS = 2, LONGEST = 256, SLOT_BYTES = 1 << 20, SLOTS = 10 };
 enum { WORKSPACE_BYTES = 64 << 20, MOST_BURST = 100, MOST_ROUNDS = 101 };
 
 static void check(fg_status status) {
@@ -33,11 +33,10 @@ static struct {
     CUfunction function;
 } launches[FG_MOST_LAUNCHES];
 static int launch_count;
-static CUdeviceptr cleared;
-static size_t cleared_words;
 
 static CUresult note_launch(const CUlaunchConfig *config, CUfunction function, void **arguments,
                             void **extra) {
+    if (launch_count == FG_MOST_LAUNCHES) return CUDA_ERROR_OUT_OF_MEMORY;
     __typeof__(&launches[0]) l = &launches[launch_count++];
     l->params = *(const fg_params *)arguments[0], l->config = *config, l->function = function;
     if (config->numAttrs) l->attribute = *config->attrs;
@@ -45,17 +44,10 @@ static CUresult note_launch(const CUlaunchConfig *config, CUfunction function, v
     return CUDA_SUCCESS;
 }
 
-static CUresult note_clearing(CUdeviceptr address, unsigned word, size_t count, CUstream on) {
-    cleared = address, cleared_words = count;
-    return CUDA_SUCCESS;
-}
-
-typedef enum way { EXECUTE, BARE, MEMSET_ALONE, WAYS } way;
+typedef enum way { EXECUTE, BARE, WAYS } way;
 
 static void call(way w, const fg_plan *plan, const fg_args *args) {
     if (w == EXECUTE) check(fg_execute(plan, args, stream));
-    if (w != EXECUTE && cleared)
-        check(FG_CU(driver, cuMemsetD32Async, cleared, 0, cleared_words, stream));
     for (int i = 0; w == BARE && i < launch_count; i++) {
         check(FG_CU(driver, cuLaunchKernelEx, &launches[i].config, launches[i].function,
                     (void *[]){&launches[i].params}, NULL));
@@ -66,7 +58,8 @@ static fg_args args_for(const fg_problem *problem, int64_t len_q, int64_t len_k)
     char(*slot)[SLOT_BYTES] = (void *)(uintptr_t)memory;
     fg_args a = {.size = sizeof a,
                  .batch = 1,
-                 .heads = HEADS,
+                 .heads = problem->heads ? problem->heads : HEADS,
+                 .heads_kv = problem->heads_kv,
                  .len_q = len_q,
                  .len_k = len_k,
                  .q = slot[0],
@@ -98,8 +91,8 @@ static void time_host(const char *name, const fg_problem *problem, int rounds, i
     }
     const fg_args args = args_for(problem, problem->len_q > 1 ? LONGEST : 1, LONGEST);
     fg_driver noting = *driver;
-    noting.cuLaunchKernelEx = note_launch, noting.cuMemsetD32Async = note_clearing;
-    launch_count = 0, cleared = 0;
+    noting.cuLaunchKernelEx = note_launch;
+    launch_count = 0;
     plan->driver = &noting;
     check(fg_execute(plan, &args, stream));
     plan->driver = driver;
@@ -117,8 +110,8 @@ static void time_host(const char *name, const fg_problem *problem, int rounds, i
         qsort(times[w], (size_t)rounds, sizeof(double), ascending);
         median[w] = times[w][rounds / 2];
     }
-    printf("%-24s %7d %10.2f %7.2f %13.2f %7.2f\n", name, launch_count, median[EXECUTE],
-           median[BARE], median[MEMSET_ALONE], median[EXECUTE] - median[BARE]);
+    printf("%-24s %7d %10.2f %7.2f %7.2f\n", name, launch_count, median[EXECUTE], median[BARE],
+           median[EXECUTE] - median[BARE]);
     fg_plan_destroy(plan);
 }
 
@@ -158,17 +151,21 @@ int main(int argc, char **argv) {
         const char *name;
         fg_problem problem;
     } cases[] = {
-#define CASE(name, ...)                                                                            \
+#define CASE(name, d, ...)                                                                         \
     {                                                                                              \
-        name, { sizeof(fg_problem), .dtype = FG_DTYPE_BF16, .head_dim = D, __VA_ARGS__ }           \
+        name, { sizeof(fg_problem), .dtype = FG_DTYPE_BF16, .head_dim = d, __VA_ARGS__ }           \
     }
-        CASE("forward", .len_q = 61),
-        CASE("forward, causal", .len_q = 2048, .causal = 1),
-        CASE("backward", .pass = FG_PASS_BACKWARD, .len_q = 2048),
-        CASE("backward, deterministic", .pass = FG_PASS_BACKWARD, .deterministic = 1,
+        CASE("forward", 64, .len_q = 61),
+        CASE("forward, causal", 64, .len_q = 2048, .causal = 1),
+        CASE("backward", 64, .pass = FG_PASS_BACKWARD, .len_q = 2048),
+        CASE("backward, deterministic", 64, .pass = FG_PASS_BACKWARD, .deterministic = 1,
              .len_q = 2048),
-        CASE("paged decode", .pass = FG_PASS_DECODE, .len_q = 1),
-        CASE("paged prefill", .kv_cache = 1, .causal = 1, .len_q = 2048)};
+        CASE("backward, grouped", 64, .pass = FG_PASS_BACKWARD, .causal = 1, .len_q = 2048,
+             .heads = 32, .heads_kv = 1),
+        CASE("backward, saving dS", 256, .pass = FG_PASS_BACKWARD, .causal = 1, .len_q = 2048,
+             .heads = 8, .heads_kv = 1),
+        CASE("paged decode", 64, .pass = FG_PASS_DECODE, .len_q = 1),
+        CASE("paged prefill", 64, .kv_cache = 1, .causal = 1, .len_q = 2048)};
     const fg_problem *problems[FG_COUNT(cases)];
     for (size_t i = 0; i < FG_COUNT(cases); i++) problems[i] = &cases[i].problem;
     char gpu[256];
@@ -182,8 +179,8 @@ int main(int argc, char **argv) {
     check(FG_CU(driver, cuMemAlloc, &memory, bytes));
     check(FG_CU(driver, cuMemsetD32Async, memory, 0, bytes / 4, stream));
 
-    printf("%s: host microseconds for a call\n%-24s %7s %10s %7s %13s %7s\n", gpu, "", "kernels",
-           "fg_execute", "bare", "(its memset)", "added");
+    printf("%s: host microseconds for a call\n%-24s %7s %10s %7s %7s\n", gpu, "", "kernels",
+           "fg_execute", "bare", "added");
     const bool quick = calls < 1000;
     for (size_t i = 0; i < FG_COUNT(cases); i++)
         time_host(cases[i].name, problems[i], quick ? 1 : MOST_ROUNDS, quick ? 1 : MOST_BURST);

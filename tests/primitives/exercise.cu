@@ -51,6 +51,7 @@ DEVICE void warp(const fg_params &params, u32 t) {
     out(shuffle_up(t * t, 4));
     out(vote_any(t == 70));
     out(vote_first(t % 45 == 44));
+    out(transpose_matrix(t * 2654435761u));
 }
 
 DEVICE void matrices(const fg_params &params, u32 t, Input q, Input k, Input v) {
@@ -110,14 +111,18 @@ DEVICE void copies(const fg_params &params, u32 t, Input q, u32 barrier) {
         tma_store(params.map_out[0], q.address + 2048, {64, 0, 0, 0, 0}); // and on the right
         bulk_wait_read();
         mbarrier_expect(barrier, 2048);
-        bulk_load(scratch, sums + 16384, 2048, barrier);
+        bulk_load(scratch, sums + 16384, 1024, barrier);
+        bulk_load_once(scratch + 1024, sums + 16384 + 1024, 1024, barrier);
     }
     mbarrier_wait(barrier, 1);
     Writer(params, BULK_LOAD)(load_shared4(scratch + t * 16));
+    store_global_once(params.lse.address + BULK_LOAD * SECTION_BYTES + 8192 + t * 16,
+                      {{t, 1, 2, 3}});
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
     exercise(const __grid_constant__ fg_params params) {
+    wait_for_earlier_kernels();
     const u32 t = threadIdx.x % 128, full = shared_base() + BARRIER, fresh = full + 8,
               handover = full + 16;
     const Input q{shared_base() + Q_AT}, k{shared_base() + K_AT}, v{shared_base() + V_AT};

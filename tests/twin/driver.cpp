@@ -273,14 +273,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
         static_cast<int>(shared_bytes) > kernel->shared_limit[contexts.back()->device]) {
         return CUDA_ERROR_INVALID_VALUE;
     }
+    const twin::Grid grid{blocks, static_cast<int>(threads), shared_bytes, config->numAttrs > 0};
     const auto params = std::make_shared<fg_params>(*static_cast<const fg_params *>(arguments[0]));
     return enqueue(config->hStream, [=] {
         const std::lock_guard alone(gpu);
         const twin::u64 seed = setting("TWIN_SEED", 1) * 1000003 + launches++;
-        return guarded([&] {
-            twin::run_grid(kernel->entry, *params, blocks, static_cast<int>(threads), shared_bytes,
-                           seed);
-        });
+        return guarded([&] { twin::run_grid(kernel->entry, *params, grid, seed); });
     });
 }
 

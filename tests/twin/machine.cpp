@@ -24,8 +24,7 @@ std::string format_text(const char *format, va_list arguments) {
 class Wave {
   public:
     explicit Wave(u64 seed) : random(seed) {}
-    void add_block(Kernel kernel, const fg_params &params, Indices indices, int count,
-                   u32 shared_bytes);
+    void add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid);
     void run();
 
     Thread *current = nullptr;
@@ -46,12 +45,12 @@ class Wave {
 
 Wave *wave;
 
-void Wave::add_block(Kernel kernel, const fg_params &params, Indices indices, int count,
-                     u32 shared_bytes) {
+void Wave::add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid) {
+    const int count = grid.threads;
     static boost::context::pooled_fixedsize_stack stacks(STACK_BYTES);
     Block &block = blocks.emplace_back();
     block.threads = count;
-    block.shared.assign(SHARED_BASE + shared_bytes, POISON);
+    block.shared.assign(SHARED_BASE + grid.shared_bytes, POISON);
     block.chunks.resize(block.shared.size() / CHUNK + 1);
     block.warps.resize(count / LANES);
     block.groups.resize((count + GROUP_THREADS - 1) / GROUP_THREADS);
@@ -59,8 +58,8 @@ void Wave::add_block(Kernel kernel, const fg_params &params, Indices indices, in
 
     for (int id = 0; id < count; id++) {
         Thread &thread = threads.emplace_back();
-        thread.indices = indices;
-        thread.indices.thread.x = id;
+        thread.indices = {{static_cast<u32>(id)}, {index}, {grid.blocks}};
+        thread.waited = !grid.early;
         thread.block = &block;
         thread.fiber = {std::allocator_arg, stacks,
                         [this, kernel, &params, &thread](boost::context::fiber &&scheduler) {
@@ -189,8 +188,8 @@ void wake(Waiters &waiters) {
     waiters.clear();
 }
 
-void run_grid(Kernel kernel, const fg_params &params, u32 blocks, int threads, u32 shared_bytes,
-              u64 seed) {
+void run_grid(Kernel kernel, const fg_params &params, const Grid &grid, u64 seed) {
+    const u32 blocks = grid.blocks;
     std::mt19937_64 random(seed);
     std::vector<u32> order(blocks);
     std::iota(order.begin(), order.end(), 0);
@@ -199,7 +198,7 @@ void run_grid(Kernel kernel, const fg_params &params, u32 blocks, int threads, u
         Wave resident(random());
         wave = &resident;
         for (u32 i = first; i < std::min(first + PROCESSORS, blocks); i++) {
-            resident.add_block(kernel, params, {{0}, {order[i]}, {blocks}}, threads, shared_bytes);
+            resident.add_block(kernel, params, order[i], grid);
         }
         resident.run();
     }

@@ -135,7 +135,7 @@ struct Thread {
     u64 products = 0;  // that it has issued
     Progress complete; // as far as it can know
     bool fenced = false;
-    bool waited = false, peeked = false; // for earlier kernels; at global memory before that
+    bool waited = true; // for earlier kernels
 
     int id() const { return static_cast<int>(indices.thread.x); }
     int lane() const { return id() % LANES; }
@@ -153,9 +153,15 @@ void wake(Waiters &waiters);
 
 using Kernel = void (*)(fg_params);
 
+struct Grid {
+    u32 blocks;
+    int threads;
+    u32 shared_bytes;
+    bool early; // it may start before the kernel ahead of it ends
+};
+
 // Runs a grid to its end, or throws a Fault.
-void run_grid(Kernel kernel, const fg_params &params, u32 blocks, int threads, u32 shared_bytes,
-              u64 seed);
+void run_grid(Kernel kernel, const fg_params &params, const Grid &grid, u64 seed);
 
 // Across the primitives' files:
 
@@ -165,6 +171,7 @@ const std::array<Warp::Words, LANES> &exchange(const char *operation, const Warp
 // Checked views of memory.
 unsigned char *shared_at(u32 address, u32 bytes, u32 alignment);
 unsigned char *global_at(u64 address, u64 bytes, u32 alignment);
+unsigned char *settled_global_at(u64 address, u64 bytes, u32 alignment); // for a kernel's thread
 
 // Checks that wgmma or TMA may read a chunk, which the caller then marks as being read.
 ChunkState &begin_async_read(u32 chunk, const char *who);

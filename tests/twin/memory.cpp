@@ -69,6 +69,11 @@ unsigned char *global_at(u64 address, u64 bytes, u32 alignment) {
     fault("accesses %llu bytes of global memory at %#llx, out of bounds", bytes, address);
 }
 
+unsigned char *settled_global_at(u64 address, u64 bytes, u32 alignment) {
+    if (!self().waited) fault("uses global memory before it has waited for earlier kernels");
+    return global_at(address, bytes, alignment);
+}
+
 unsigned char *shared_at(u32 address, u32 bytes, u32 alignment) {
     std::vector<unsigned char> &shared = self().block->shared;
     if (address < SHARED_BASE || u64{address} + bytes > shared.size() || address % alignment) {
@@ -133,7 +138,7 @@ void begin_copy(Copy copy, u32 barrier) {
 
 void copy_async(u32 to, u64 from, bool present) {
     Copy copy{to, std::vector<unsigned char>(CHUNK)};
-    if (present) memcpy(copy.bytes.data(), global_at(from, CHUNK, CHUNK), CHUNK);
+    if (present) memcpy(copy.bytes.data(), settled_global_at(from, CHUNK, CHUNK), CHUNK);
     memset(shared_at(to, CHUNK, CHUNK), POISON, CHUNK);
     ChunkState &state = self().block->chunks[to / CHUNK];
     if (state.arriving || is_being_read(state))
@@ -167,28 +172,26 @@ void copy_wait(int pending) {
 int peek_global(u64 address) {
     u32 word;
     memcpy(&word, global_at(address, sizeof word, sizeof word), sizeof word);
-    self().peeked = !self().waited;
     return static_cast<int>(self().waited || address / sizeof word % 3 ? word : word ^ 0x55);
 }
 
-void wait_for_earlier_kernels() { self().waited = true, self().peeked = false; }
+void wait_for_earlier_kernels() { self().waited = true; }
 
 void add_global(u64 address, float x) {
-    *reinterpret_cast<float *>(global_at(address, sizeof x, sizeof x)) += x;
+    *reinterpret_cast<float *>(settled_global_at(address, sizeof x, sizeof x)) += x;
 }
 
 void load_global(u64 address, void *to, u32 bytes) {
-    if (self().peeked) fault("reads global memory before it has waited for earlier kernels");
-    memcpy(to, global_at(address, bytes, bytes), bytes);
+    memcpy(to, settled_global_at(address, bytes, bytes), bytes);
 }
 
 void store_global(u64 address, const void *from, u32 bytes) {
-    memcpy(global_at(address, bytes, bytes), from, bytes);
+    memcpy(settled_global_at(address, bytes, bytes), from, bytes);
 }
 
 u64 count_up(u64 address) {
     yield();
-    return (*reinterpret_cast<u64 *>(global_at(address, sizeof(u64), sizeof(u64))))++;
+    return (*reinterpret_cast<u64 *>(settled_global_at(address, sizeof(u64), sizeof(u64))))++;
 }
 
 } // namespace twin

@@ -30,6 +30,11 @@ DEVICE u32 shuffle_up(u32 x, int distance) {
     const int lane = threadIdx.x % 32;
     return shuffle(x, lane >= distance ? lane - distance : lane);
 }
+DEVICE u32 transpose_matrix(u32 pair) {
+    const int row = threadIdx.x % 32 / 4, from = threadIdx.x % 4 * 8 + row / 2, half = row % 2 * 16;
+    const u32 low = shuffle(pair, from), high = shuffle(pair, from + 4);
+    return (low >> half & 0xffff) | high >> half << 16;
+}
 DEVICE bool vote_any(bool x) { return twin::ballot(x); }
 DEVICE int vote_first(bool x) { return __builtin_ffs(twin::ballot(x)) - 1; }
 DEVICE u32 vote_bits(bool x) { return twin::ballot(x); }
@@ -89,6 +94,7 @@ DEVICE u64 load_optional(u64 address) { return address ? load_global<u64>(addres
 template <class T> DEVICE void store_global(u64 address, T x) {
     twin::store_global(address, &x, sizeof x);
 }
+DEVICE void store_global_once(u64 address, Words4 x) { store_global(address, x); }
 
 // barrier.cuh
 using twin::fence_async;
@@ -107,6 +113,9 @@ template <int N> DEVICE void grow_registers() { twin::set_registers(N, true); }
 using twin::bulk_add;
 using twin::bulk_load;
 using twin::bulk_wait_read;
+DEVICE void bulk_load_once(u32 to, u64 from, u32 bytes, u32 barrier) {
+    bulk_load(to, from, bytes, barrier);
+}
 DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, const int (&at)[5]) {
     twin::tma_load(to, &map, barrier, at);
 }

@@ -45,7 +45,7 @@ void for_each_chunk(const TensorMap &map, u32 box, const int *coordinates, Visit
             if (!inside(map, 0, column)) continue;
             const u64 bytes = std::min<u64>(CHUNK, (map.extents[0] - column) * item);
             visit(swizzled(box + row * map.span + at, map.span) - box,
-                  global_at(address + column * item, bytes, CHUNK), bytes);
+                  settled_global_at(address + column * item, bytes, CHUNK), bytes);
         }
     }
 }
@@ -88,14 +88,14 @@ void tma_store(const void *opaque, u32 from, const int *coordinates) {
 
 void bulk_load(u32 to, u64 from, u32 bytes, u32 barrier) {
     if (bytes == 0 || bytes % CHUNK) fault("copies %u bytes in bulk", bytes);
-    const unsigned char *source = global_at(from, bytes, CHUNK);
+    const unsigned char *source = settled_global_at(from, bytes, CHUNK);
     begin_copy({to, {source, source + bytes}}, barrier);
 }
 
 void bulk_add(u64 to, u32 from, u32 bytes) {
     if (bytes == 0 || bytes % CHUNK) fault("adds %u bytes in bulk", bytes);
     begin_store(from, bytes, [=](const unsigned char *source) {
-        auto *sums = reinterpret_cast<float *>(global_at(to, bytes, CHUNK));
+        auto *sums = reinterpret_cast<float *>(settled_global_at(to, bytes, CHUNK));
         const auto *terms = reinterpret_cast<const float *>(source);
         for (u32 i = 0; i < bytes / sizeof(float); i++) sums[i] += terms[i];
     });

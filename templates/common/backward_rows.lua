@@ -1,0 +1,24 @@
+-- The small kernels before and after the backward sweeps of any family.
+
+local M = { THREADS = 128 }
+
+--- All the launches of a tiling, given those of its sweeps.
+---@param sweeps table[]
+---@param t {fused: boolean, share: boolean}
+---@return table[]
+function M.around(sweeps, t)
+  local function strips(name)
+    return { name = name, grid = "strips", threads = M.THREADS }
+  end
+  local launches = { strips("fg_backward_prepare"), table.unpack(sweeps) }
+  if t.fused then
+    launches[#launches + 1] = strips("fg_backward_finish")
+  end
+  if t.share then
+    launches[#launches + 1] = { name = "fg_backward_gather", grid = "all", role = "gather",
+      threads = M.THREADS, per_processor = 8 }
+  end
+  return launches
+end
+
+return M
