@@ -144,7 +144,7 @@ static void the_log_is_read_right(void **state) {
     assert_int_equal(k.registers, 168);
     assert_true(k.spill_bytes > 0);
 
-    write_edited_template(folder, "sm90/forward.cu", "wgmma_wait<1>();", "");
+    write_edited_template(folder, "sm90/forward_rounds.cuh", "wgmma_wait<1>();", "");
     fg_problem unwaited = starved;
     unwaited.tiling = "64x64";
     assert_ok(fg_compile(NULL, &unwaited, &k));

@@ -130,8 +130,8 @@ static void scores_of_any_size_and_trend_are_right(void **state) {
 // Every seventh row meets a key far above all before it, by more than a weight can hold or by less.
 static void a_sudden_score_changes_no_other_row(void **state) {
     enum { ROWS = 150, KEYS = 700 };
-    const float jumps[] = {0, 9, 14, 30, 500};
-    static float calm[ROWS * 256];
+    const float jumps[] = {0, 9, 26, 40, 500};
+    static float calm[ROWS * 256], calm_lse[ROWS];
     for (size_t i = 0; i < 6 * FG_COUNT(jumps); i++) {
         const size_t kind = i / FG_COUNT(jumps), d = 64 << kind / 2;
         const float jump = jumps[i % FG_COUNT(jumps)];
@@ -144,25 +144,28 @@ static void a_sudden_score_changes_no_other_row(void **state) {
         for (size_t key = 0; key < KEYS; key++)
             trial.tensors[FG_K].values[key * d] = key == 300 ? jump : key == 140 ? 2 * jump : 0;
         assert_accurate();
-        const float *o = trial.tensors[FG_O].values;
-        if (jump == 0) memcpy(calm, o, ROWS * d * sizeof *o);
+        const float *o = trial.tensors[FG_O].values, *lse = trial.tensors[FG_LSE].values;
+        if (jump == 0)
+            memcpy(calm, o, ROWS * d * sizeof *o), memcpy(calm_lse, lse, sizeof calm_lse);
         for (size_t row = 0; row < ROWS; row++) {
-            if (row % 7) assert_memory_equal(calm + row * d, o + row * d, d * sizeof *o);
+            if (row % 7 == 0) continue;
+            assert_memory_equal(calm + row * d, o + row * d, d * sizeof *o);
+            assert_memory_equal(calm_lse + row, lse + row, sizeof *lse);
         }
     }
 }
 
-// The weights of a tile may then be 2^24 each.
+// The weights of a tile may then be 2^38 each.
 static void large_values_survive_a_lagging_maximum(void **state) {
     fg_case c = forward(1, 4096);
     c.problem.dtype = FG_DTYPE_BF16, c.scale = 1;
     begin(&c);
-    fill(&trial, FG_Q, 0), fill(&trial, FG_V, 0x1p80F);
+    fill(&trial, FG_Q, 0), fill(&trial, FG_V, 0x1p70F);
     trial.tensors[FG_Q].values[0] = 1;
     for (size_t key = 0; key < 4096; key++)
-        trial.tensors[FG_K].values[key * 64] = key < 3584 ? 16.5F : 0;
+        trial.tensors[FG_K].values[key * 64] = key < 3584 ? 26.5F : 0;
     assert_ok(fg_trial_run(&trial));
-    assert_float_equal(trial.tensors[FG_O].values[0] * 0x1p-80F, 1, 0x1p-7F);
+    assert_float_equal(trial.tensors[FG_O].values[0] * 0x1p-70F, 1, 0x1p-7F);
 }
 
 static void empty_problems_succeed(void **state) {

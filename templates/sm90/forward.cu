@@ -14,7 +14,7 @@ constexpr bool HOPEFUL = $(tiling.hope);
 constexpr int SCORES = BN / 2; // a thread's, of one tile
 
 // The further a reference may lag, the rarer is a false hope. fp16 weights end at 2^16.
-constexpr int SLACK = !HOPEFUL ? USUAL_SLACK : BF16 ? 24 : 15;
+constexpr int SLACK = !HOPEFUL ? USUAL_SLACK : BF16 ? 40 : 15;
 
 //% include "sm90/hope.cuh"
 

@@ -109,6 +109,7 @@ struct Forward : ForwardSweep {
                     opening.ring.next();
                     reach = Reach(params, work, self);
                     softmax.rows.reset();
+                    hope = {};
                     take_q(params, q, q_fragment, self);
                 }
                 // With a PV pending, skipping could deadlock, so chained items mask instead.

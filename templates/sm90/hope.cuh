@@ -1,6 +1,6 @@
 // Weighing a tile without looking for its maximum, in the hope that no reference has to move. The
 // sums tell afterwards. A warp that was wrong computes its scores again, follows them as usual, and
-// hopes no more in this launch. Either way the bits are the same.
+// hopes no more for these rows. Either way the bits are the same.
 //% include "ptx/mma.cuh"
 
 struct Hope {
@@ -18,7 +18,7 @@ struct Hope {
 
     // Whether a lane's sums over one tile show that all was well.
     DEVICE bool held(const float (&sums)[2]) {
-        lost = vote_any(fmaxf(sums[0], sums[1]) > (1 << (SLACK - 1)));
+        lost = vote_any(fmaxf(sums[0], sums[1]) > (float)(1ull << (SLACK - 1)));
         return !lost;
     }
 };

@@ -161,7 +161,7 @@ def test_packed_sequences():
 
 
 def test_each_pass_has_its_own_tiling():
-    q = draw(1, 70, 2, 64).requires_grad_()
+    q = draw((1, 70, 2, 64))[0].requires_grad_()
     flashgen.attention(q, q, q, tiling="q_regs=0", backward_tiling="fused=0").sum().backward()
     assert q.grad.isfinite().all()
     o = flashgen.attention(q, q, q, backward_tiling="q_regs=0")

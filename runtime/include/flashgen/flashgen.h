@@ -261,7 +261,8 @@ typedef struct fg_args {
     const void *tile_map;
 } fg_args;
 
-/* The workspace for this shape, or any that is no larger. Only the shape in `args` is read. */
+/* The workspace for this shape. It also serves any that is no larger, though backward may then be
+ * slower than with that shape's own. Only the shape in `args` is read. */
 FG_API fg_status fg_workspace_size(const fg_plan *plan, const fg_args *args, uint64_t *bytes);
 
 /* Validates `args` and enqueues the kernels on `stream`, a CUstream or cudaStream_t. It runs in the
