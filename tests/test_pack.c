@@ -82,7 +82,7 @@ static void a_sound_file_with_the_wrong_contents_is_refused(void **state) {
     assert_repacked(&changed, "for sm_90a, only for sm_86");
     changed = kernel, changed.cubin_bytes -= 8;
     assert_repacked(&changed, "is no cubin");
-    changed = kernel, changed.launches[0].tile_rows = 0;
+    changed = kernel, changed.launches[kernel.launch_count - 1].tile_rows = 0;
     assert_repacked(&changed, "out of range");
     fg_kernel_release(&kernel);
     fg_pack_close(&pack);

@@ -57,7 +57,7 @@ function M.preferences(spec, shape)
   -- Saving dS beats computing it again, unless the products are narrow. It beats adding up dQ in
   -- fp32 only where the keys are few.
   local saved = can_save(spec) and width > 64
-  if saved and shape.len_k <= 512 then
+  if saved and shape.len_k <= 512 and not spec.variant.scored then
     wanted[1] = { saved = true, stages = 3, kv_stages = 2 }
   end
   -- Short sequences would mostly add up padding, and need much workspace for it.

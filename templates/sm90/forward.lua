@@ -27,9 +27,10 @@ M.knobs = {
 ---@param shape Shape
 ---@return table[]
 function M.preferences(spec, shape)
-  local hope = not spec.variant.scored
+  local hope = not (spec.variant.scored or spec.features.dropout) -- which needs the registers
   local base = { m = 128, n = 128, stages = 2, q_stages = 1, q_regs = false, pingpong = true,
-    chain = false, split = hope and 3 or 2, staged = true, hope = hope, imax = false,
+    chain = false, split = hope and 3 or 2, staged = true, hope = hope,
+    imax = not (hope or spec.variant.scored),
     dynamic = spec.packed or spec.causal or spec.variant.masked, early = true }
   local width = math.max(spec.d_qk, spec.d_v)
   local wanted
@@ -39,7 +40,7 @@ function M.preferences(spec, shape)
     -- Exponentials take as long as the products here, so more warpgroups pay. Their tiles rarely
     -- divide a sequence, so they differ in cost. Narrow ones waste less of a short sequence.
     base.m, base.q_stages, base.dynamic = 192, 2, true
-    local plain = hope and not (spec.variant.masked or spec.cached or spec.features.dropout)
+    local plain = hope and not (spec.variant.masked or spec.cached)
     wanted = plain and shape.len_k <= 2048 and { { m = shape.len_q <= 512 and 192 or 256, n = 64,
       stages = 4, pingpong = false, split = 4 } } or {}
   elseif spec.d_v <= 96 and spec.d_qk <= 128 then
