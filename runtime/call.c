@@ -82,7 +82,7 @@ fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_
     FG_TRY(fg_check_extent("heads_kv", a->heads_kv, 0));
     FG_TRY(fg_check_extent("len_q", a->len_q, 0));
     FG_TRY(fg_check_extent("len_k", a->len_k, 0));
-    if (a->heads_kv > a->heads || (a->heads && a->heads % a->heads_kv)) {
+    if (a->heads_kv > a->heads || (a->heads && (int)a->heads % (int)a->heads_kv)) {
         return FG_FAIL(FG_ERROR_INVALID, "heads_kv is %" PRId64 "; it must divide heads, %" PRId64,
                        a->heads_kv, a->heads);
     }
@@ -98,7 +98,7 @@ fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_
     call->queries = (fg_side){(uintptr_t)a->cu_seqlens_q, (int)a->len_q, (int)a->heads};
     call->keys = (fg_side){(uintptr_t)(request->cached ? a->seqused_k : a->cu_seqlens_k),
                            (int)a->len_k, (int)a->heads_kv};
-    call->group = a->heads_kv ? (int)(a->heads / a->heads_kv) : 1;
+    call->group = a->heads_kv ? (int)a->heads / (int)a->heads_kv : 1;
     call->shares = 1, call->round = (fg_head_round){0};
     return FG_OK;
 }
@@ -160,8 +160,11 @@ static bool is_disjoint(const int64_t strides[AXES], const int64_t extents[AXES]
 }
 
 static fg_status check_stride(const fg_tensor_kind *kind, int item, int axis, int64_t stride) {
-    const int64_t multiple = kind->statistic ? 1 : ALIGNMENT / item, limit = STRIDE_LIMIT / 2;
-    if (stride >= 0 && stride < limit && stride % multiple == 0) return FG_OK;
+    const int64_t multiple = kind->statistic ? 1
+                             : item == 1     ? ALIGNMENT
+                                             : ALIGNMENT / 2,
+                  limit = STRIDE_LIMIT / 2;
+    if (stride >= 0 && stride < limit && (stride & (multiple - 1)) == 0) return FG_OK;
     return FG_FAIL(FG_ERROR_UNSUPPORTED,
                    "%s_strides[%d], the %s stride, is %" PRId64 "; allowed: a multiple of %" PRId64
                    " from 0 to below 2^39",
@@ -184,7 +187,7 @@ static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor
     if (!pointer && (use == 'R' || use == 'W')) return FG_OK;
     if (!pointer) return FG_FAIL(FG_ERROR_INVALID, "%s is NULL", kind->name);
     const int item = fg_tensor_item(request, id), alignment = kind->statistic ? 4 : ALIGNMENT;
-    if ((uintptr_t)pointer % (unsigned)alignment) {
+    if ((uintptr_t)pointer & (unsigned)(alignment - 1)) {
         return FG_FAIL(FG_ERROR_UNSUPPORTED, "%s is %p; it must be aligned to %d bytes", kind->name,
                        pointer, alignment);
     }

@@ -51,7 +51,7 @@ uint64_t fg_most_shared_keys(const fg_plan *plan, const fg_call *call) {
 int fg_choose_shares(const fg_plan *plan, const fg_call *call) {
     int rows;
     const uint64_t tiles = tiles_to_share(plan, call, &rows), group = (uint64_t)call->group;
-    if (!tiles || !call->args.batch) return 1;
+    if (!tiles || !call->args.batch || 2 * tiles > most_shared_tiles(plan)) return 1;
     const uint64_t steps = fg_divide_up(fg_count_slots(plan, call), (uint64_t)call->args.batch);
     uint64_t best = 1;
     double best_time = sweep_time(plan, tiles, (double)group * (double)steps, SETTING_UP);

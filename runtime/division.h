@@ -5,7 +5,12 @@
 #include "runtime/call.h"
 #include "runtime/plan.h"
 
-static inline uint64_t fg_divide_up(uint64_t x, uint64_t y) { return (x + y - 1) / y; }
+// Some processors take several times as long to divide in 64 bits.
+static inline uint64_t fg_divide_up(uint64_t x, uint64_t y) {
+    const uint64_t most = x + y - 1;
+    return (most | y) >> 32 ? most / y : (uint32_t)most / (uint32_t)y;
+}
+
 static inline uint64_t fg_least(uint64_t x, uint64_t y) { return x < y ? x : y; }
 
 // Tiles of `rows` rows in one head of all sequences; for packed ones, an upper bound.

@@ -81,8 +81,9 @@ static bool is_needed(const fg_plan *plan, const fg_call *call, const fg_launch 
     }
 }
 
+// `maps` matters only if the launch has boxes.
 static fg_status enqueue(const fg_plan *plan, const fg_call *call, const fg_launch *launch,
-                         fg_params *params, CUstream stream) {
+                         const fg_tensor_maps *maps, fg_params *params, CUstream stream) {
     CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};
     const CUlaunchConfig config = {.gridDimX = fg_count_blocks(plan, call, launch),
@@ -95,38 +96,42 @@ static fg_status enqueue(const fg_plan *plan, const fg_call *call, const fg_laun
                                    .hStream = stream,
                                    .attrs = &early,
                                    .numAttrs = launch->early};
-    const fg_module *module = plan->module;
-    void *arguments[] = {params};
+    const int index = (int)(launch - plan->module->kernel.launches);
+    params->counter_index = launch->dynamic && params->counters ? index : -1;
+    params->l2_rows = rows_in_l2(plan, launch);
     params->round = call->round;
+    if (maps && launch->q_box) fg_tensor_maps_bind(maps, params);
+    void *arguments[] = {params};
     return FG_CU(plan->driver, cuLaunchKernelEx, &config,
-                 (CUfunction)module->functions[launch - module->kernel.launches], arguments, NULL);
+                 (CUfunction)plan->module->functions[index], arguments, NULL);
 }
 
 // All that can be refused is settled before the first launch.
-static fg_status launch_all(const fg_plan *plan, fg_call *call, const fg_params *common,
+static fg_status launch_all(const fg_plan *plan, fg_call *call, fg_params *params,
                             CUstream stream) {
+    static const fg_tensor_maps none;
     const fg_kernel *kernel = &plan->module->kernel;
     const fg_launch *launches = kernel->launches;
-    fg_params params[FG_MOST_LAUNCHES];
+    fg_tensor_maps maps[FG_MOST_LAUNCHES];
+    const fg_tensor_maps *latest = &none;
     bool needed[FG_MOST_LAUNCHES], counted = false;
     int keys = 0;
     for (int i = kernel->launch_count; i-- > 0;) { // a reset learns of the launches after it
         needed[i] = is_needed(plan, call, &launches[i], counted);
         if (!needed[i]) continue;
         FG_TRY(fg_check_blocks(plan, call, &launches[i]));
-        params[i] = *common;
-        params[i].counter_index = launches[i].dynamic && common->counters ? i : -1;
-        params[i].l2_rows = rows_in_l2(plan, &launches[i]);
-        counted |= params[i].counter_index >= 0;
+        counted |= launches[i].dynamic && params->counters;
         if (launches[i].grid == FG_GRID_KEYS) keys = i;
-        FG_TRY(fg_tensor_maps_bind(plan, call, &launches[i], &params[i]));
+        if (!launches[i].q_box) continue;
+        maps[i] = *latest, latest = &maps[i];
+        FG_TRY(fg_tensor_maps_encode(plan, call, &launches[i], &params->cache, &maps[i]));
     }
     for (int i = 0; i < kernel->launch_count; i++) {
         if (!needed[i]) continue;
-        FG_TRY(enqueue(plan, call, &launches[i], &params[i], stream));
+        FG_TRY(enqueue(plan, call, &launches[i], &maps[i], params, stream));
         while (launches[i].role == FG_ROLE_SAVED && fg_round_next(call, &call->round)) {
-            FG_TRY(enqueue(plan, call, &launches[keys], &params[keys], stream));
-            FG_TRY(enqueue(plan, call, &launches[i], &params[i], stream));
+            FG_TRY(enqueue(plan, call, &launches[keys], &maps[keys], params, stream));
+            FG_TRY(enqueue(plan, call, &launches[i], &maps[i], params, stream));
         }
     }
     return FG_OK;
@@ -182,8 +187,8 @@ fg_status fg_tile_map_build(const fg_plan *plan, const fg_args *args, void *tile
 
     bool pushed;
     FG_TRY(fg_context_enter(plan->driver, &plan->device, stream, false, &pushed));
-    const fg_status status =
-        enqueue(plan, &call, fg_launch_as(&plan->module->kernel, FG_ROLE_MAP), &params, stream);
+    const fg_status status = enqueue(plan, &call, fg_launch_as(&plan->module->kernel, FG_ROLE_MAP),
+                                     NULL, &params, stream);
     fg_context_leave(plan->driver, pushed);
     return status;
 }

@@ -32,28 +32,38 @@ static fg_status encode(const fg_plan *plan, const fg_call *call, fg_tensor_id i
 
 // A box may cross neither a page nor a tile.
 static fg_status encode_cache(const fg_plan *plan, const fg_call *call, int tile_rows,
-                              fg_params *params) {
+                              fg_cache *cache, fg_tensor_maps *maps) {
     int rows = tile_rows / SWIZZLE_ROWS * SWIZZLE_ROWS;
-    while (rows && (tile_rows % rows || (params->cache.table && params->cache.page_size % rows)))
+    while (rows && (tile_rows % rows || (cache->table && cache->page_size % rows)))
         rows -= SWIZZLE_ROWS;
-    params->cache.box_rows = rows = rows < LEAST_PAGED_BOX ? 0 : rows;
+    cache->box_rows = rows = rows < LEAST_PAGED_BOX ? 0 : rows;
     if (!rows) return FG_OK;
-    FG_TRY(encode(plan, call, FG_K_CACHE, rows, &params->map_k));
-    return encode(plan, call, FG_V_CACHE, rows, &params->map_v);
+    FG_TRY(encode(plan, call, FG_K_CACHE, rows, &maps->k));
+    return encode(plan, call, FG_V_CACHE, rows, &maps->v);
 }
 
-fg_status fg_tensor_maps_bind(const fg_plan *plan, const fg_call *call, const fg_launch *launch,
-                              fg_params *params) {
-    if (!launch->q_box) return FG_OK;
-    FG_TRY(encode(plan, call, FG_Q, launch->q_box, &params->map_q));
-    FG_TRY(encode(plan, call, FG_K, launch->k_box, &params->map_k));
-    FG_TRY(encode(plan, call, FG_V, launch->k_box, &params->map_v));
-    FG_TRY(encode(plan, call, FG_D_O, launch->q_box, &params->map_d_o));
-    if (plan->request.cached) FG_TRY(encode_cache(plan, call, launch->k_box, params));
+fg_status fg_tensor_maps_encode(const fg_plan *plan, const fg_call *call, const fg_launch *launch,
+                                fg_cache *cache, fg_tensor_maps *maps) {
+    if (launch->q_box != maps->q_box) {
+        FG_TRY(encode(plan, call, FG_Q, launch->q_box, &maps->q));
+        FG_TRY(encode(plan, call, FG_D_O, launch->q_box, &maps->d_o));
+    }
+    if (launch->k_box != maps->k_box) {
+        FG_TRY(encode(plan, call, FG_K, launch->k_box, &maps->k));
+        FG_TRY(encode(plan, call, FG_V, launch->k_box, &maps->v));
+        if (plan->request.cached) FG_TRY(encode_cache(plan, call, launch->k_box, cache, maps));
+    }
+    maps->q_box = launch->q_box, maps->k_box = launch->k_box;
     if (launch->grid == FG_GRID_QUERIES) {
         return encode(plan, call, plan->request.pass == FG_PASS_BACKWARD ? FG_DQ : FG_O,
-                      OUTPUT_ROWS, params->map_out);
+                      OUTPUT_ROWS, maps->out);
     }
-    FG_TRY(encode(plan, call, FG_DK, OUTPUT_ROWS, &params->map_out[0]));
-    return encode(plan, call, FG_DV, OUTPUT_ROWS, &params->map_out[1]);
+    FG_TRY(encode(plan, call, FG_DK, OUTPUT_ROWS, &maps->out[0]));
+    return encode(plan, call, FG_DV, OUTPUT_ROWS, &maps->out[1]);
+}
+
+void fg_tensor_maps_bind(const fg_tensor_maps *maps, fg_params *params) {
+    params->map_q = maps->q, params->map_k = maps->k, params->map_v = maps->v;
+    params->map_d_o = maps->d_o, params->map_out[0] = maps->out[0],
+    params->map_out[1] = maps->out[1];
 }
