@@ -155,6 +155,11 @@ static void choose_finalists(search *s) {
     }
 }
 
+// By how much a finalist must beat the default. A power-limited GPU's rounds can lie far apart.
+static double margin(const fg_candidate *c, const fg_candidate *by_default) {
+    return fmax(TIE, (c->spread + by_default->spread) / 4);
+}
+
 fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive, const fg_lab *lab,
                     const fg_candidate **winner, bool *finished) {
     search s = {.all = candidates, .count = count};
@@ -167,7 +172,8 @@ fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive, con
     double best = INFINITY;
     for (int i = 0; i < s.size; i++) {
         const fg_candidate *c = s.batch[i];
-        const double time = log(c->final_microseconds) - (c == candidates ? TIE : 0);
+        const double time =
+            log(c->final_microseconds) + (c == candidates ? 0 : margin(c, candidates));
         if (c->final_microseconds > 0 && time < best) best = time, *winner = c;
     }
     return FG_OK;

@@ -173,8 +173,9 @@ static fg_status check_stride(const fg_tensor_kind *kind, int item, int axis, in
 
 static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor_id id) {
     const fg_tensor_kind *kind = &FG_TENSOR_KINDS[id];
-    const char use = fg_tensor_use(request, id);
     call->tensors[id] = (fg_view){0};
+    if (kind->uses[request->pass] == '-') return FG_OK;
+    const char use = fg_tensor_use(request, id);
     if (use == '-') return FG_OK;
     int64_t extents[AXES];
     fg_tensor_extents(request, &call->args, id, extents);
@@ -203,7 +204,7 @@ static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor
         if (extents[axis] == 1) strides[axis] = 0;
         FG_TRY(check_stride(kind, item, axis, strides[axis]));
     }
-    if ((use == 'w' || use == 'W') && !is_disjoint(strides, extents, width)) {
+    if (given && (use == 'w' || use == 'W') && !is_disjoint(strides, extents, width)) {
         return FG_FAIL(FG_ERROR_INVALID,
                        "%s_strides is {%" PRId64 ", %" PRId64 ", %" PRId64
                        "}, which makes rows of this output overlap",

@@ -19,7 +19,7 @@ typedef struct replay {
     fg_candidate candidates[MOST];
     size_t count;
     int tries, limit;
-    double noise;
+    double noise, spread;
     uint64_t seed;
 } replay;
 
@@ -37,8 +37,10 @@ static fg_status try_batch(void *user, fg_candidate **batch, int count, double b
 }
 
 static fg_status compare(void *user, fg_candidate **finalists, int count) {
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         finalists[i]->final_microseconds = lab.microseconds[finalists[i] - lab.candidates];
+        finalists[i]->spread = lab.spread;
+    }
     return FG_OK;
 }
 
@@ -103,6 +105,16 @@ static void a_tie_keeps_the_default_unless_it_fails(void **state) {
     assert_int_equal(search(false, 1000), -1);
 }
 
+static void a_gain_within_the_noise_keeps_the_default(void **state) {
+    const char *at = timings;
+    assert_true(load_next(&at));
+    for (size_t i = 0; i < lab.count; i++) lab.microseconds[i] = i ? 96 : 100;
+    lab.spread = 0.02;
+    assert_true(search(false, 1000) > 0);
+    lab.spread = 0.1;
+    assert_int_equal(search(false, 1000), 0);
+}
+
 // Shipped records never go stale, so a change to the kernels must leave their tilings sound.
 static void shipped_records_compile_cleanly(void **state) {
     const fg_source *shipped = fg_source_named("shipped.jsonl");
@@ -147,6 +159,7 @@ int main(int argc, char **argv) {
         return EXIT_FAILURE;
     const struct CMUnitTest tests[] = {cmocka_unit_test(picks_are_within_3_percent_of_the_best),
                                        cmocka_unit_test(a_tie_keeps_the_default_unless_it_fails),
+                                       cmocka_unit_test(a_gain_within_the_noise_keeps_the_default),
                                        cmocka_unit_test(shipped_records_compile_cleanly)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -13,7 +13,7 @@
 #include "tests/host/ramp.h"
 
 enum { HEADS = 2, LONGEST = 256, SLOT_BYTES = 1 << 20, SLOTS = 10 };
-enum { WORKSPACE_BYTES = 64 << 20, MOST_BURST = 100, MOST_ROUNDS = 101 };
+enum { WORKSPACE_BYTES = 64 << 20, MOST_BURST = 40, MOST_ROUNDS = 301 };
 
 static void check(fg_status status) {
     if (status == FG_OK) return;
@@ -82,7 +82,8 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-// Bursts are short enough never to fill the driver's queue. The ways take turns.
+// Bursts are short enough never to fill the driver's queue. The ways take turns to go first, and
+// each round gives a difference of its own, since the host's speed drifts.
 static void time_host(const char *name, const fg_problem *problem, int rounds, int burst) {
     fg_plan *plan;
     if (fg_plan_create(NULL, problem, 0, &plan) != FG_OK) {
@@ -97,21 +98,23 @@ static void time_host(const char *name, const fg_problem *problem, int rounds, i
     check(fg_execute(plan, &args, stream));
     plan->driver = driver;
 
-    double times[WAYS][MOST_ROUNDS], median[WAYS];
+    double times[WAYS + 1][MOST_ROUNDS], median[WAYS + 1];
     for (int round = 0; round < rounds; round++) {
-        for (way w = EXECUTE; w < WAYS; w++) {
+        for (int turn = 0; turn < WAYS; turn++) {
+            const way w = (way)((round + turn) % WAYS);
             check(FG_CU(driver, cuStreamSynchronize, stream));
             const double start = fg_seconds();
             for (int i = 0; i < burst; i++) call(w, plan, &args);
             times[w][round] = 1e6 * (fg_seconds() - start) / burst;
         }
+        times[WAYS][round] = times[EXECUTE][round] - times[BARE][round];
     }
-    for (way w = EXECUTE; w < WAYS; w++) {
-        qsort(times[w], (size_t)rounds, sizeof(double), ascending);
-        median[w] = times[w][rounds / 2];
+    for (int i = 0; i <= WAYS; i++) {
+        qsort(times[i], (size_t)rounds, sizeof(double), ascending);
+        median[i] = times[i][rounds / 2];
     }
     printf("%-24s %7d %10.2f %7.2f %7.2f\n", name, launch_count, median[EXECUTE], median[BARE],
-           median[EXECUTE] - median[BARE]);
+           median[WAYS]);
     fg_plan_destroy(plan);
 }
 
