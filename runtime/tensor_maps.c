@@ -64,6 +64,6 @@ fg_status fg_tensor_maps_encode(const fg_plan *plan, const fg_call *call, const 
 
 void fg_tensor_maps_bind(const fg_tensor_maps *maps, fg_params *params) {
     params->map_q = maps->q, params->map_k = maps->k, params->map_v = maps->v;
-    params->map_d_o = maps->d_o, params->map_out[0] = maps->out[0],
-    params->map_out[1] = maps->out[1];
+    params->map_d_o = maps->d_o;
+    params->map_out[0] = maps->out[0], params->map_out[1] = maps->out[1];
 }

@@ -1,7 +1,7 @@
 -- The mma.sync backward kernels' tiling space, defaults and layouts.
 
 local block = require("sm80/block")
-local rows = require("common/backward_rows")
+local row_kernels = require("common/backward_rows")
 local space = require("space")
 
 local M = {}
@@ -189,8 +189,8 @@ function M.layout(spec, t)
   end
   local slots = { rows = t.m, stats_bytes = stats_bytes(t),
     sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0 }
-  local names = { slots = slots, row_threads = rows.THREADS, dq_groups = dq_groups(spec, t),
-    columns = columns_of(spec, t) }
+  local names = { slots = slots, row_threads = row_kernels.THREADS,
+    dq_groups = dq_groups(spec, t), columns = columns_of(spec, t) }
   local why
   names.keys, why = key_sweep(spec, t)
   if not why and not t.fused then
@@ -204,12 +204,12 @@ function M.layout(spec, t)
     return { name = "fg_backward_" .. side, grid = side, threads = names[side].threads,
       shared_bytes = names[side].shared_bytes, tile_rows = tile_rows, per_processor = 0 }
   end
+  local sweeps = { sweep("keys", t.n), not t.fused and sweep("queries", t.dq_m) or nil }
   return {
     templates = { "sm80/backward.cu" },
     names = names,
     slots = slots,
-    launches = rows.around({ sweep("keys", t.n), not t.fused and sweep("queries", t.dq_m) or nil },
-      t),
+    launches = row_kernels.around(sweeps, t),
   }
 end
 

@@ -1,7 +1,7 @@
 -- The Hopper backward kernels' tiling space, defaults and layouts.
 
 local block = require("sm90/block")
-local rows = require("common/backward_rows")
+local row_kernels = require("common/backward_rows")
 local space = require("space")
 
 local M = {}
@@ -213,7 +213,7 @@ function M.layout(spec, t)
     stats_bytes = block.round_up(12 * t.m + t.m // 16 * 4, 16),
     sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0,
   }
-  local names = { slots = slots, products = {}, row_threads = rows.THREADS }
+  local names = { slots = slots, products = {}, row_threads = row_kernels.THREADS }
   names.keys, why = key_sweep(spec, t, slots.stats_bytes, names.products)
   if not why and not t.fused then
     names.queries, why = query_sweep(spec, t, names.products)
@@ -240,7 +240,7 @@ function M.layout(spec, t)
     names = names,
     slots = slots,
     in_rounds = t.saved,
-    launches = rows.around(sweeps, t),
+    launches = row_kernels.around(sweeps, t),
   }
 end
 
