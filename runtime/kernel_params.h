@@ -70,6 +70,7 @@ typedef struct fg_head_round {
     unsigned int growth;      // and how many more each line has than the one before
 } fg_head_round;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): packs fix the order of the fields
 typedef struct fg_params {
     fg_tensor_map map_q, map_k, map_v, map_d_o;
     fg_tensor_map map_out[2]; // in boxes of 16 rows: O; or dK and dV; or dQ

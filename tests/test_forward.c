@@ -133,7 +133,7 @@ static void a_sudden_score_changes_no_other_row(void **state) {
     const float jumps[] = {0, 9, 26, 40, 500};
     static float calm[ROWS * 256], calm_lse[ROWS];
     for (size_t i = 0; i < 6 * FG_COUNT(jumps); i++) {
-        const size_t kind = i / FG_COUNT(jumps), d = 64 << kind / 2;
+        const size_t kind = i / FG_COUNT(jumps), d = 64UL << kind / 2;
         const float jump = jumps[i % FG_COUNT(jumps)];
         fg_case c = forward(ROWS, KEYS);
         c.problem.head_dim = (int32_t)d, c.scale = 0.0625;

@@ -7,10 +7,18 @@
 
 static const char *path;
 
-static fg_case stored(int32_t pass, int32_t head_dim, int64_t len_q) {
-    fg_case c = simple_case(pass, len_q, 700);
-    c.problem.head_dim = head_dim, c.problem.heads = 4, c.problem.heads_kv = 1;
-    c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT;
+// Backward fused, saved and by mma.sync; forward with a mask and from pages; decode; append.
+static fg_case stored(int i) {
+    const int32_t pass = i < 3    ? FG_PASS_BACKWARD
+                         : i < 5  ? FG_PASS_FORWARD
+                         : i == 5 ? FG_PASS_DECODE
+                                  : FG_PASS_APPEND;
+    fg_case c = simple_case(pass, i < 5 ? 600 : i == 5 ? 1 : 5, 700);
+    c.problem.head_dim = i == 1 ? 136 : 16, c.problem.heads = 4, c.problem.heads_kv = 1;
+    c.problem.causal = i < 6 ? FG_CAUSAL_BOTTOM_RIGHT : 0;
+    c.problem.family = i == 2 ? "sm80" : NULL;
+    c.problem.features = i == 3 ? FG_MASK : 0;
+    c.problem.kv_cache = i == 4, c.page_size = i >= 4 ? 16 : 0;
     return c;
 }
 
@@ -25,16 +33,10 @@ static void stored_kernels_are_right(void **state) {
                                &engine));
     assert_ok(fg_engine_add_pack_file(engine, path));
 
-    fg_case cases[] = {stored(FG_PASS_BACKWARD, 16, 600), stored(FG_PASS_BACKWARD, 136, 600),
-                       stored(FG_PASS_BACKWARD, 16, 600), stored(FG_PASS_FORWARD, 16, 600),
-                       stored(FG_PASS_FORWARD, 16, 600),  stored(FG_PASS_DECODE, 16, 1),
-                       stored(FG_PASS_APPEND, 16, 5)};
-    cases[2].problem.family = "sm80";
-    cases[3].problem.features = FG_MASK;
-    cases[4].problem.kv_cache = 1;
-    cases[4].page_size = cases[5].page_size = cases[6].page_size = 16;
-    cases[6].problem.causal = 0;
-    for (size_t i = 0; i < FG_COUNT(cases); i++) assert_true(case_passes(engine, &cases[i]));
+    for (int i = 0; i < 7; i++) {
+        const fg_case c = stored(i);
+        assert_true(case_passes(engine, &c));
+    }
     fg_engine_destroy(engine);
 }
 
