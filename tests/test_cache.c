@@ -32,6 +32,7 @@ static int begin(void **state) {
     templates = make_folder(), cache = make_folder();
     write_file(templates, "sm90/forward.cu",
                "//% include 'part.cuh'\nextern \"C\" __global__ void fg_forward() {}\n");
+    write_file(templates, "common/reset.cu", "extern \"C\" __global__ void fg_reset() {}\n");
     write_file(templates, "part.cuh", "// one\n");
     return setenv("FLASHGEN_TEMPLATE_DIR", templates, 1) || setenv("FLASHGEN_CACHE_DIR", cache, 1);
 }
@@ -346,7 +347,8 @@ static void a_folder_that_takes_no_more_still_gives_hits(void **state) {
     assert_false(is_hit(&PROBLEM));
     assert_ok(in_child(false, with_small_files_only, NULL));
 
-    const char *const names[] = {".", "sm90", "sm90/forward.cu", "part.cuh"};
+    const char *const names[] = {".",        "sm90",   "sm90/forward.cu",
+                                 "part.cuh", "common", "common/reset.cu"};
     for (size_t i = 0; i < FG_COUNT(names); i++) {
         char path[PATH_MAX];
         assert_true(fg_file_path(templates, names[i], "", path) && chmod(path, 0755) == 0);

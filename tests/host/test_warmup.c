@@ -36,6 +36,7 @@ static void let_go(void) {
 static int begin(void **state) {
     templates = make_folder(), cache = make_folder();
     write_file(templates, "sm90/forward.cu", "extern \"C\" __global__ void fg_forward() {}\n");
+    write_file(templates, "common/reset.cu", "extern \"C\" __global__ void fg_reset() {}\n");
     setenv("FLASHGEN_TEMPLATE_DIR", templates, 1), setenv("FLASHGEN_CACHE_DIR", cache, 1);
     for (size_t i = 0; i < FG_COUNT(problems); i++) {
         problems[i] = (fg_problem){

@@ -41,7 +41,8 @@ def test_a_value_of_zero_is_not_replaced_by_a_made_up_one(cli):
 
     # A query that sees one key copies its value, so only the LSE is rounded.
     assert error("--window 0") == error("--window 0,0") < 1e-6 < error("--features window")
-    assert error("--dropout 0") == error("") != error("--features dropout")
+    tile = "--tile 192x128,hope=0,split=2"  # dropout's default is not plain attention's
+    assert error(f"{tile} --dropout 0") == error(tile) != error(f"{tile} --features dropout")
     assert "softcap is 0" in cli(f"check {SMALL} --softcap 0", 2, twins=True)
 
 

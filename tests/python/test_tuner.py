@@ -30,10 +30,10 @@ def edit_template(folder, name, before, after):
 
 def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
     sabotage = """
-        if (BN == 96 && CHAIN) for (volatile bool hung = true; hung;) {}
-        if (BN == 96 && !CHAIN) __builtin_trap();
-        if (BN == 160 && CHAIN) store_global(16, 0);
-        if (BN == 160 && !CHAIN && self.group == 1) return;
+        if (BN == 96 && $(tiling.chain)) for (volatile bool hung = true; hung;) {}
+        if (BN == 96 && $(not tiling.chain)) __builtin_trap();
+        if (BN == 64 && $(tiling.chain)) store_global(16, 0);
+        if (BN == 64 && $(not tiling.chain) && self.group == 1) return;
         float lse[2],"""
     settings = edit_template(tmp_path, "sm90/forward.cu", "float lse[2],", sabotage)
     line = f"tune {PROBLEM} --tile {FEW} --timeout 3 --json"
@@ -47,8 +47,8 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
         ("128x128", True): "timed",
         ("128x96", True): "hang",
         ("128x96", False): "fault",
-        ("128x160", True): "fault",
-        ("128x160", False): "wrong",
+        ("128x64", True): "fault",
+        ("128x64", False): "wrong",
     }
     assert chosen(cli, **settings) == result["tiling"]
     assert (tmp_path / "report.html").read_text().count("<rect") == 6
@@ -65,14 +65,15 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
 
 
 def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
-    untuned = chosen(cli)
+    longer = PROBLEM.replace("130", "4000")
+    untuned, untuned_longer = chosen(cli), chosen(cli, longer)
     with ThreadPoolExecutor(4) as pool:
         tables = list(pool.map(lambda _: cli(f"tune {PROBLEM} --tile {ONE}", twins=True), range(4)))
     assert sum("recorded" in table for table in tables) == 3
     (record,) = records(cli)
     assert chosen(cli) == record["tiling"] != untuned
     assert chosen(cli, PROBLEM.replace("130", "400")) == record["tiling"]  # the same bucket
-    assert chosen(cli, PROBLEM.replace("130", "4000")) == untuned
+    assert chosen(cli, longer) == untuned_longer
     assert chosen(cli, PROBLEM.replace("--causal", "")) == untuned
 
     assert chosen(cli, TWIN_NVRTC_VERSION="13010") == untuned
