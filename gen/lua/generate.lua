@@ -100,12 +100,13 @@ local function choose_tiling(family, spec, shape, text)
       tiling.name = space.format(family.knobs, tiling)
       return tiling, layout
     end
-    why = ("it does not fit %s: %s"):format(spec.name, reason)
-    if text == "" then
-      why = ("%s has no tiling that fits: %s"):format(spec.name, reason)
-    end
+    why = reason
   end
-  return nil, text == "" and why or ("tiling is '%s': %s"):format(text, why)
+  if text == "" then
+    return nil, ("%s has no tiling that fits: %s"):format(spec.name, why)
+  end
+  why = chosen and ("it does not fit %s: %s"):format(spec.name, why) or why
+  return nil, ("tiling is '%s': %s"):format(text, why)
 end
 
 ---@class Choice
