@@ -15,7 +15,7 @@
     X(lua_newstate) X(lua_close) X(lua_version) X(lua_pcallk) X(lua_callk) X(lua_error)            \
     X(lua_settop) X(lua_createtable) X(lua_getfield) X(lua_setfield) X(lua_setglobal)              \
     X(lua_pushboolean) X(lua_pushinteger) X(lua_pushstring) X(lua_pushlstring)                     \
-    X(lua_pushcclosure) X(lua_tolstring) X(lua_toboolean) X(lua_sethook)                           \
+    X(lua_pushcclosure) X(lua_tolstring) X(lua_toboolean) X(lua_type) X(lua_sethook)               \
     X(luaL_loadbufferx) X(luaL_requiref) X(luaL_checklstring) X(luaL_error)                        \
     X(luaopen_base) X(luaopen_string) X(luaopen_table) X(luaopen_math)
 // clang-format on

@@ -132,6 +132,8 @@ static fg_status collect(const job *j, lua_State *state, int outcome, char *resu
                *message = last ? last : "Lua gave no message";
     if (outcome != LUA_OK) return FG_FAIL(FG_ERROR_COMPILE, "%s", message);
     const char *first = j->lua->lua_tolstring(state, -2, NULL);
+    if (j->lua->lua_type(state, -2) == LUA_TBOOLEAN)
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "%s", message);
     if (!first) return FG_FAIL(FG_ERROR_INVALID, "%s", message);
 
     results[0] = strdup(first), results[1] = last ? strdup(last) : NULL;

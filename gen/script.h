@@ -8,7 +8,7 @@
 typedef int fg_pusher(const fg_lua *lua, lua_State *state, const void *data);
 
 // Calls a function of lua/boot.lua's table. It returns one or two strings, which the caller frees,
-// or else nil and what is wrong with its arguments, which is FG_ERROR_INVALID.
+// or else a reason: after nil for FG_ERROR_INVALID, and after false for FG_ERROR_UNSUPPORTED.
 fg_status fg_script_call(const char *function, fg_pusher *push, const void *data, char *results[2]);
 
 #endif

@@ -117,9 +117,10 @@ end
 ---@field tiling table
 ---@field layout Layout
 
---- A function for C, which gives what `use` does, or nil and what is wrong with the problem.
+--- A function for C, which gives what `use` does, or nil and what is wrong with the problem, or
+--- false and why no kernel can serve it.
 ---@param use fun(choice: Choice): string, string?
----@return fun(spec: Spec, shape: Shape, text: string): string?, string?
+---@return fun(spec: Spec, shape: Shape, text: string): string|false|nil, string?
 local function with_choice(use)
   return function(spec, shape, text)
     local why
@@ -129,7 +130,9 @@ local function with_choice(use)
     end
     local family = families.choose(spec)
     local tiling, layout = choose_tiling(family, spec, shape, text)
-    if not tiling then
+    if not tiling and text == "" then
+      return false, layout
+    elseif not tiling then
       return nil, layout
     end
     return use({ spec = spec, shape = shape, text = text, family = family, tiling = tiling,

@@ -75,6 +75,10 @@ static void support_is_what_planning_would_say(void **state) {
     assert_refused(fg_supported(engine, list[3], FG_NO_DEVICE), FG_ERROR_UNSUPPORTED,
                    "does not know sm_130");
     assert_refused(fg_compile(engine, list[3], NULL), FG_ERROR_UNSUPPORTED, "does not know sm_130");
+    fg_problem cramped = problems[0];
+    cramped.pass = FG_PASS_BACKWARD, cramped.head_dim = 256;
+    cramped.family = "sm80", cramped.shared_limit = 49152;
+    assert_refused(fg_supported(engine, &cramped, 0), FG_ERROR_UNSUPPORTED, "no tiling that fits");
     assert_int_equal(compiled(), 0);
 }
 
