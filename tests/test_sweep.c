@@ -31,7 +31,7 @@ typedef struct knob {
     int first, step, count;
 } knob;
 
-enum { MOST_KNOBS = 13 };
+enum { MOST_KNOBS = 14 };
 
 static const knob SM90_KNOBS[2][MOST_KNOBS] = {{{"m", 64, 64, 4},
                                                 {"n", 16, 16, 11},
@@ -45,7 +45,8 @@ static const knob SM90_KNOBS[2][MOST_KNOBS] = {{{"m", 64, 64, 4},
                                                 {"staged", 0, 1, 2},
                                                 {"imax", 0, 1, 2},
                                                 {"dynamic", 0, 1, 2},
-                                                {"early", 0, 1, 2}},
+                                                {"early", 0, 1, 2},
+                                                {"spare_k", 0, 1, 2}},
                                                {{"m", 16, 16, 8},
                                                 {"n", 64, 64, 3},
                                                 {"stages", 2, 1, 3},

@@ -1,5 +1,13 @@
 // The tensor memory accelerator. One thread issues each copy.
 
+// True in one lane of a whole warp. Copies that this lane issues need no loop over the lanes.
+DEVICE bool elected() {
+    u32 chosen;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(chosen));
+    return chosen;
+}
+
 // Loads the box at these coordinates; what lies outside the tensor arrives as zeros.
 DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, const int (&at)[5]) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "

@@ -11,7 +11,7 @@ constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer early, and
 constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
 constexpr bool PINGPONG = $(tiling.pingpong);
 constexpr bool HOPEFUL = $(tiling.hope);
-constexpr int SCORES = BN / 2; // a thread's, of one tile
+constexpr int SCORES = BN / 2;              // a thread's, of one tile
 
 // The further a reference may lag, the rarer is a false hope. fp16 weights end at 2^16.
 constexpr int SLACK = !HOPEFUL ? USUAL_SLACK : BF16 ? 40 : 15;
@@ -25,7 +25,7 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
 
     using Queue = WorkQueue<WORK_QUEUE>;
     using QRing = Ring<Q_BARRIERS, Q_STAGES * GROUPS>; // the warpgroups take its buffers in turn
-    using KRing = Ring<K_BARRIERS, STAGES>;
+    using KRing = Ring<K_BARRIERS, STAGES + $(tiling.spare_k)>;
     using VRing = Ring<V_BARRIERS, STAGES>;
 
     DEVICE static QTile q_tile(QRing ring) { return QTile{shared_base() + Q_TILES}[ring.stage()]; }

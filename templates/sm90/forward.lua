@@ -9,6 +9,7 @@ M.knobs = {
   space.choice("m", { 64, 128, 192, 256 }), -- queries per tile
   space.range("n", 16, 256, 16), -- keys per tile
   space.range("stages", 2, 4, 1), -- buffers each for K and V
+  space.switch("spare_k"), -- and one more for K
   space.range("q_stages", 1, 2, 1),
   space.switch("q_regs"),
   space.switch("pingpong"),
@@ -33,6 +34,7 @@ function M.preferences(spec, shape)
     imax = not (hope or spec.variant.scored),
     dynamic = spec.packed or spec.causal or spec.variant.masked, early = true }
   local width = math.max(spec.d_qk, spec.d_v)
+  base.spare_k = spec.cached and width <= 128 -- a tile of pages takes longer to arrive
   local wanted
   if shape.len_q <= 64 then
     wanted = { { m = 64, q_stages = 2 }, { m = 64, n = 64 } }
@@ -54,7 +56,7 @@ function M.preferences(spec, shape)
     wanted = { { n = 96 }, { n = 64 } }
   end
   wanted[#wanted + 1] = {}
-  wanted[#wanted + 1] = { m = 128, q_stages = 1 }
+  wanted[#wanted + 1] = { m = 128, q_stages = 1, spare_k = false }
   return space.over(base, wanted)
 end
 
@@ -72,6 +74,7 @@ function M.worth_trying(name, t, spec, shape)
     m = small and { 64, 128, 192 } or narrow and { 192, 256 } or { 128, 192 },
     n = narrow and { 64, 96, 128 } or spec.d_v <= 128 and { 64, 80, 96, 128 } or { 64, 80, 96 },
     stages = { 2, narrow and t.n == 64 and 4 or 3 },
+    spare_k = spec.cached and both or nil,
     q_stages = { 1, 2 },
     q_regs = t.q_stages == 1 and both or { false }, -- either one frees Q's buffer in time
     pingpong = t.m ~= 64 and both or nil,
@@ -91,14 +94,15 @@ function M.layout(spec, t)
     return nil, "hope=1 cannot compute changed scores again"
   end
   local depth = block.round_up(spec.d_qk, 16)
+  local k_stages = t.stages + (t.spare_k and 1 or 0)
   local live = spec.d_v // 2 + t.n * 3 // 4 + (t.q_regs and depth // 4 or 0)
   local forward, why = block.new(spec, { groups = t.m // 64, live = live,
     output = { 0, t.staged and block.boxes(spec.d_v) or 0 }, regions = {
     { "Q_TILES", t.q_stages * block.tile(t.m, spec.d_qk) },
-    { "K_TILES", t.stages * block.tile(t.n, spec.d_qk) },
+    { "K_TILES", k_stages * block.tile(t.n, spec.d_qk) },
     { "V_TILES", t.stages * block.tile(t.n, spec.d_v) },
     { "Q_BARRIERS", block.ring(t.q_stages * t.m // 64) },
-    { "K_BARRIERS", block.ring(t.stages) },
+    { "K_BARRIERS", block.ring(k_stages) },
     { "V_BARRIERS", block.ring(t.stages) },
   } })
   if not forward then

@@ -40,9 +40,16 @@ DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache
     const Slot slot = slot_of(cache, slice.batch, first + at, at < ROWS && slice.has(first + at));
     if (by_boxes) {
         ring.reserve(tile.BYTES, step);
-        UNROLL for (int box = 0; at < ROWS && box < boxes_of(WIDTH); box++) {
-            tma_load(tile.address + box * tile.BOX_BYTES + at * BOX_ROW_BYTES, map, ring.full(),
-                     {64 * box, slot.row, slice.head, slot.exists(cache) ? slot.page : -1, 0});
+        // One lane issues all copies, which is quicker than lanes that take turns.
+        const int head = shuffle(slice.head, 0), own_page = slot.exists(cache) ? slot.page : -1;
+        ROLLED for (int lane = 0; lane * cache.box_rows < ROWS; lane++) {
+            const int page = shuffle(own_page, lane), row = shuffle(slot.row, lane);
+            const u32 to = tile.address + lane * cache.box_rows * BOX_ROW_BYTES;
+            if (!elected()) continue;
+            UNROLL for (int box = 0; box < boxes_of(WIDTH); box++) {
+                tma_load(to + box * tile.BOX_BYTES, map, ring.full(),
+                         {64 * box, row, head, page, 0});
+            }
         }
     } else {
         ring.claim(step);

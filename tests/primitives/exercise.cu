@@ -104,7 +104,7 @@ DEVICE void copies(const fg_params &params, u32 t, Input q, u32 barrier) {
     store_shared4(scratch + t * 16, {{as_bits(t), as_bits(1), as_bits(-2.0f * t), as_bits(0.5f)}});
     fence_async();
     named_sync(2, 128);
-    if (t == 0) {
+    if (t < 32 && elected()) {
         bulk_add(sums, scratch, 2048);
         bulk_add(sums + 512, scratch, 1024);
         tma_store(params.map_out[0], q.address, {0, 40, 0, 0, 0});        // clipped below
