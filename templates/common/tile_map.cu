@@ -1,4 +1,5 @@
 // Builds the tile map of visible.cuh. A warp fills one cell at a time.
+//% include "common/kinds.cuh"
 //% include "common/query_tiles.cuh"
 //% include "common/visible.cuh"
 
@@ -18,25 +19,19 @@ template <bool SEEN, class Test> DEVICE bool all_are(Range q, Range k, Test show
     return alike;
 }
 
-// If the mask cannot tell the keys apart, as within one document, any of them stands for all.
-// Returns the cell's bits, or 0 if it can.
+// The cell's bits, or 0 if it has more than two kinds of keys.
 template <class Column>
-DEVICE u32 try_one_key(const fg_params &params, const Place &place, Range q, Range k) {
-    if constexpr (Column::WORDS > 0) {
-        if (!Column::SUFFICE) return 0;
-        u32 words[2][Column::WORDS];
-        bool differ = false, shows = false, hides = false;
-        UNROLL for (int i = 0; i < 2; i++) {
-            Column::prepare(params, place, min(k.low + 32 * i + lane_id(), k.high), words[i]);
-            const int query = min(q.low + 32 * i + lane_id(), q.high);
-            const bool seen = Column::shows(params, place, query, k.low, words[0]);
+DEVICE u32 try_two_kinds(const fg_params &params, const Place &place, Range q, Range k) {
+    if constexpr (Column::SUFFICE) {
+        const TwoKinds<FG_MAP_CELL / 32, Column> kinds(params, place, k);
+        bool shows = false, hides = false;
+        UNROLL for (int i = 0; i < 2 * FG_MAP_CELL / 32; i++) {
+            const int query = min(q.low + i / 2 * 32 + lane_id(), q.high);
+            const bool seen = kinds.shows(params, place, query, i % 2);
             shows |= seen, hides |= !seen;
         }
-        UNROLL for (int w = 0; w < Column::WORDS; w++) {
-            differ |= (words[0][w] != words[1][w]) | (words[0][w] != shuffle(words[0][w], 0));
-        }
-        if (vote_any(differ)) return 0;
-        return (vote_any(shows) ? CELL_SHOWS : 0) | (vote_any(hides) ? CELL_HIDES : 0);
+        const u32 bits = (vote_any(shows) ? CELL_SHOWS : 0) | (vote_any(hides) ? CELL_HIDES : 0);
+        return kinds.suffice ? bits : 0;
     }
     return 0;
 }
@@ -46,7 +41,7 @@ DEVICE u32 try_cell(const fg_params &params, const Place &place, Range q, Range 
     auto shows = [&](int query, int key) { return variant_mask(params, place, query, key); };
     constexpr u32 MIXED = CELL_SHOWS | CELL_HIDES;
     const bool cut = CAUSAL && k.high > q.low + place.shift;
-    if (const u32 bits = try_one_key<MaskColumn<false>>(params, place, q, k)) {
+    if (const u32 bits = try_two_kinds<MaskColumn<false>>(params, place, q, k)) {
         return bits | (cut ? CELL_HIDES : 0);
     }
     if (!shows(q.low, k.low)) return all_are<false>(q, k, shows) ? CELL_HIDES : MIXED;

@@ -33,8 +33,12 @@ struct Verdict {
 };
 
 // Where the mask reads tensors or divides, a variant specialises this: `prepare` computes WORDS
-// from a fragment's column alone, and `shows` is variant_mask given those.
-template <bool BY_KEYS> struct MaskColumn { static constexpr int WORDS = 0; };
+// from a fragment's column alone, and `shows` is variant_mask given those. If they SUFFICE, it
+// ignores the column's number.
+template <bool BY_KEYS> struct MaskColumn {
+    static constexpr int WORDS = 0;
+    static constexpr bool SUFFICE = false;
+};
 
 // Functions are called for queries and keys past a sequence's end too, and must not fault there.
 //
@@ -106,13 +110,14 @@ template <bool BY_KEYS> struct Site {
     }
 
     // By the lengths and the causal mask. Rows of queries need not exist.
+    DEVICE int key_end(int r) const {
+        const Place &p = place[r];
+        return CAUSAL ? min(max(row[r] + p.shift + 1, 0), p.len_k) : p.len_k;
+    }
     DEVICE bool inside(int i) const {
+        if (!BY_KEYS) return column_of(i) < key_end(row_of(i)) - column;
         const Place &p = place[row_of(i)];
         const int own = row[row_of(i)];
-        if (!BY_KEYS) {
-            return column_of(i) <
-                   (CAUSAL ? min(max(own + p.shift + 1, 0), p.len_k) : p.len_k) - column;
-        }
         return (column_of(i) < (own < p.len_k ? p.len_q : 0) - column) &
                (!CAUSAL || column_of(i) >= min(max(own - p.shift, 0), p.len_q) - column);
     }

@@ -11,6 +11,7 @@ constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer early, and
 constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
 constexpr bool PINGPONG = $(tiling.pingpong);
 constexpr bool HOPEFUL = $(tiling.hope);
+constexpr bool SURVEYS = HOPEFUL && MAPPED; // the mask, ahead of the scores
 constexpr int SCORES = BN / 2;              // a thread's, of one tile
 
 // The further a reference may lag, the rarer is a false hope. fp16 weights end at 2^16.

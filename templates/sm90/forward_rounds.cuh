@@ -28,6 +28,7 @@ struct Forward : ForwardSweep {
         for (;;) {
             float s[SCORES];
             Step step;
+            Sight<SCORES> sight;
             bool qk = true, last_pv = false, holds_v = true;
 
             // Short rounds, for the tiles that need no built-in mask. ptxas moves a wait to the top
@@ -35,6 +36,7 @@ struct Forward : ForwardSweep {
             auto begin_short_round = [&] {
                 k.wait_full();
                 step = k.step(j - 1, true);
+                if constexpr (SURVEYS) reach.survey(params, step, sight);
                 turns.take();
                 issue_scores(s, q, q_fragment, k, self);
                 issue_values(o, p, v, started);
@@ -44,11 +46,18 @@ struct Forward : ForwardSweep {
             bool failed = false;
             for (; !failed & (j > 0) & (j <= reach.open_tiles); j--, started = true) {
                 begin_short_round();
-                const bool hopeful =
-                    hope.allows(softmax, scale) & step.open & (Q_IN_REGISTERS | (j > 1));
+                bool blind[2] = {}, cut = false; // a row is hidden from this lane, or a part of one
+                UNROLL for (int r = 0; SURVEYS && r < 2; r++) {
+                    blind[r] = !sight.has<true>(r);
+                    cut |= !blind[r] & sight.has<false>(r);
+                }
+                if (SURVEYS) cut = vote_any(cut);
+                const bool hopeful = hope.allows(softmax, scale, blind) & (SURVEYS || step.open) &
+                                     (Q_IN_REGISTERS | (j > 1));
                 wgmma_wait<1>();
                 pin(s);
                 if (!hopeful) goto scored;
+                if (cut) sight.hide(s, -INF);
 
                 float sums[2] = {};
                 softmax.exponentiate<0, EARLY>(s, scale, sums);
@@ -120,6 +129,7 @@ struct Forward : ForwardSweep {
             if (qk) {
                 k.wait_full();
                 step = reach.step(k, j - 1);
+                if constexpr (SURVEYS) reach.survey(params, step, sight);
                 if (pv) turns.take();
                 issue_scores(s, q, q_fragment, k, self);
                 if (pv) {
@@ -135,7 +145,11 @@ struct Forward : ForwardSweep {
                 release_k(k, self);
                 if (Q_IN_REGISTERS ? last_pv || !pv : j == 0) release_q(q, self);
                 if constexpr (SCORED) reach.site(step).rescore(params, s);
-                reach.hide(params, s, step, -INF);
+                if constexpr (SURVEYS) {
+                    if (!step.open) sight.hide(s, -INF);
+                } else {
+                    reach.hide(params, s, step, -INF);
+                }
                 softmax.follow<0, SCORES, false>(s, scale);
                 float sums[2] = {}; // as a short round adds them up
                 softmax.exponentiate<0, SCORES>(s, scale, sums);

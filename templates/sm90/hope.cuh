@@ -6,19 +6,21 @@
 struct Hope {
     bool lost = false;
 
-    // Sets a tile's offsets, before its scores are ready. False if they must be followed.
-    DEVICE bool allows(Softmax<SLACK> &softmax, float scale_log2) {
+    // Sets a tile's offsets, before its scores are ready. False if they must be followed. A row in
+    // which the lane is `blind` gets no weight by its offset alone, and needs no reference.
+    DEVICE bool allows(Softmax<SLACK> &softmax, float scale_log2, const bool (&blind)[2]) {
         bool plain = !lost;
         UNROLL for (int r = 0; r < 2; r++) {
-            softmax.offset[r] = softmax.rows.reference[r] * scale_log2;
-            plain &= fabsf(softmax.offset[r]) <= FUSED_LIMIT;
+            softmax.offset[r] = blind[r] ? INF : softmax.rows.reference[r] * scale_log2;
+            plain &= blind[r] | (fabsf(softmax.offset[r]) <= FUSED_LIMIT);
         }
         return !vote_any(!plain);
     }
 
-    // Whether a lane's sums over one tile show that all was well.
+    // Whether a lane's sums over one tile show that all was well. NaN may be a hidden score's.
     DEVICE bool held(const float (&sums)[2]) {
-        lost = vote_any(fmaxf(sums[0], sums[1]) > (float)(1ull << (SLACK - 1)));
+        constexpr float MOST = 1ull << (SLACK - 1);
+        lost = vote_any(!(sums[0] <= MOST) | !(sums[1] <= MOST));
         return !lost;
     }
 };

@@ -1,4 +1,6 @@
 // What the sweeps with resident queries share. Key tiles stream past, the last first.
+//% include "common/sight.cuh"
+
 template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
     static constexpr bool OVER_KEYS = false;
     static constexpr int GROUPS = GROUPS_, ROWS = 64 * GROUPS;
@@ -55,6 +57,12 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
         }
         DEVICE Site<false> site(Step step) const {
             return Site<false>::at(place, first, step.tile * KEYS);
+        }
+
+        template <int N>
+        DEVICE void survey(const fg_params &params, Step step, Sight<N> &sight) const {
+            sight.show_all();
+            if (!step.open) sight.survey(params, site(step));
         }
 
         template <int N>
