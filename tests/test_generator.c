@@ -104,6 +104,28 @@ static void bad_tilings_say_what_is_allowed(void **state) {
     assert_refused(emit(FG_EMIT_CUDA, "192x256"), FG_ERROR_INVALID, "registers");
 }
 
+// Blocks of many warpgroups start with few registers, and ptxas gives up on too wide a product.
+static void the_widest_head_that_a_tiling_takes_compiles(void **state) {
+    static const struct {
+        const char *tiling;
+        int32_t pass, widest;
+    } cases[] = {{"192x16,q_regs=0,q_stages=1", FG_PASS_FORWARD, 192},
+                 {"256x16,q_regs=0,q_stages=1", FG_PASS_FORWARD, 128},
+                 {"16x192,fused=0,paired=0,saved=0,kv_stages=1", FG_PASS_BACKWARD, 192},
+                 {"16x64,fused=0,paired=0,saved=0,dq_m=192,dq_n=16", FG_PASS_BACKWARD, 192}};
+    for (size_t i = 0; i < FG_COUNT(cases); i++) {
+        fg_problem problem = simple_case(cases[i].pass, 1000, 1000).problem;
+        problem.arch = "sm_90a", problem.tiling = cases[i].tiling;
+        problem.head_dim = problem.head_dim_v = 16;
+        int32_t *width = cases[i].pass == FG_PASS_FORWARD ? &problem.head_dim_v : &problem.head_dim;
+        fg_kernel_report report = {.size = sizeof report};
+        *width = cases[i].widest;
+        assert_ok(fg_compile(NULL, &problem, &report));
+        *width += 8;
+        assert_refused(fg_compile(NULL, &problem, &report), FG_ERROR_INVALID, "a product needs");
+    }
+}
+
 int main(void) {
 #define TEST(function) cmocka_unit_test_setup_teardown(function, begin, end)
     const struct CMUnitTest tests[] = {
@@ -114,6 +136,7 @@ int main(void) {
         TEST(a_compile_error_brings_the_log),
         TEST(tilings_are_read_leniently),
         TEST(bad_tilings_say_what_is_allowed),
+        TEST(the_widest_head_that_a_tiling_takes_compiles),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

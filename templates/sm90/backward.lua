@@ -155,7 +155,8 @@ local function key_sweep(spec, t, stats_bytes, products)
   add("STATS", t.stages * stats_bytes)
   add("KEY_BARRIERS", block.ring(t.kv_stages))
   add("QUERY_BARRIERS", block.ring(t.stages))
-  return block.new(spec, { groups = groups, live = live, regions = regions, output = output })
+  return block.new(spec, { groups = groups, live = live, regions = regions, output = output,
+    widest = math.max(spec.d_qk, spec.d_v, t.m) })
 end
 
 ---@param spec Spec
@@ -169,6 +170,7 @@ local function query_sweep(spec, t, products)
   end
   products[#products + 1] = { form = "accumulate", n = spec.d_qk, k = t.dq_n }
   return block.new(spec, { groups = t.dq_m // 64, live = spec.d_qk // 2 + t.dq_n,
+    widest = math.max(spec.d_qk, t.dq_n),
     output = { 0, t.staged and block.boxes(spec.d_qk) or 0 }, regions = {
     { "Q_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_qk) },
     { "DO_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_v) },
@@ -190,6 +192,7 @@ local function saved_sweep(spec, t, products)
   local k_bytes, ds_bytes = block.tile(64, spec.d_qk), block.tile(SAVED_ROWS, 64)
   local stages = math.max(math.min((spec.shared_limit - 1024) // (k_bytes + ds_bytes), 4), 2)
   local sweep, why = block.new(spec, { groups = SAVED_ROWS // 64, live = spec.d_qk // 2 + 16,
+    widest = spec.d_qk,
     output = { 0, t.staged and block.boxes(spec.d_qk) or 0 }, regions = {
     { "K_TILES", stages * k_bytes },
     { "DS_BLOCKS", stages * ds_bytes },

@@ -8,6 +8,10 @@ local WORK_QUEUE_BYTES = 336
 -- The split must not exceed what the block starts with.
 local REGISTERS = { { 255, 255 }, { 40, 232 }, { 32, 160 }, { 32, 112 } }
 
+-- ptxas fits each product into the registers that a thread starts with, whatever it gets later,
+-- and wants this many beside the accumulators.
+local PRODUCT_OVERHEAD = 30
+
 ---@param x integer
 ---@param step integer
 ---@return integer
@@ -40,16 +44,23 @@ end
 --- Lays a block out, or returns nil and why it cannot fit. `needs` has
 ---   groups   consumer warpgroups
 ---   live     the registers that a consumer needs for fragments alone
+---   widest   the columns of its widest product
 ---   regions  { NAME, bytes } in shared memory, tiles first since they need 1024-byte alignment
 ---   output   the least and the most boxes that each warp should have to stage its results in
 ---@param spec Spec
----@param needs {groups: integer, live: integer, regions: table[], output: integer[]}
+---@param needs {groups: integer, live: integer, widest: integer, regions: table[], output: integer[]}
 ---@return {threads: integer, shared_bytes: integer, constants: string}?
 ---@return string?
 function M.new(spec, needs)
   local producer, consumer = table.unpack(REGISTERS[needs.groups])
   if needs.live + 16 > consumer then
     return nil, ("its fragments need %d of a thread's %d registers"):format(needs.live, consumer)
+  end
+  local threads = 128 * (needs.groups + 1)
+  local at_launch, product = 65536 // threads // 8 * 8, needs.widest // 2 + PRODUCT_OVERHEAD
+  if product > at_launch then
+    return nil, ("a product needs %d registers, and a thread starts with %d"):format(product,
+      at_launch)
   end
   local regions, total = { table.unpack(needs.regions) }, 0
   regions[#regions + 1] = { "WORK_QUEUE", WORK_QUEUE_BYTES }
@@ -77,7 +88,7 @@ function M.new(spec, needs)
   end
   lines[#lines + 1] = ("using Out = Output<OUTPUT, %d>;"):format(boxes)
   return {
-    threads = 128 * (needs.groups + 1),
+    threads = threads,
     shared_bytes = offset,
     constants = table.concat(lines, "\n    "),
   }

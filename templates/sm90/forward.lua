@@ -97,6 +97,7 @@ function M.layout(spec, t)
   local k_stages = t.stages + (t.spare_k and 1 or 0)
   local live = spec.d_v // 2 + t.n * 3 // 4 + (t.q_regs and depth // 4 or 0)
   local forward, why = block.new(spec, { groups = t.m // 64, live = live,
+    widest = math.max(spec.d_v, t.n),
     output = { 0, t.staged and block.boxes(spec.d_v) or 0 }, regions = {
     { "Q_TILES", t.q_stages * block.tile(t.m, spec.d_qk) },
     { "K_TILES", k_stages * block.tile(t.n, spec.d_qk) },
