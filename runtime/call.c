@@ -39,7 +39,7 @@ static const char *const AXIS_NAMES[AXES] = {"batch", "row", "head"};
 static bool is_cache(fg_tensor_id id) { return id == FG_K_CACHE || id == FG_V_CACHE; }
 static bool is_scale(fg_tensor_id id) { return id == FG_K_SCALE || id == FG_V_SCALE; }
 
-char fg_tensor_use(const fg_request *request, fg_tensor_id id) {
+inline char fg_tensor_use(const fg_request *request, fg_tensor_id id) {
     const bool replaced = (id == FG_K || id == FG_V) && request->pass == FG_PASS_FORWARD;
     if (request->cached ? replaced : is_cache(id)) return '-';
     if (is_scale(id) && !request->fp8) return '-';
@@ -55,8 +55,8 @@ int fg_tensor_item(const fg_request *request, fg_tensor_id id) {
     return FG_TENSOR_KINDS[id].statistic ? 4 : is_cache(id) && request->fp8 ? 1 : 2;
 }
 
-void fg_tensor_extents(const fg_request *request, const fg_args *a, fg_tensor_id id,
-                       int64_t extents[AXES]) {
+inline void fg_tensor_extents(const fg_request *request, const fg_args *a, fg_tensor_id id,
+                              int64_t extents[AXES]) {
     const bool of_keys = FG_TENSOR_KINDS[id].of_keys;
     extents[0] = request->packed && !is_cache(id) && !is_scale(id) ? 1 : a->batch;
     extents[1] = of_keys && (request->pass != FG_PASS_APPEND || is_cache(id)) ? a->len_k : a->len_q;
@@ -199,6 +199,7 @@ static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor
     int64_t strides[AXES] = {extents[1] * extents[2] * width,
                              kind->statistic ? 1 : extents[2] * width,
                              kind->statistic ? extents[1] : width};
+#pragma GCC unroll 3
     for (int axis = 0; axis < AXES; axis++) {
         if (given) strides[axis] = given[axis];
         if (extents[axis] == 1) strides[axis] = 0;
@@ -223,6 +224,7 @@ fg_status fg_call_read_tensors(const fg_request *request, fg_call *call) {
     call->scale = (float)(a->scale != 0 || a->has_scale ? a->scale : 1 / sqrt(request->d_qk));
     if (!request->fp8 && request->pass != FG_PASS_MERGE && (a->k_scale || a->v_scale))
         return FG_FAIL(FG_ERROR_INVALID, "k_scale or v_scale is set, but kv_dtype is not e4m3");
+#pragma GCC unroll 32 // which makes constants of each kind
     for (int id = 0; id < FG_TENSORS; id++) FG_TRY(read_tensor(request, call, (fg_tensor_id)id));
     return FG_OK;
 }

@@ -109,11 +109,10 @@ static fg_status enqueue(const fg_plan *plan, const fg_call *call, const fg_laun
 // All that can be refused is settled before the first launch.
 static fg_status launch_all(const fg_plan *plan, fg_call *call, fg_params *params,
                             CUstream stream) {
-    static const fg_tensor_maps none;
     const fg_kernel *kernel = &plan->module->kernel;
     const fg_launch *launches = kernel->launches;
     fg_tensor_maps maps[FG_MOST_LAUNCHES];
-    const fg_tensor_maps *latest = &none;
+    const fg_tensor_maps *latest = NULL;
     bool needed[FG_MOST_LAUNCHES], counted = false;
     int keys = 0;
     for (int i = kernel->launch_count; i-- > 0;) { // a reset learns of the launches after it
@@ -123,8 +122,8 @@ static fg_status launch_all(const fg_plan *plan, fg_call *call, fg_params *param
         counted |= launches[i].dynamic && params->counters;
         if (launches[i].grid == FG_GRID_KEYS) keys = i;
         if (!launches[i].q_box) continue;
-        maps[i] = *latest, latest = &maps[i];
-        FG_TRY(fg_tensor_maps_encode(plan, call, &launches[i], &params->cache, &maps[i]));
+        FG_TRY(fg_tensor_maps_encode(plan, call, &launches[i], latest, &params->cache, &maps[i]));
+        latest = &maps[i];
     }
     for (int i = 0; i < kernel->launch_count; i++) {
         if (!needed[i]) continue;

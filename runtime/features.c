@@ -20,6 +20,7 @@ static fg_status check_planned(const fg_request *request, const fg_args *a) {
                   {a->tree, FG_TREE, "tree", "FG_TREE"},
                   {a->sinks || a->d_sinks, FG_SINKS, "sinks", "FG_SINKS"},
                   {a->dropout != 0, FG_DROPOUT, "dropout", "FG_DROPOUT"}};
+#pragma GCC unroll 16 // so that no call builds the table
     for (size_t i = 0; i < FG_COUNT(fields); i++) {
         if (!fields[i].set || (request->features & fields[i].feature)) continue;
         return FG_FAIL(FG_ERROR_INVALID, "%s is set, but the plan's features lack %s",

@@ -10,6 +10,8 @@ static const char *const GRID_NAMES[] = {"queries", "keys", "strips", "all", "de
                                          "pieces",  "rows", "one",    NULL};
 static const char *const ROLE_NAMES[] = {"always", "map",     "short", "long", "gather",
                                          "saved",  "unsaved", "reset", NULL};
+_Static_assert(FG_COUNT(GRID_NAMES) == FG_GRIDS + 1 && FG_COUNT(ROLE_NAMES) == FG_ROLES + 1,
+               "each grid and role has a name");
 
 static bool copy_text(char *to, size_t room, const char *text) {
     return (size_t)snprintf(to, room, "%s", text) < room;
@@ -89,22 +91,12 @@ fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel) {
         valid = read_launch(json_array_get(launches, i), &kernel->launches[i]);
     }
     kernel->launch_count = valid ? (int)count : 0;
+    for (int i = kernel->launch_count; i > 0; i--) {
+        const fg_launch *l = &kernel->launches[i - 1];
+        kernel->first_on[l->grid] = kernel->first_as[l->role] = (unsigned char)i;
+    }
     if (valid && has_whole_rounds(kernel)) return FG_OK;
     return FG_FAIL(FG_ERROR_CORRUPT, "the descriptor of %.100s is out of range", spec);
-}
-
-const fg_launch *fg_launch_on(const fg_kernel *kernel, fg_grid grid) {
-    for (int i = 0; i < kernel->launch_count; i++) {
-        if (kernel->launches[i].grid == grid) return &kernel->launches[i];
-    }
-    return NULL;
-}
-
-const fg_launch *fg_launch_as(const fg_kernel *kernel, fg_role role) {
-    for (int i = 0; i < kernel->launch_count; i++) {
-        if (kernel->launches[i].role == role) return &kernel->launches[i];
-    }
-    return NULL;
 }
 
 json_t *fg_kernel_to_json(const fg_kernel *kernel) {

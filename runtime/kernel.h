@@ -20,6 +20,7 @@ typedef enum fg_grid {
     FG_GRID_ROWS,    // a warp for every head of every query
     FG_GRID_ONE      // a single block
 } fg_grid;
+enum { FG_GRIDS = FG_GRID_ONE + 1 };
 
 typedef enum fg_role {
     FG_ROLE_ALWAYS,
@@ -31,6 +32,7 @@ typedef enum fg_role {
     FG_ROLE_UNSAVED, // it makes dQ where none is saved
     FG_ROLE_RESET    // it zeroes the counters, if the call has them
 } fg_role;
+enum { FG_ROLES = FG_ROLE_RESET + 1 };
 
 typedef struct fg_launch {
     char name[64];
@@ -48,6 +50,8 @@ typedef struct fg_kernel {
     char spec[FG_SPEC_BYTES], arch[FG_ARCH_BYTES], tiling[FG_TILING_BYTES];
     int launch_count;
     fg_launch launches[FG_MOST_LAUNCHES];
+    // For fg_launch_on and fg_launch_as: 1 + the index in `launches`, or 0.
+    unsigned char first_on[FG_GRIDS], first_as[FG_ROLES];
     int slot_rows, slot_stats_bytes, slot_sum_bytes; // backward's workspace
     int short_queries;
     bool scored;                    // it has a score function
@@ -66,8 +70,12 @@ typedef struct fg_kernel {
 fg_status fg_kernel_from_json(json_t *json, fg_kernel *kernel);
 
 // The first launch with this grid or role, or NULL.
-const fg_launch *fg_launch_on(const fg_kernel *kernel, fg_grid grid);
-const fg_launch *fg_launch_as(const fg_kernel *kernel, fg_role role);
+static inline const fg_launch *fg_launch_on(const fg_kernel *kernel, fg_grid grid) {
+    return kernel->first_on[grid] ? &kernel->launches[kernel->first_on[grid] - 1] : NULL;
+}
+static inline const fg_launch *fg_launch_as(const fg_kernel *kernel, fg_role role) {
+    return kernel->first_as[role] ? &kernel->launches[kernel->first_as[role] - 1] : NULL;
+}
 
 // NULL if memory runs out.
 json_t *fg_kernel_to_json(const fg_kernel *kernel);

@@ -9,7 +9,10 @@ _Static_assert(sizeof(fg_tensor_map) == sizeof(CUtensorMap), "a tensor map is 12
 static fg_status encode(const fg_plan *plan, const fg_call *call, fg_tensor_id id, int rows,
                         fg_tensor_map *map) {
     const fg_view *view = &call->tensors[id];
-    if (!view->address) return FG_OK; // empty, so no tile of it is ever copied
+    if (!view->address) { // empty, so no tile of it is ever copied
+        *map = (fg_tensor_map){0};
+        return FG_OK;
+    }
     int64_t axes[3];
     fg_tensor_extents(&plan->request, &call->args, id, axes);
     cuuint64_t extents[5] = {(cuuint64_t)fg_tensor_width(&plan->request, id), (cuuint64_t)axes[1],
@@ -43,18 +46,22 @@ static fg_status encode_cache(const fg_plan *plan, const fg_call *call, int tile
 }
 
 fg_status fg_tensor_maps_encode(const fg_plan *plan, const fg_call *call, const fg_launch *launch,
-                                fg_cache *cache, fg_tensor_maps *maps) {
-    if (launch->q_box != maps->q_box) {
+                                const fg_tensor_maps *other, fg_cache *cache,
+                                fg_tensor_maps *maps) {
+    maps->launch = launch;
+    maps->queries = other && other->launch->q_box == launch->q_box ? other->queries : maps;
+    maps->keys = other && other->launch->k_box == launch->k_box ? other->keys : maps;
+    if (maps->queries == maps) {
         FG_TRY(encode(plan, call, FG_Q, launch->q_box, &maps->q));
         FG_TRY(encode(plan, call, FG_D_O, launch->q_box, &maps->d_o));
     }
-    if (launch->k_box != maps->k_box) {
+    if (maps->keys == maps) {
         FG_TRY(encode(plan, call, FG_K, launch->k_box, &maps->k));
         FG_TRY(encode(plan, call, FG_V, launch->k_box, &maps->v));
         if (plan->request.cached) FG_TRY(encode_cache(plan, call, launch->k_box, cache, maps));
     }
-    maps->q_box = launch->q_box, maps->k_box = launch->k_box;
     if (launch->grid == FG_GRID_QUERIES) {
+        maps->out[1] = (fg_tensor_map){0};
         return encode(plan, call, plan->request.pass == FG_PASS_BACKWARD ? FG_DQ : FG_O,
                       OUTPUT_ROWS, maps->out);
     }
@@ -63,7 +70,7 @@ fg_status fg_tensor_maps_encode(const fg_plan *plan, const fg_call *call, const 
 }
 
 void fg_tensor_maps_bind(const fg_tensor_maps *maps, fg_params *params) {
-    params->map_q = maps->q, params->map_k = maps->k, params->map_v = maps->v;
-    params->map_d_o = maps->d_o;
+    params->map_q = maps->queries->q, params->map_d_o = maps->queries->d_o;
+    params->map_k = maps->keys->k, params->map_v = maps->keys->v;
     params->map_out[0] = maps->out[0], params->map_out[1] = maps->out[1];
 }
