@@ -60,11 +60,12 @@ fg_status fg_tensor_maps_encode(const fg_plan *plan, const fg_call *call, const 
         FG_TRY(encode(plan, call, FG_V, launch->k_box, &maps->v));
         if (plan->request.cached) FG_TRY(encode_cache(plan, call, launch->k_box, cache, maps));
     }
+    maps->out[0] = maps->out[1] = (fg_tensor_map){0};
     if (launch->grid == FG_GRID_QUERIES) {
-        maps->out[1] = (fg_tensor_map){0};
         return encode(plan, call, plan->request.pass == FG_PASS_BACKWARD ? FG_DQ : FG_O,
                       OUTPUT_ROWS, maps->out);
     }
+    if (call->shares > 1) return FG_OK; // dK and dV go to the workspace
     FG_TRY(encode(plan, call, FG_DK, OUTPUT_ROWS, &maps->out[0]));
     return encode(plan, call, FG_DV, OUTPUT_ROWS, &maps->out[1]);
 }
