@@ -41,14 +41,16 @@ function M.ring(stages)
   return 32 * stages
 end
 
---- Lays a block out, or returns nil and why it cannot fit. `needs` has
----   groups   consumer warpgroups
----   live     the registers that a consumer needs for fragments alone
----   widest   the columns of its widest product
----   regions  { NAME, bytes } in shared memory, tiles first since they need 1024-byte alignment
----   output   the least and the most boxes that each warp should have to stage its results in
+---@class Needs
+---@field groups integer consumer warpgroups
+---@field live integer the registers that a consumer needs for fragments alone
+---@field widest integer the columns of its widest product
+---@field regions table[] { NAME, bytes } in shared memory; tiles first, to align to 1024 bytes
+---@field output integer[] the least and the most boxes for each warp to stage its results in
+
+--- Lays a block out, or returns nil and why it cannot fit.
 ---@param spec Spec
----@param needs {groups: integer, live: integer, widest: integer, regions: table[], output: integer[]}
+---@param needs Needs
 ---@return {threads: integer, shared_bytes: integer, constants: string}?
 ---@return string?
 function M.new(spec, needs)
