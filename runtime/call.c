@@ -39,7 +39,7 @@ static const char *const AXIS_NAMES[AXES] = {"batch", "row", "head"};
 static bool is_cache(fg_tensor_id id) { return id == FG_K_CACHE || id == FG_V_CACHE; }
 static bool is_scale(fg_tensor_id id) { return id == FG_K_SCALE || id == FG_V_SCALE; }
 
-inline char fg_tensor_use(const fg_request *request, fg_tensor_id id) {
+char fg_tensor_use(const fg_request *request, fg_tensor_id id) {
     const bool replaced = (id == FG_K || id == FG_V) && request->pass == FG_PASS_FORWARD;
     if (request->cached ? replaced : is_cache(id)) return '-';
     if (is_scale(id) && !request->fp8) return '-';
@@ -55,8 +55,8 @@ int fg_tensor_item(const fg_request *request, fg_tensor_id id) {
     return FG_TENSOR_KINDS[id].statistic ? 4 : is_cache(id) && request->fp8 ? 1 : 2;
 }
 
-inline void fg_tensor_extents(const fg_request *request, const fg_args *a, fg_tensor_id id,
-                              int64_t extents[AXES]) {
+void fg_tensor_extents(const fg_request *request, const fg_args *a, fg_tensor_id id,
+                       int64_t extents[AXES]) {
     const bool of_keys = FG_TENSOR_KINDS[id].of_keys;
     extents[0] = request->packed && !is_cache(id) && !is_scale(id) ? 1 : a->batch;
     extents[1] = of_keys && (request->pass != FG_PASS_APPEND || is_cache(id)) ? a->len_k : a->len_q;
@@ -216,7 +216,7 @@ static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor
     return FG_OK;
 }
 
-fg_status fg_call_read_tensors(const fg_request *request, fg_call *call) {
+__attribute__((flatten)) fg_status fg_call_read_tensors(const fg_request *request, fg_call *call) {
     const fg_args *a = &call->args;
     if (!(fabs(a->scale) <= FLT_MAX)) {
         return FG_FAIL(FG_ERROR_INVALID, "scale is %g; it must be finite as a float", a->scale);
