@@ -93,6 +93,9 @@ function M.layout(spec, t)
   if t.hope and spec.variant.scored then
     return nil, "hope=1 cannot compute changed scores again"
   end
+  if t.split == 4 and not t.hope then
+    return nil, "split=4 needs hope=1; hope=0 allows 1 to 3"
+  end
   local depth = block.round_up(spec.d_qk, 16)
   local k_stages = t.stages + (t.spare_k and 1 or 0)
   local live = spec.d_v // 2 + t.n * 3 // 4 + (t.q_regs and depth // 4 or 0)
