@@ -100,14 +100,18 @@ static fg_status compile_or_be_told(void *user, int index) {
 static fg_status fork_while_compiling(void *user, int index) {
     fg_warmup *warmup;
     int told = 0;
-    FG_TRY(fg_warmup_start(new_engine(), LIST, 1, FG_NO_DEVICE, 0, &warmup));
-    while (fg_warmup_wait(warmup, 0, 0.1) == FG_NOT_READY) {
-        const fg_status status = in_child(true, compile_or_be_told, NULL);
-        EXPECT(status == FG_OK || status == FG_ERROR_NO_KERNEL);
-        told += status != FG_OK;
+    // A child that comes too early compiles for as long as its parent, so the next try is later.
+    for (int tries = 1; !told && tries <= 20; tries++) {
+        FG_TRY(fg_warmup_start(new_engine(), LIST, 1, FG_NO_DEVICE, 0, &warmup));
+        while (fg_warmup_wait(warmup, 0, 0.1 * tries) == FG_NOT_READY) {
+            const fg_status status = in_child(true, compile_or_be_told, NULL);
+            EXPECT(status == FG_OK || status == FG_ERROR_NO_KERNEL);
+            told += status != FG_OK;
+        }
+        FG_TRY(fg_warmup_wait(warmup, 0, 0));
+        fg_warmup_destroy(warmup);
     }
     EXPECT(told > 0);
-    FG_TRY(fg_warmup_wait(warmup, 0, 0));
     return in_child(true, compile, NULL);
 }
 
