@@ -8,18 +8,40 @@
 
 #include "gen/compiler_guard.h"
 
-fg_status fg_compiler_targets(const fg_compiler *compiler, const char *arch) {
+static bool knows(const fg_compiler *compiler, int capability) {
     int count, known[256];
     if (compiler->nvrtcGetNumSupportedArchs(&count) != NVRTC_SUCCESS ||
         count > (int)FG_COUNT(known) || compiler->nvrtcGetSupportedArchs(known) != NVRTC_SUCCESS) {
-        return FG_OK; // compiling will tell
+        return true; // compiling will tell
     }
     for (int i = 0; i < count; i++) {
-        if (known[i] == strtol(arch + strlen("sm_"), NULL, 10)) return FG_OK;
+        if (known[i] == capability) return true;
     }
-    return FG_FAIL(FG_ERROR_UNSUPPORTED,
-                   "NVRTC %d.%d (%s) does not know %s; set FLASHGEN_NVRTC to one that does",
-                   compiler->version / 1000, compiler->version % 1000 / 10, compiler->path, arch);
+    return false;
+}
+
+// A GPU that NVRTC does not know gets the first target of its major version, as sm_103 gets sm_100.
+// Those in between may be Tegra's, such as sm_101, whose cubins run nowhere else.
+static fg_status choose_target(const fg_compiler *compiler, const char *arch,
+                               char target[FG_ARCH_BYTES]) {
+    const int capability = (int)strtol(arch + strlen("sm_"), NULL, 10);
+    const int first = capability / 10 * 10;
+    if (knows(compiler, capability)) {
+        snprintf(target, FG_ARCH_BYTES, "%s", arch);
+    } else if (knows(compiler, first)) {
+        snprintf(target, FG_ARCH_BYTES, "sm_%d", first % 1000);
+    } else {
+        return FG_FAIL(FG_ERROR_UNSUPPORTED,
+                       "NVRTC %d.%d (%s) does not know %s; set FLASHGEN_NVRTC to one that does",
+                       compiler->version / 1000, compiler->version % 1000 / 10, compiler->path,
+                       arch);
+    }
+    return FG_OK;
+}
+
+fg_status fg_compiler_targets(const fg_compiler *compiler, const char *arch) {
+    char target[FG_ARCH_BYTES];
+    return choose_target(compiler, arch, target);
 }
 
 void fg_compiler_choose_options(const fg_compiler *compiler, const char *arch,
@@ -83,10 +105,10 @@ static char *fetch(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, s
     return NULL;
 }
 
-static fg_status compile(const fg_compiler *c, nvrtcProgram program, fg_kernel *kernel,
-                         char **ptx) {
+static fg_status compile(const fg_compiler *c, nvrtcProgram program, const char *target,
+                         fg_kernel *kernel, char **ptx) {
     fg_compiler_options o;
-    fg_compiler_choose_options(c, kernel->arch, &o);
+    fg_compiler_choose_options(c, target, &o);
     nvrtcResult result;
     FG_TRY(fg_compiler_call(c, program, o.count, o.list, &result));
     size_t size;
@@ -111,7 +133,8 @@ static fg_status compile(const fg_compiler *c, nvrtcProgram program, fg_kernel *
 
 fg_status fg_compiler_run(const fg_compiler *compiler, const char *source, fg_kernel *kernel,
                           char **ptx) {
-    FG_TRY(fg_compiler_targets(compiler, kernel->arch));
+    char target[FG_ARCH_BYTES];
+    FG_TRY(choose_target(compiler, kernel->arch, target));
     FG_TRY(fg_compiler_prime(compiler));
     FG_TRY(fg_compiler_enter());
     nvrtcProgram program;
@@ -119,7 +142,7 @@ fg_status fg_compiler_run(const fg_compiler *compiler, const char *source, fg_ke
     const nvrtcResult result =
         compiler->nvrtcCreateProgram(&program, source, "flashgen.cu", 0, NULL, NULL);
     if (result == NVRTC_SUCCESS) {
-        status = compile(compiler, program, kernel, ptx);
+        status = compile(compiler, program, target, kernel, ptx);
         compiler->nvrtcDestroyProgram(&program);
     } else {
         status = FG_FAIL(FG_ERROR_COMPILE, "nvrtcCreateProgram failed with %s",

@@ -26,7 +26,7 @@ fg_status fg_compiler_open(const char *path, fg_compiler *compiler);
 // The process's NVRTC: $FLASHGEN_NVRTC, else the first that is found.
 fg_status fg_compiler_get(const fg_compiler **compiler);
 
-// Whether it knows the architecture, such as sm_90a.
+// Whether it can make cubins that run on the architecture, such as sm_90a.
 fg_status fg_compiler_targets(const fg_compiler *compiler, const char *arch);
 
 typedef struct fg_compiler_options {
