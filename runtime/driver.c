@@ -12,6 +12,7 @@ static atomic_uint initialised_in; // a generation, or 0
 fg_status fg_driver_open(const char *path, fg_driver *driver) {
 #define SYMBOL(function) {FG_SPELL(function), offsetof(fg_driver, function)},
     static const fg_symbol symbols[] = {FG_DRIVER_FUNCTIONS(SYMBOL)};
+    static const fg_symbol optional[] = {SYMBOL(cuCtxFromGreenCtx) SYMBOL(cuStreamGetCtx_v2)};
 #undef SYMBOL
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) {
@@ -20,6 +21,8 @@ fg_status fg_driver_open(const char *path, fg_driver *driver) {
                        "driver 525 or later",
                        dlerror());
     }
+    *driver = (fg_driver){0};
+    fg_bind(library, driver, optional, FG_COUNT(optional));
     const char *missing = fg_bind(library, driver, symbols, FG_COUNT(symbols));
     if (!missing) FG_TRY(FG_CU(driver, cuDriverGetVersion, &driver->version));
     if (missing || driver->version < OLDEST_DRIVER) {
@@ -123,6 +126,16 @@ static fg_status primary_context(const fg_driver *driver, CUdevice device, CUcon
     return FG_OK;
 }
 
+// Drivers before CUDA 13 answer for a green context's stream only in the call's second version.
+static fg_status stream_context(const fg_driver *driver, CUstream stream, CUcontext *context) {
+    const CUresult result = driver->cuStreamGetCtx(stream, context);
+    if (result != CUDA_ERROR_NOT_SUPPORTED || !driver->cuStreamGetCtx_v2)
+        return fg_driver_status(driver, result, "cuStreamGetCtx");
+    struct CUgreenCtx_st *green;
+    FG_TRY(FG_CU(driver, cuStreamGetCtx_v2, stream, context, &green));
+    return green ? FG_CU(driver, cuCtxFromGreenCtx, context, green) : FG_OK;
+}
+
 fg_status fg_context_enter(const fg_driver *driver, const fg_device *device, CUstream stream,
                            bool any, bool *pushed) {
     *pushed = false;
@@ -131,7 +144,7 @@ fg_status fg_context_enter(const fg_driver *driver, const fg_device *device, CUs
     FG_TRY(FG_CU(driver, cuCtxGetCurrent, &current));
     CUcontext wanted = current;
     if (stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
-        FG_TRY(FG_CU(driver, cuStreamGetCtx, stream, &wanted));
+        FG_TRY(stream_context(driver, stream, &wanted));
     }
     CUdevice found = device->handle;
     if (any && wanted) FG_TRY(FG_CU(driver, cuCtxGetDevice, &found));

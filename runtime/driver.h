@@ -29,8 +29,13 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
     X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy)
 // clang-format on
 
+struct CUgreenCtx_st;
+
 typedef struct fg_driver {
     FG_DRIVER_FUNCTIONS(FG_POINTER_TO)
+    // For green contexts. Drivers and headers before 12.5 lack these, so they may be NULL.
+    CUresult (*cuStreamGetCtx_v2)(CUstream, CUcontext *, struct CUgreenCtx_st **);
+    CUresult (*cuCtxFromGreenCtx)(CUcontext *, struct CUgreenCtx_st *);
     int version; // 1000 * major + 10 * minor
 } fg_driver;
 

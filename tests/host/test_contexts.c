@@ -16,6 +16,7 @@ static struct host_functions {
 } host;
 
 static const fg_driver *driver;
+static void *library;
 static fg_engine *engine;
 static fg_plan *plan;
 static ramp first;
@@ -26,7 +27,7 @@ static int begin(void **state) {
         {"cuCtxDestroy_v2", offsetof(struct host_functions, destroy)},
         {"cuDevicePrimaryCtxReset_v2", offsetof(struct host_functions, reset)}};
     assert_ok(fg_driver_get(&driver));
-    void *library = dlopen(fg_file_of((void (*)(void))driver->cuInit), RTLD_NOW | RTLD_NOLOAD);
+    library = dlopen(fg_file_of((void (*)(void))driver->cuInit), RTLD_NOW | RTLD_NOLOAD);
     assert_null(fg_bind(library, &host, symbols, FG_COUNT(symbols)));
     assert_ok(enter_primary());
     assert_ok(fg_engine_create(NULL, &engine));
@@ -125,6 +126,43 @@ static void one_plan_serves_several_contexts(void **state) {
         ramp_destroy(&ramps[i]);
         assert_int_equal(host.destroy(contexts[i]), CUDA_SUCCESS);
     }
+}
+
+static void a_green_contexts_stream_works_with_every_driver(void **state) {
+    if (!on_twins()) skip(); // only they can change their version
+    struct green_functions {
+        CUresult (*create)(struct CUgreenCtx_st **, void *, CUdevice, unsigned);
+        CUresult (*create_stream)(CUstream *, struct CUgreenCtx_st *, unsigned, int);
+        CUresult (*destroy)(struct CUgreenCtx_st *);
+    } green;
+    const fg_symbol symbols[] = {
+        {"cuGreenCtxCreate", offsetof(struct green_functions, create)},
+        {"cuGreenCtxStreamCreate", offsetof(struct green_functions, create_stream)},
+        {"cuGreenCtxDestroy", offsetof(struct green_functions, destroy)}};
+    assert_null(fg_bind(library, &green, symbols, FG_COUNT(symbols)));
+    const char *const versions[] = {"12060", "12090", "13000"};
+    CUcontext primary = current();
+    for (size_t i = 0; i < FG_COUNT(versions); i++) {
+        setenv("TWIN_DRIVER_VERSION", versions[i], 1);
+        for (CUdevice device = 0; device < 2; device++) {
+            struct CUgreenCtx_st *context;
+            CUstream stream;
+            assert_int_equal(green.create(&context, NULL, device, 0), CUDA_SUCCESS);
+            assert_int_equal(green.create_stream(&stream, context, CU_STREAM_NON_BLOCKING, 0),
+                             CUDA_SUCCESS);
+            if (device == 0) {
+                assert_ok(fg_execute(plan, &first.args, stream));
+                assert_ok(ramp_check(&first));
+            } else {
+                assert_refused(fg_execute(plan, &first.args, stream), FG_ERROR_INVALID,
+                               "stream is on device 1");
+            }
+            assert_ptr_equal(current(), primary);
+            driver->cuStreamDestroy(stream);
+            green.destroy(context);
+        }
+    }
+    unsetenv("TWIN_DRIVER_VERSION");
 }
 
 static void a_plan_outlives_the_context_it_was_made_in(void **state) {
@@ -241,6 +279,7 @@ int main(void) {
         TEST(threads_and_streams_share_a_plan),
         TEST(a_thread_that_never_touched_cuda_can_call),
         TEST(one_plan_serves_several_contexts),
+        TEST(a_green_contexts_stream_works_with_every_driver),
         TEST(a_plan_outlives_the_context_it_was_made_in),
         TEST(a_first_call_keeps_a_capture_valid),
         TEST(a_context_can_first_see_a_plan_during_capture),

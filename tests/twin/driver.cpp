@@ -14,6 +14,18 @@
 #undef cuEventElapsedTime
 extern "C" CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
 extern "C" CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device);
+// Green contexts, which headers before 12.5 lack.
+struct CUgreenCtx_st;
+struct CUdevResourceDesc_st;
+// NOLINTBEGIN(readability-redundant-declaration,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+CUresult cuGreenCtxCreate(CUgreenCtx_st **, CUdevResourceDesc_st *, CUdevice, unsigned);
+CUresult cuGreenCtxDestroy(CUgreenCtx_st *);
+CUresult cuGreenCtxStreamCreate(CUstream *, CUgreenCtx_st *, unsigned, int);
+CUresult cuCtxFromGreenCtx(CUcontext *, CUgreenCtx_st *);
+CUresult cuStreamGetCtx_v2(CUstream, CUcontext *, CUgreenCtx_st **);
+}
+// NOLINTEND(readability-redundant-declaration,readability-inconsistent-declaration-parameter-name)
 #include "tests/twin/control.h"
 #pragma GCC visibility pop
 
@@ -27,6 +39,9 @@ struct CUctx_st {
     CUdevice device;
     std::atomic<bool> alive;
 };
+struct CUgreenCtx_st {
+    CUctx_st context;
+};
 struct CUgraph_st {
     std::vector<Job> jobs;
 };
@@ -35,6 +50,7 @@ struct CUstream_st {
     CUcontext context;
     std::unique_ptr<CUgraph_st> capture;
     bool spoilt;
+    CUgreenCtx_st *green;
 };
 struct CUevent_st {
     Clock::time_point time;
@@ -70,6 +86,8 @@ long setting(const char *name, long otherwise) {
     const char *text = getenv(name);
     return text ? strtol(text, nullptr, 10) : otherwise;
 }
+
+int driver_version() { return static_cast<int>(setting("TWIN_DRIVER_VERSION", 13000)); }
 
 bool is_default(CUstream stream) {
     return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
@@ -140,9 +158,7 @@ CUresult cuInit(unsigned) {
     TRY(admit());
     return give(&initialised_in, getpid());
 }
-CUresult cuDriverGetVersion(int *version) {
-    return give(version, static_cast<int>(setting("TWIN_DRIVER_VERSION", 13000)));
-}
+CUresult cuDriverGetVersion(int *version) { return give(version, driver_version()); }
 CUresult cuGetErrorName(CUresult error, const char **name) {
     const bool explained = error == CUDA_ERROR_LAUNCH_FAILED && !last_fault.empty();
     return give(name, explained ? last_fault.c_str() : "an error of the twin driver");
@@ -195,6 +211,16 @@ CUresult cuCtxCreate_v2(CUcontext *context, unsigned, CUdevice device) {
 CUresult cuCtxDestroy(CUcontext context) {
     if (!contexts.empty() && contexts.back() == context) contexts.pop_back();
     return give(&context->alive, false);
+}
+CUresult cuGreenCtxCreate(CUgreenCtx_st **green, CUdevResourceDesc_st *, CUdevice device,
+                          unsigned) {
+    TRY(admit());
+    return give(green, twin::counted(new CUgreenCtx_st{{device, true}}));
+}
+CUresult cuGreenCtxDestroy(CUgreenCtx_st *green) { return destroy(green); }
+CUresult cuCtxFromGreenCtx(CUcontext *context, CUgreenCtx_st *green) {
+    TRY(admit());
+    return give(context, &green->context);
 }
 CUresult cuCtxGetCurrent(CUcontext *context) {
     TRY(admit());
@@ -348,12 +374,22 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
 
 CUresult cuStreamCreate(CUstream *stream, unsigned) {
     TRY(admit_in_context());
-    return give(stream, twin::counted(new CUstream_st{contexts.back(), {}, false}));
+    return give(stream, twin::counted(new CUstream_st{contexts.back(), {}, false, nullptr}));
+}
+CUresult cuGreenCtxStreamCreate(CUstream *stream, CUgreenCtx_st *green, unsigned, int) {
+    TRY(admit());
+    return give(stream, twin::counted(new CUstream_st{&green->context, {}, false, green}));
 }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
     TRY(admit());
+    if (stream->green && driver_version() < 13000) return CUDA_ERROR_NOT_SUPPORTED;
     return give(context, stream->context);
+}
+CUresult cuStreamGetCtx_v2(CUstream stream, CUcontext *context, CUgreenCtx_st **green) {
+    TRY(admit());
+    *green = stream->green;
+    return give(context, *green ? &primaries[stream->context->device] : stream->context);
 }
 CUresult cuStreamSynchronize(CUstream) {
     TRY(admit());
