@@ -4,7 +4,7 @@
 local LONGEST_STRING = 200
 
 ---@param v Values
----@return table<string, function>
+---@return table<string, any>
 return function(v)
   local g, fail, H = v.graph, v.fail, {}
   local undecided = 0 -- how many traced `and` and `or` are waiting for their right side
@@ -113,6 +113,13 @@ return function(v)
       end
     end
     return x .. y
+  end
+
+  ---@type table<function, string> the names of each function's parameters, between spaces
+  H.parameters = setmetatable({}, { __mode = "k" })
+  function H.takes(defined, names)
+    H.parameters[defined] = names
+    return defined
   end
 
   function H.pass(...) return ... end

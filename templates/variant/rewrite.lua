@@ -6,7 +6,8 @@
 --   not a       __.negate(a)                      for i = a, b  for i = __.limit(a), __.limit(b)
 --   t[i]        __.get(t, i)                      t[i] = x      __.write() t[__.key(i)] = x
 --
--- Tail calls are undone too, since they would lose the line of an error.
+-- Tail calls are undone too, since they would lose the line of an error, and each function goes to
+-- __.takes with the names of its parameters.
 
 local tokens_of = require("variant/tokens")
 
@@ -100,16 +101,23 @@ function P:constructor()
   end
 end
 
-function P:function_body()
+---@param parameters string[]? those that it has without naming them
+---@return string the arguments of __.takes that follow the function
+function P:function_body(parameters)
   local outer, scope = self.scope, { names = {}, vararg = false }
+  parameters = parameters or {}
   repeat
     local token = self:take()
+    if token.kind == "name" or token.kind == "..." then
+      parameters[#parameters + 1] = token.text
+    end
     scope.names[token.text], scope.vararg = true, scope.vararg or token.kind == "..."
   until token.kind == ")"
   self.scope = scope
   self:block()
   self:take()
   self.scope = outer
+  return (', "%s")'):format(table.concat(parameters, " "))
 end
 
 --- A name or a bracket, with its fields and calls.
@@ -166,7 +174,7 @@ function P:operand()
   elseif kind == "{" then
     self:constructor()
   elseif kind == "function" then
-    self:function_body()
+    self:wrap(first, "__.takes(", self:function_body())
   end
 end
 
@@ -215,7 +223,7 @@ function P:local_statement()
     end
   until not self:accept(",")
   if is_function then
-    self:function_body()
+    self:wrap(self.at, "", ";__.takes(" .. names[1] .. self:function_body() .. ";")
   elseif self:accept("=") then
     self:list()
   end
@@ -282,11 +290,12 @@ function P:statement()
   elseif kind == "local" then
     self:local_statement()
   elseif kind == "function" then
+    local name = ""
     while self:kind() ~= "(" do
-      self:take()
+      name = name .. self:take().text
     end
-    self:function_body()
-    self:wrap(first, ";__.write();", "")
+    local rest = self:function_body(name:find(":") and { "self" })
+    self:wrap(first, ";__.write();", ";__.takes(" .. name:gsub(":", ".") .. rest .. ";")
   elseif kind == "return" and not ENDS_BLOCK[self:kind()] and self:kind() ~= ";" then
     self:list()
     self:wrap(first + 1, "__.pass(", ")")

@@ -4,6 +4,7 @@
 -- luacheck: read globals confine
 
 local add_declarations = require("variant/declarations")
+local fault_in_signature = require("variant/signatures")
 local hooks_of = require("variant/hooks")
 local library_of = require("variant/library")
 local rewrite = require("variant/rewrite")
@@ -105,9 +106,10 @@ end
 ---@param v Values
 ---@param chunk function
 ---@param functions table<string, Defined>
+---@param parameters table<function, string>
 ---@param score Node
 ---@return Traced
-local function trace(v, chunk, functions, score)
+local function trace(v, chunk, functions, parameters, score)
   local g, traced = v.graph, {}
   if chunk() ~= nil or not next(functions) then
     fail("define `function score(s, b, h, q, k)`, `function mask(b, h, q, k)` or both, and return "
@@ -118,6 +120,10 @@ local function trace(v, chunk, functions, score)
     at[i] = v:of(g:variable(name))
   end
   local function result_of(name, convert, ...)
+    local fault = fault_in_signature(name, parameters[functions[name].call] or "...")
+    if fault then
+      fail(functions[name].line .. fault)
+    end
     local results = table.pack(functions[name].call(...))
     local function complain(why)
       fail(format("%sin what %s returns: %s", functions[name].line, name, why))
@@ -167,7 +173,7 @@ return function(graph, inputs, source, score)
     local chunk = load_rewritten(source.text, environment(names, functions))
     function strings.__index() fail("strings have no methods in a variant; join them with `..`") end
     confine(true)
-    return trace(v, chunk, functions, score)
+    return trace(v, chunk, functions, hooks.parameters, score)
   end, locate)
   confine(false)
   strings.__index, graph.limit = string, math.huge

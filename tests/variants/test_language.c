@@ -78,9 +78,53 @@ static void mistakes_are_placed_and_explained(void **state) {
     assert_mistake(SCORE("return sigmoid(s, 2)"), 2, "sigmoid is given 2 arguments");
     assert_mistake(SCORE("return math.log(s, 2, 3)"), 2, "takes at most 2");
     assert_mistake(SCORE("return where(q < k, s, 0, 1)"), 2, "takes at most 3");
-    assert_mistake("function mask(b, h, q, k, p)\nreturn p >= k end", 2, "got nil");
     assert_mistake("--[[\n\n]] local text = [==[\n]]\n]==] .. '\\\n' error('on purpose')", 6,
                    "on purpose");
+}
+
+static void parameters_must_be_in_their_places(void **state) {
+    const char *const masks[] = {"q, k",
+                                 "i, j",
+                                 "h, q, k",
+                                 "b, q, k",
+                                 "k",
+                                 "q, k, b, h",
+                                 "b, h, k, q",
+                                 "h, b, q, k",
+                                 "b, h, q, q",
+                                 "...",
+                                 "b, h, ...",
+                                 "b, h, q, ...",
+                                 "_, k",
+                                 "s, b, h, q",
+                                 "s, b, h, q, k",
+                                 "b, h, q, k, p",
+                                 "b, h, kv_idx, q_idx",
+                                 "batch, head, Key, Query"};
+    const char *const scores[] = {"s, q, k", "b, h, q, k", "b, h, q, k, s", "s, h", "q", "x, y"};
+    char text[128], words[128];
+    for (size_t i = 0; i < FG_COUNT(masks); i++) {
+        snprintf(text, sizeof text, "\nfunction mask(%s) return true end", masks[i]);
+        snprintf(words, sizeof words, "mask takes (%s); write `function mask(b, h, q, k)`",
+                 masks[i]);
+        assert_mistake(text, 2, words);
+    }
+    for (size_t i = 0; i < FG_COUNT(scores); i++) {
+        snprintf(text, sizeof text, "function score(%s) return 0 end", scores[i]);
+        assert_mistake(text, 1, "write `function score(s, b, h, q, k)`");
+    }
+    assert_mistake("mask = function(q, k) return q >= k end", 1, "takes (q, k)");
+    assert_mistake("local function f(q, k) return q >= k end\nmask = f", 2, "takes (q, k)");
+    assert_mistake("local t = {} function t:f(b, h, q, k) return true end mask = t.f", 1,
+                   "(self, b,");
+    assert_mistake("score = max", 1, "takes (...)");
+
+    const char *const sound[] = {
+        "function score(x) return 2 * x end", "function score(s, _, h) return s + h end",
+        "function score(score, batch, head, q_idx, kv_idx) return score + q_idx end",
+        "function mask(_, _, i, j) return i >= j end",
+        "local function f(n) return function(b, h, q, k) return q < n end end mask = f(4)"};
+    for (size_t i = 0; i < FG_COUNT(sound); i++) fg_free(source_of(sound[i]));
 }
 
 static void declarations_are_checked(void **state) {
@@ -199,6 +243,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_cannot_be_traced_is_refused),
         cmocka_unit_test(mistakes_are_placed_and_explained),
+        cmocka_unit_test(parameters_must_be_in_their_places),
         cmocka_unit_test(declarations_are_checked),
         cmocka_unit_test(the_sandbox_has_no_doors),
         cmocka_unit_test(runaway_variants_are_stopped),
