@@ -1,5 +1,6 @@
 #include "autotune/check.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,11 +30,13 @@ typedef struct result {
     size_t count;
     bool is_lse;
     double allowed;
+    bool strayed;
 } result;
 
 static void judge(const result *r, fg_check_report *report) {
     double errors = 0, sizes = 0, ratio = 0;
     for (size_t i = 0; i < r->count; i++) {
+        if (r->strayed && isnan(r->exact[i]) && isnan(r->got[i])) continue;
         // An LSE can be too large for a float, and is then rightly infinite.
         const double exact = r->exact[i],
                      want = r->is_lse && isinf((float)exact) ? (float)exact : exact;
@@ -70,13 +73,35 @@ fg_status fg_standard_compute(const fg_trial *trial, fg_standard *standard) {
     return status;
 }
 
+fg_status fg_standard_fit(fg_trial *trial, bool callers_shape, fg_standard *standard) {
+    for (;;) {
+        FG_TRY(fg_standard_compute(trial, standard));
+        const fg_stray stray = standard->exact.stray;
+        if (!stray.read) return FG_OK;
+        fg_trial_inputs *in = trial->inputs;
+        const int input = stray.read->input;
+        if (callers_shape && stray.index < 0 &&
+            !in->formula.nodes[stray.read->operands[stray.axis]].from_tensor) {
+            return FG_FAIL(FG_ERROR_INVALID,
+                           "the variant indexes axis %d of %s by %" PRId64 " for query %" PRId64
+                           " and key %" PRId64 ", which makes that row NaN; hide the score, or "
+                           "write clamp(i, 0, #t - 1)",
+                           stray.axis, in->host[input].input.name, stray.index, stray.site.query,
+                           stray.site.key);
+        }
+        in->device[input].shape[stray.axis] = in->host[input].extent[stray.axis] = 1;
+        fg_results_release(&standard->exact);
+    }
+}
+
 fg_check_report fg_standard_apply(const fg_standard *standard, const fg_trial *trial) {
     fg_check_report report = {.size = sizeof report};
+    const bool strayed = standard->exact.stray.read;
     for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
         if (!standard->exact.tensors[id]) continue;
         judge(&(result){"", FG_TENSOR_KINDS[id].name, trial->tensors[id].values,
                         standard->exact.tensors[id], fg_trial_count(&trial->tensors[id]),
-                        id == FG_LSE, standard->allowed[id]},
+                        id == FG_LSE, standard->allowed[id], strayed},
               &report);
     }
     for (int i = 0; i < FG_TRIAL_INPUTS; i++) {
@@ -84,7 +109,7 @@ fg_check_report fg_standard_apply(const fg_standard *standard, const fg_trial *t
         const fg_host_input *host = &trial->inputs->host[i];
         judge(&(result){"d_", host->input.name + (*host->input.name == '.'),
                         trial->inputs->gradients[i], standard->exact.gradients[i],
-                        fg_element_count(host), false, standard->allowed_in_gradient[i]},
+                        fg_element_count(host), false, standard->allowed_in_gradient[i], strayed},
               &report);
     }
     report.passed = report.error_ratio <= 1;
@@ -106,11 +131,16 @@ fg_status fg_check(fg_engine *engine, const fg_problem *problem, int32_t device,
     int32_t *offsets;
     FG_TRY(fg_case_from(problem, options, true, &setup, &offsets));
     fg_trial trial;
-    fg_check_report ours;
+    fg_standard standard = {0};
     fg_status status = fg_trial_create(engine, device, &setup, &trial);
-    if (status == FG_OK) status = fg_trial_run(&trial);
-    if (status == FG_OK) status = fg_trial_judge(&trial, &ours);
-    if (status == FG_OK) fg_write_struct(report, &ours, sizeof ours);
+    if (status == FG_OK) status = fg_trial_upload(&trial);
+    if (status == FG_OK) status = fg_standard_fit(&trial, true, &standard);
+    if (status == FG_OK) status = fg_trial_rerun(&trial);
+    if (status == FG_OK) {
+        const fg_check_report ours = fg_standard_apply(&standard, &trial);
+        fg_write_struct(report, &ours, sizeof ours);
+    }
+    fg_results_release(&standard.exact);
     fg_trial_destroy(&trial);
     free(offsets);
     return status;

@@ -62,6 +62,10 @@ static fg_status read_formula(const json_t *json, fg_formula *f) {
         if (!read_node(json_array_get(nodes, i), &f->nodes[i]))
             return FG_FAIL(FG_ERROR_UNSUPPORTED,
                            "the reference cannot evaluate the variant's node %zu", i);
+        fg_node *node = &f->nodes[i];
+        node->from_tensor = node->op == OP_read || node->op == OP_extent;
+        for (int n = 0; n < node->operand_count; n++)
+            node->from_tensor |= f->nodes[node->operands[n]].from_tensor;
     }
     return FG_OK;
 }
@@ -196,4 +200,35 @@ void fg_formula_evaluate(const fg_formula *formula, const fg_host_input *inputs,
                          const fg_site *site, int first, int end, fg_value *values) {
     for (int i = first; i < end; i++)
         values[i] = value_of(formula, &formula->nodes[i], inputs, site, values);
+}
+
+int fg_stray_axis(const fg_node *read, const fg_host_input *inputs, const fg_value *values) {
+    for (int axis = 0; axis < read->operand_count; axis++) {
+        const int64_t extent = inputs[read->input].extent[axis],
+                      index = values[read->operands[axis]].whole;
+        if (extent > 1 && (index < 0 || index >= extent)) return axis;
+    }
+    return -1;
+}
+
+static int culprit_of(const fg_node *n, const fg_value *values, const int *culprits) {
+    const int *x = n->operands;
+    if (n->op == OP_where && culprits[x[0]] < 0) return culprits[x[values[x[0]].whole ? 1 : 2]];
+    int culprit = -1;
+    for (int i = n->operand_count - 1; i >= 0; i--) {
+        const bool decides = n->op == (values[x[i]].whole ? OP_or : OP_and);
+        if (culprits[x[i]] >= 0) culprit = culprits[x[i]];
+        if (culprits[x[i]] < 0 && decides) return -1;
+    }
+    return culprit;
+}
+
+void fg_formula_blame(const fg_formula *formula, const fg_host_input *inputs,
+                      const fg_value *values, int first, int end, int *culprits) {
+    for (int i = first; i < end; i++) {
+        const fg_node *n = &formula->nodes[i];
+        culprits[i] = n->from_tensor ? culprit_of(n, values, culprits) : -1;
+        if (culprits[i] < 0 && n->op == OP_read && fg_stray_axis(n, inputs, values) >= 0)
+            culprits[i] = i;
+    }
 }

@@ -30,6 +30,7 @@ typedef struct fg_node {
     int operand_count, operands[4];
     int input; // of a parameter, an extent or a read; else -1
     fg_value constant;
+    bool from_tensor; // it depends on a tensor's values or lengths
 } fg_node;
 
 typedef struct fg_gradient_nodes {
@@ -52,7 +53,15 @@ void fg_formula_release(fg_formula *formula);
 void fg_formula_evaluate(const fg_formula *formula, const fg_host_input *inputs,
                          const fg_site *site, int first, int end, fg_value *values);
 
-// The element that a read, whose operands have been evaluated, takes from its tensor.
+// For those nodes, once they are evaluated: culprits[i] becomes a read that the value depends on
+// and whose index is out of range, or else -1.
+void fg_formula_blame(const fg_formula *formula, const fg_host_input *inputs,
+                      const fg_value *values, int first, int end, int *culprits);
+
+// The first axis on which a read's index is out of range, or -1. One of length 1 takes any.
+int fg_stray_axis(const fg_node *read, const fg_host_input *inputs, const fg_value *values);
+
+// The element that a read, whose operands have been evaluated, takes: the nearest, if it strays.
 size_t fg_element_read(const fg_node *read, const fg_host_input *inputs, const fg_value *values);
 
 bool fg_input_is_real(const fg_input *input);

@@ -6,7 +6,7 @@
 
 #include "autotune/numbers.h"
 
-enum { MOST_ELEMENTS = 1 << 24, SAMPLES = 16 };
+enum { MOST_ELEMENTS = 1 << 24, CORNERS = 8, SAMPLES = 4096, MOST_ROUNDS = 24 };
 
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
@@ -61,20 +61,21 @@ void fg_make_up_scalars(fg_trial *trial) {
 }
 
 // The first samples are the corners.
-static int64_t sample_of(int64_t count, int sample, int bit, uint64_t *state) {
-    if (count == 0 || (sample < 8 && !(sample & bit))) return 0;
-    return sample < 8 ? count - 1 : fg_random_below(state, count);
+static int64_t sample_of(int64_t count, int64_t sample, int bit, uint64_t *state) {
+    if (count == 0 || (sample < CORNERS && !(sample & bit))) return 0;
+    return sample < CORNERS ? count - 1 : fg_random_below(state, count);
 }
 
 // The largest index of each axis, over some scores of every sequence.
 static void find_reach(const fg_trial *trial, fg_value *values, int64_t reach[][4]) {
     const fg_formula *f = &trial->inputs->formula;
     uint64_t state = 0;
-    for (int64_t n = 0; n < trial->setup.problem.batch * SAMPLES; n++) {
-        fg_site site = fg_trial_site(trial, n / SAMPLES);
-        site.head = sample_of(site.heads, (int)(n % SAMPLES), 1, &state);
-        site.query = sample_of(site.len_q, (int)(n % SAMPLES), 2, &state);
-        site.key = sample_of(site.len_k, (int)(n % SAMPLES), 4, &state);
+    const int64_t batch = trial->setup.problem.batch;
+    for (int64_t n = 0; batch && n < batch * CORNERS + SAMPLES; n++) {
+        fg_site site = fg_trial_site(trial, n % batch);
+        site.head = sample_of(site.heads, n / batch, 1, &state);
+        site.query = sample_of(site.len_q, n / batch, 2, &state);
+        site.key = sample_of(site.len_k, n / batch, 4, &state);
         site.score = 2 * fg_random_normal(&state);
         fg_formula_evaluate(f, trial->inputs->host, &site, 0, f->node_count, values);
         for (const fg_node *node = f->nodes; node < f->nodes + f->node_count; node++) {
@@ -141,13 +142,14 @@ static void draw(fg_host_input *t, int64_t longest, uint64_t state) {
     }
 }
 
-// The second round sizes the axes that are indexed by another tensor's values.
+// Later rounds size the axes whose indices depend on a tensor's values or lengths.
 fg_status fg_make_up_tensors(fg_trial *trial) {
     fg_trial_inputs *in = trial->inputs;
     const int64_t longest = longest_of(trial);
     int64_t reach[FG_TRIAL_INPUTS][4] = {0};
     for (int i = 0; i < 4 * in->count; i++) in->host[i / 4].extent[i % 4] = longest;
-    for (int round = 0; round < 2; round++) {
+    for (int round = 0, changed = 1; changed && round < MOST_ROUNDS; round++) {
+        changed = 0;
         fg_value *values = calloc((size_t)in->formula.node_count, sizeof *values);
         if (!values) return FG_OUT_OF_MEMORY();
         find_reach(trial, values, reach);
@@ -157,6 +159,7 @@ fg_status fg_make_up_tensors(fg_trial *trial) {
             const size_t before = t->values ? fg_element_count(t) : 0;
             shape(trial, t, reach[i]);
             if (!t->input.rank || fg_element_count(t) == before) continue;
+            changed = 1;
             free(t->values);
             t->values = calloc(fg_element_count(t), sizeof *t->values);
             if (!t->values) return FG_OUT_OF_MEMORY();

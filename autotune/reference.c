@@ -20,7 +20,8 @@ typedef struct job {
     double scale;
     const fg_host_input *sinks;
     double *const *out, *const *gradients;
-    pthread_mutex_t lock; // of the gradients
+    fg_stray *stray;
+    pthread_mutex_t lock; // of that and the gradients
     atomic_bool out_of_memory;
 } job;
 
@@ -81,12 +82,13 @@ typedef struct share {
     double derivative;
 } share;
 
-// A thread's memory. All but `values` has an entry for each key.
+// A thread's memory. All but `values` and `culprits` has an entry for each key.
 typedef struct scratch {
     double *p, *d;
     double *slope, *kept; // the score's derivative, and what dropout multiplies its weight by
     share *shares;        // one for each of the formula's gradients
     fg_value *values;     // of the formula's nodes
+    int *culprits;        // likewise
     double sink;          // its weight
 } scratch;
 
@@ -108,17 +110,35 @@ static double dropout_factor(const fg_args *a, const fg_site *site) {
     return hash >= (uint32_t)(a->dropout * 0x1p32) ? 1 / (1 - a->dropout) : 0;
 }
 
-static void apply_variant(const job *j, const row *r, scratch *s) {
+// Evaluates nodes `first` to `end` - 1, and says whether `root` depends on a read that strays.
+static bool strays(job *j, const fg_site *site, int first, int end, int root, scratch *s) {
+    const fg_host_input *inputs = j->trial->inputs->host;
+    const fg_formula *f = &j->trial->inputs->formula;
+    fg_formula_evaluate(f, inputs, site, first, end, s->values);
+    fg_formula_blame(f, inputs, s->values, first, root + 1, s->culprits);
+    if (s->culprits[root] < 0) return false;
+    const fg_node *read = &f->nodes[s->culprits[root]];
+    const int axis = fg_stray_axis(read, inputs, s->values);
+    const fg_site *known = &j->stray->site;
+    pthread_mutex_lock(&j->lock);
+    if (!j->stray->read ||
+        site->batch * site->heads + site->head < known->batch * known->heads + known->head)
+        *j->stray = (fg_stray){read, axis, s->values[read->operands[axis]].whole, *site};
+    pthread_mutex_unlock(&j->lock);
+    return true;
+}
+
+static void apply_variant(job *j, const row *r, scratch *s) {
     const fg_host_input *inputs = j->trial->inputs->host;
     const fg_formula *f = &j->trial->inputs->formula;
     for (fg_site site = r->site; site.key < r->keys; site.key++) {
         const int64_t key = site.key;
         site.score = s->p[key];
         s->p[key] = -INFINITY, s->kept[key] = 0;
-        fg_formula_evaluate(f, inputs, &site, 0, f->mask + 1, s->values);
-        if (!s->values[f->mask].whole) continue;
-        fg_formula_evaluate(f, inputs, &site, f->mask + 1, f->node_count, s->values);
-        s->p[key] = store(j, s->values[f->score].real);
+        bool spoiled = strays(j, &site, 0, f->mask + 1, f->mask, s);
+        if (!spoiled && !s->values[f->mask].whole) continue;
+        spoiled |= strays(j, &site, f->mask + 1, f->node_count, f->score, s);
+        s->p[key] = spoiled ? NAN : store(j, s->values[f->score].real);
         s->slope[key] = s->values[f->slope].real;
         s->kept[key] = dropout_factor(&j->trial->args, &site);
         for (int i = 0; i < f->gradient_count; i++) {
@@ -138,7 +158,7 @@ static const double *dropped(const job *j, const row *r, scratch *s) {
 }
 
 // False if the row attends nothing, not even a sink.
-static bool forward_row(const job *j, const row *r, scratch *s) {
+static bool forward_row(job *j, const row *r, scratch *s) {
     double *p = s->p;
     dots(j, r, p, FG_Q, FG_K);
     for (int64_t key = 0; key < r->keys; key++) p[key] = store(j, j->scale * p[key]);
@@ -223,8 +243,9 @@ static void work(void *user, size_t unit) {
     const size_t keys = (size_t)length;
     scratch s = {.p = calloc(4 * keys + 1, sizeof(double)),
                  .shares = calloc(keys * (size_t)formula.gradient_count + 1, sizeof(share)),
-                 .values = calloc((size_t)formula.node_count + 1, sizeof(fg_value))};
-    if (s.p && s.shares && s.values) {
+                 .values = calloc((size_t)formula.node_count + 1, sizeof(fg_value)),
+                 .culprits = calloc((size_t)formula.node_count + 1, sizeof(int))};
+    if (s.p && s.shares && s.values && s.culprits) {
         s.d = s.p + keys, s.slope = s.d + keys, s.kept = s.slope + keys;
         compute_unit(j, (int64_t)unit, &s);
     } else {
@@ -233,6 +254,7 @@ static void work(void *user, size_t unit) {
     free(s.p);
     free(s.shares);
     free(s.values);
+    free(s.culprits);
 }
 
 fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results) {
@@ -262,6 +284,7 @@ fg_status fg_reference(const fg_trial *trial, bool unfused, fg_results *results)
              .sinks = fg_trial_input(trial, ".sinks"),
              .out = results->tensors,
              .gradients = results->gradients,
+             .stray = &results->stray,
              .lock = PTHREAD_MUTEX_INITIALIZER};
     // A thread takes one key head of one sequence at a time, so that dK and dV need no lock.
     fg_parallel((size_t)(c->problem.batch * c->problem.heads_kv), work, &j);

@@ -4,10 +4,19 @@
 
 #include "autotune/trial.h"
 
+// A read with an index out of range, which makes its query's row NaN.
+typedef struct fg_stray {
+    const fg_node *read; // NULL if there is none
+    int axis;
+    int64_t index;
+    fg_site site;
+} fg_stray;
+
 // The tensors that a trial's passes write, laid out like its values. The others are NULL.
 typedef struct fg_results {
     double *tensors[FG_TENSORS];
     double *gradients[FG_TRIAL_INPUTS]; // of trial->inputs
+    fg_stray stray;                     // the first of the first sequence that has any
 } fg_results;
 
 // Computes in float64 from the trial's inputs. With `unfused`, it rounds wherever a matrix

@@ -148,6 +148,32 @@ static fg_status check_axes(const fg_request *request, const fg_args *a, const f
     return FG_OK;
 }
 
+// The axes that a variant is sure to index by every sequence, head, query or key.
+static fg_status check_covered(const fg_request *request, const fg_args *a, const fg_input *input,
+                               const fg_input_tensor *t) {
+    const bool cut = request->causal && request->top_left && a->len_q < a->len_k;
+    const struct {
+        int bit;
+        const char *name;
+        int64_t count;
+    } indices[] = {{FG_COVERS_BATCH, "b", a->batch},
+                   {FG_COVERS_HEADS, "h", a->heads},
+                   {FG_COVERS_QUERIES, "q", a->len_q},
+                   {FG_COVERS_KEYS, "k", cut ? a->len_q : a->len_k}};
+    for (int axis = 0; axis < input->rank; axis++) {
+        for (size_t i = 0; t->extent[axis] > 1 && i < FG_COUNT(indices); i++) {
+            if (!(input->covers[axis] & indices[i].bit) || t->extent[axis] >= indices[i].count)
+                continue;
+            return FG_FAIL(FG_ERROR_INVALID,
+                           "axis %d of %s has length %d, but the variant indexes it by %s, which "
+                           "reaches %" PRId64 "; allowed: 1, or at least %" PRId64,
+                           axis, input->name, t->extent[axis], indices[i].name,
+                           indices[i].count - 1, indices[i].count);
+        }
+    }
+    return FG_OK;
+}
+
 fg_status fg_binding_read(const fg_binding *bindings, int64_t count, int64_t n, fg_binding *b) {
     if (count < 0 || !bindings)
         return FG_FAIL(FG_ERROR_INVALID, "bindings is NULL, or binding_count is negative");
@@ -189,9 +215,10 @@ static fg_status bind_inputs(const fg_request *request, const fg_inputs *inputs,
             FG_TRY(bind_scalar(input, &b, &values->scalar[input->slot]));
             continue;
         }
-        FG_TRY(bind_tensor(request, a, input, &b, &values->tensor[input->slot]));
-        if (*input->name == '.')
-            FG_TRY(check_axes(request, a, input, &values->tensor[input->slot]));
+        fg_input_tensor *t = &values->tensor[input->slot];
+        FG_TRY(bind_tensor(request, a, input, &b, t));
+        FG_TRY(*input->name == '.' ? check_axes(request, a, input, t)
+                                   : check_covered(request, a, input, t));
     }
     return FG_OK;
 }

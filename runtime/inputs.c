@@ -22,10 +22,11 @@ static json_t *number_if(bool present, double x) { return present ? json_real(x)
 static bool read_input(json_t *json, fg_input *input) {
     const char *name, *type;
     json_t *fallback = NULL, *min = NULL, *max = NULL;
-    int gradient = 0;
-    if (json_unpack(json, "{s:s s:s s:i s:i s?b s?o s?o s?o}", "name", &name, "type", &type, "rank",
-                    &input->rank, "slot", &input->slot, "gradient", &gradient, "default", &fallback,
-                    "min", &min, "max", &max) != 0) {
+    int gradient = 0, *covers = memset(input->covers, 0, sizeof input->covers);
+    if (json_unpack(json, "{s:s s:s s:i s:i s?b s?o s?o s?o s?[iiii]}", "name", &name, "type",
+                    &type, "rank", &input->rank, "slot", &input->slot, "gradient", &gradient,
+                    "default", &fallback, "min", &min, "max", &max, "covers", covers, covers + 1,
+                    covers + 2, covers + 3) != 0) {
         return false;
     }
     size_t kind = 0;
@@ -54,10 +55,11 @@ json_t *fg_inputs_to_json(const fg_inputs *inputs) {
     json_t *list = json_array();
     for (const fg_input *in = inputs->of; in < inputs->of + inputs->count; in++) {
         json_t *input = json_pack(
-            "{s:s s:s s:i s:i s:b s:o s:o s:o}", "name", in->name, "type", TYPE_NAMES[in->type],
-            "rank", in->rank, "slot", in->slot, "gradient", in->gradient, "default",
-            number_if(in->has_default, in->default_value), "min",
-            number_if(isfinite(in->min), in->min), "max", number_if(isfinite(in->max), in->max));
+            "{s:s s:s s:i s:i s:b s:o s:o s:o s:[iiii]}", "name", in->name, "type",
+            TYPE_NAMES[in->type], "rank", in->rank, "slot", in->slot, "gradient", in->gradient,
+            "default", number_if(in->has_default, in->default_value), "min",
+            number_if(isfinite(in->min), in->min), "max", number_if(isfinite(in->max), in->max),
+            "covers", in->covers[0], in->covers[1], in->covers[2], in->covers[3]);
         if (json_array_append_new(list, input) != 0) {
             json_decref(list);
             return NULL;

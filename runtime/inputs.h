@@ -16,6 +16,9 @@ typedef enum fg_input_type {
     FG_INPUT_LONG
 } fg_input_type;
 
+// What indexes an axis in every call, as in templates/variant/graph.lua.
+enum { FG_COVERS_BATCH = 2, FG_COVERS_HEADS = 4, FG_COVERS_QUERIES = 8, FG_COVERS_KEYS = 16 };
+
 typedef struct fg_input {
     char name[40]; // a feature's is that of its field in fg_args, after a dot
     fg_input_type type;
@@ -25,6 +28,7 @@ typedef struct fg_input {
     bool has_default;
     double default_value;
     double min, max; // of a scalar; infinite if it declares none
+    int covers[4];   // of a tensor: FG_COVERS bits for each axis
 } fg_input;
 
 typedef struct fg_inputs {

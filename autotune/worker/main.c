@@ -30,7 +30,7 @@ static fg_status prepare_check(void) {
     FG_TRY(fg_case_from(&small, &options, true, &c, &offsets[1]));
     FG_TRY(fg_trial_create(engine, setup.device, &c, &checked));
     FG_TRY(fg_trial_upload(&checked));
-    return fg_standard_compute(&checked, &standard);
+    return fg_standard_fit(&checked, false, &standard);
 }
 
 static fg_status prepare(ssize_t received) {

@@ -7,6 +7,7 @@ template <int N> struct Sight {
     static constexpr int RUNS = (N + 15) / 16; // of 32 columns
     static constexpr u32 ROW_0 = 0x33333333;   // row 1 has the other bits
     u32 bits[WORDS];
+    u32 strays; // a bit for each row in which the mask reads outside a tensor
 
     // This order lets a vote over a run of columns drop into place.
     static constexpr u32 bit_of(int i) { return 1u << (i / 4 % 4 * 8 + i / 16 % 2 * 4 + i % 4); }
@@ -14,9 +15,12 @@ template <int N> struct Sight {
         return (columns >> first_column() & 0x03030303) << (run % 2 * 4 + 2 * r);
     }
 
-    DEVICE void show_all() { UNROLL for (int w = 0; w < WORDS; w++) bits[w] = ~0u; }
+    DEVICE void show_all() {
+        UNROLL for (int w = 0; w < WORDS; w++) bits[w] = ~0u;
+        strays = 0;
+    }
 
-    // Whether any of this lane's scores in row r is SEEN, or else any is not.
+    // Whether any of this lane's scores in row r is SEEN, or else any is not. A stray one is both.
     template <bool SEEN> DEVICE bool has(int r) const {
         u32 found = 0;
         UNROLL for (int w = 0; w < WORDS; w++) {
@@ -24,20 +28,23 @@ template <int N> struct Sight {
             UNROLL for (int i = 32 * w; i < N && i < 32 * w + 32; i++) used |= bit_of(i);
             found |= (SEEN ? bits[w] : ~bits[w]) & used;
         }
-        return found & ROW_0 << 2 * r;
+        return (found & ROW_0 << 2 * r) | (strays & 1 << r);
     }
 
     DEVICE void hide(float (&s)[N], float value) const {
         UNROLL for (int i = 0; i < N; i++) s[i] = bits[i / 32] & bit_of(i) ? s[i] : value;
+        spoil(s, strays);
     }
 
     // The whole warp calls this.
     DEVICE void survey(const fg_params &params, const Site<false> &site) {
-        if (try_two_kinds<MaskColumn<false>>(params, site)) return;
-        *this = {};
-        site.look<0, N>(params, [&](int i, bool seen) {
-            if (seen) bits[i / 32] |= bit_of(i);
-        });
+        if (!try_two_kinds<MaskColumn<false>>(params, site)) {
+            *this = {};
+            site.look<0, N>(params, [&](int i, bool seen) {
+                if (seen) bits[i / 32] |= bit_of(i);
+            });
+        }
+        strays = site.strays<true, 0, N>(params);
     }
 
     template <class Column>

@@ -36,10 +36,22 @@ DEVICE u32 try_two_kinds(const fg_params &params, const Place &place, Range q, R
     return 0;
 }
 
+DEVICE bool has_strays(const fg_params &params, const Place &place, Range q, Range k) {
+    bool found = false;
+    UNROLL for (int i = 0; i < FG_MAP_CELL; i += 32) {
+        const int query = q.low + i + lane_id();
+        const int last = CAUSAL ? min(k.high, min(query, q.high) + place.shift) : k.high;
+        found |=
+            strays_among<Reads<true>, FG_MAP_CELL / 2, 2>(params, place, query, k.low, last + 1);
+    }
+    return Reads<true>::UNCHECKED && vote_any(found);
+}
+
 // Where the causal mask cuts a cell, it may be called mixed though nothing is left of it.
 DEVICE u32 try_cell(const fg_params &params, const Place &place, Range q, Range k) {
     auto shows = [&](int query, int key) { return variant_mask(params, place, query, key); };
     constexpr u32 MIXED = CELL_SHOWS | CELL_HIDES;
+    if (has_strays(params, place, q, k)) return MIXED; // so that the sweep finds them
     const bool cut = CAUSAL && k.high > q.low + place.shift;
     if (const u32 bits = try_two_kinds<MaskColumn<false>>(params, place, q, k)) {
         return bits | (cut ? CELL_HIDES : 0);

@@ -40,15 +40,15 @@ template <bool BY_KEYS> struct MaskColumn {
     static constexpr bool SUFFICE = false;
 };
 
+//% include "common/strays.cuh"
+
 // Functions are called for queries and keys past a sequence's end too, and must not fault there.
 //
 // variant_score gives the score of query q + dq and key k + dk, whose product is `dot`. The offsets
 // are constants. `slope` becomes its derivative by dot * params.scale.
 // variant_bounds judges every combination of the heads, queries and keys, which all exist, and
-// ignores place.head. variant_gradients adds to its tensors' gradients, given `d` for the score.
-//% if variant.code ~= "" then
-$(variant.code)
-//% end
+// ignores place.head. Where the mask may stray, they are neither all hidden nor all visible.
+// variant_gradients adds to its tensors' gradients, given `d` for the score.
 //% if not variant.scored then
 DEVICE float variant_score(const fg_params &params, const Place &, int, int, int, int, float dot,
                            float &slope) {
@@ -61,6 +61,9 @@ DEVICE bool variant_mask(const fg_params &, const Place &, int, int) { return tr
 DEVICE Verdict variant_bounds(const fg_params &, const Place &, Range, Range, Range) {
     return {true, true};
 }
+//% end
+//% if variant.code ~= "" then
+$(variant.code)
 //% end
 
 // Dropout hashes a score's position, so it depends on no tiling. The reference does alike.
@@ -150,17 +153,36 @@ template <bool BY_KEYS> struct Site {
         }
     }
 
+    // A bit for each row in which this lane's elements FIRST to END - 1 stray. The whole warp calls
+    // this. Backward need not look, since the LSE of such a row is NaN.
+    template <bool OF_MASK, int FIRST, int END> DEVICE u32 strays(const fg_params &params) const {
+        constexpr bool BACKWARD = $(spec.pass == "backward");
+        u32 rows = 0;
+        UNROLL for (int r = 0; !BACKWARD && r < 2; r++) {
+            rows |= strays_among<Reads<OF_MASK>, (END - FIRST) / 4, 8>(
+                        params, place[r], row[r], column + column_of(FIRST), key_end(r))
+                    << r;
+        }
+        return rows;
+    }
+
     // These three take elements FIRST to END - 1, or to the last.
     template <int FIRST = 0, int END = 0, int N>
     DEVICE void rescore(const fg_params &params, float (&s)[N]) const {
         float slope;
         UNROLL for (int i = FIRST; SCORED && i < (END ? END : N); i++) s[i] =
             score(params, i, s[i], slope);
+        // One of these is visible, so `hide` leaves a NaN.
+        if (const u32 rows = strays<false, FIRST, (END ? END : N)>(params)) {
+            UNROLL for (int i = FIRST; i < (END ? END : N); i++) s[i] =
+                rows >> row_of(i) & 1 ? as_float(0x7fffffff) : s[i];
+        }
     }
 
     template <int FIRST = 0, int END = 0, int N>
     DEVICE void hide(const fg_params &params, float (&s)[N], float value) const {
         look<FIRST, (END ? END : N)>(params, [&](int i, bool seen) { s[i] = seen ? s[i] : value; });
+        spoil<FIRST>(s, strays<true, FIRST, (END ? END : N)>(params));
     }
 
     // Forward's dropout, after the weights have been summed. close_row scales those that are kept.

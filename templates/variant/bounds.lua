@@ -16,16 +16,16 @@ local RULES = {
     tofloat = "to_floats" },
 }
 
-local function varies(node)
-  return node.uses & graph.POSITION ~= 0
-end
-
---- Adds the statements to `body`, and names their Verdict.
+--- A function that adds a condition's statements to `body`, and names its Verdict.
 ---@param body Body
----@param mask Node
----@return string
-return function(body, mask)
+---@param axes integer those that are ranges: graph.POSITION, or graph.KEY alone
+---@return fun(condition: Node): string
+return function(body, axes)
   local bounds
+
+  local function varies(node)
+    return node.uses & axes ~= 0
+  end
 
   local function type_of(node)
     return node.type == "bool" and "Verdict" or ("Interval<%s>"):format(cuda.type_of(node))
@@ -52,5 +52,5 @@ return function(body, mask)
   end
 
   bounds = graph.memoised(function(node) return body:define(type_of(node), expression(node)) end)
-  return bounds(mask)
+  return bounds
 end

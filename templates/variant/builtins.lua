@@ -4,6 +4,12 @@
 ---@field feature string
 ---@field text string which also sees `spec`
 ---@field unmapped boolean? its mask reads a tensor, but bounds settle nearly every tile
+---@field fitted (fun(spec: Spec): integer)? how many of its tensor's first axes features.c checks
+
+local function all_axes() return 4 end
+
+-- A packed batch, or a cache, does not tell the host its longest sequence.
+local function known_axes(spec) return spec.packed and 2 or spec.cached and 3 or 4 end
 
 ---@type Builtin[]
 return {
@@ -11,14 +17,14 @@ return {
     local cap = float("softcap")
     function score(s) return cap * tanh(s / cap) end
   ]] },
-  { feature = "alibi", text = [[
+  { feature = "alibi", fitted = all_axes, text = [[
     local slopes = tensor("alibi_slopes", "float32", 2)
     function score(s, b, h, q, k)
       local distance = q + offset - k
       return s - slopes[b][h] * (spec.causal and distance or abs(distance))
     end
   ]] },
-  { feature = "bias", text = [[
+  { feature = "bias", fitted = known_axes, text = [[
     local narrow = spec.dtype == "bf16" and "bfloat16" or "float16"
     local bias = tensor("bias", spec.wide_bias and "float32" or narrow, 4,
       { gradient = spec.features.bias_gradient })
@@ -35,11 +41,11 @@ return {
     local chunk = int("chunk", { min = 1 })
     function mask(b, h, q, k) return (q + offset) // chunk == k // chunk end
   ]] },
-  { feature = "mask", text = [[
+  { feature = "mask", fitted = known_axes, text = [[
     local shown = tensor("mask", "bool", 4)
     function mask(b, h, q, k) return shown[b][h][q][k] end
   ]] },
-  { feature = "tree", unmapped = true, text = [[
+  { feature = "tree", unmapped = true, fitted = all_axes, text = [[
     local tree = tensor("tree", "int32", 3)
     function mask(b, h, q, k)
       local n = k - (len_k - len_q)

@@ -6,6 +6,7 @@ local functions = require("variant/functions")
 local graph = require("variant/graph")
 local json = require("json")
 local sandbox = require("variant/sandbox")
+local strays = require("variant/strays")
 
 local MOST_NODES = 5000 -- with the derivatives
 
@@ -17,14 +18,19 @@ local MOST_NODES = 5000 -- with the derivatives
 ---@field gradients { read: Node, derivative: Node }[] and by the elements that want one
 ---@field mask Node?
 ---@field mapped boolean
+---@field fitted table<Input, integer> how many of a feature's first axes the host checks
+---@field mask_strays Strays?
+---@field score_strays Strays? if they are looked for beside the score function
+---@field spoiled Node? if within it: where the score is NaN
 
 local M = {}
 
----@param mask Node
+---@param root Node
+---@param axes integer
 ---@return boolean
-local function needs_map(mask)
-  for _, node in ipairs(graph.needed({ mask })) do
-    if node.op == "read" and node.uses & graph.POSITION ~= 0 then
+local function reads_by(root, axes)
+  for _, node in ipairs(graph.needed({ root })) do
+    if node.op == "read" and node.uses & axes ~= 0 then
       return true
     end
   end
@@ -37,8 +43,8 @@ local function sources_of(spec)
   local sources = {}
   for _, builtin in ipairs(BUILTINS) do
     sources[#sources + 1] = spec.features[builtin.feature] and { text = builtin.text,
-      name = builtin.feature, prefix = ".", names = { spec = spec }, unmapped = builtin.unmapped }
-      or nil
+      name = builtin.feature, prefix = ".", names = { spec = spec }, unmapped = builtin.unmapped,
+      fitted = builtin.fitted and builtin.fitted(spec) } or nil
   end
   sources[#sources + 1] = spec.variant_text
     and { text = spec.variant_text, name = spec.variant_name, prefix = "" }
@@ -52,6 +58,10 @@ end
 local function differentiate(formula, spec)
   local g = formula.graph
   formula.slope = derive(g, formula.score, g:variable("score")) or g:const(0.0)
+  if spec.variant_text and formula.slope.op ~= "const" then -- which may be infinite at a hidden key
+    local hidden = g:make("eq", "bool", formula.score, g:const(-math.huge))
+    formula.slope = g:make("where", "float", hidden, g:const(0.0), formula.slope)
+  end
   for _, node in ipairs(graph.needed({ formula.score })) do
     local derivative = node.op == "read" and node.input.gradient and derive(g, formula.score, node)
     if derivative and spec.pass == "backward" then
@@ -69,18 +79,22 @@ end
 ---@return string?
 local function formula_of(spec)
   local g = graph.new()
-  local formula = { graph = g, inputs = {}, gradients = {}, mapped = false }
+  local formula = { graph = g, inputs = {}, gradients = {}, mapped = false, fitted = {} }
   local score = g:variable("score")
   for _, source in ipairs(sources_of(spec)) do
     local traced, why = sandbox(g, formula.inputs, source, score)
     if not traced then
       return nil, why
     end
+    for _, input in ipairs(formula.inputs) do
+      formula.fitted[input] = formula.fitted[input] or source.fitted
+    end
     score = traced.score or score
     if traced.mask then
       formula.mask = formula.mask and g:make("and", "bool", formula.mask, traced.mask)
         or traced.mask
-      formula.mapped = formula.mapped or not source.unmapped and needs_map(traced.mask)
+      formula.mapped = formula.mapped
+        or not source.unmapped and reads_by(traced.mask, graph.POSITION)
     end
   end
   formula.score = score.op ~= "score" and score or nil
@@ -91,6 +105,36 @@ local function formula_of(spec)
   return formula
 end
 
+--- Has the host check the indices that every call is sure to use, and the kernels all others.
+---@param formula Formula
+---@param spec Spec
+local function check_indices(formula, spec)
+  local dense = not spec.packed and not spec.cached
+  local known = { head = true, batch = dense, query = dense, key = dense }
+  local first = formula.mask or formula.score -- a mask may hide any score
+  for _, read in ipairs(first and strays.certain_reads(first) or {}) do
+    for axis, index in ipairs(read) do
+      if known[index.op] and not formula.fitted[read.input] then
+        read.input.covers = read.input.covers or { 0, 0, 0, 0 }
+        read.input.covers[axis] = read.input.covers[axis] | index.uses
+      end
+    end
+  end
+
+  local function fits(read, axis)
+    local covers, index = read.input.covers, read[axis]
+    return axis <= (formula.fitted[read.input] or 0)
+      or known[index.op] and covers and covers[axis] & index.uses ~= 0
+  end
+  formula.mask_strays = formula.mask and strays.find(formula.graph, formula.mask, fits)
+  local found = formula.score and strays.find(formula.graph, formula.score, fits)
+  if found and (found.spoiled.uses & graph.SCORE ~= 0 or reads_by(found.spoiled, graph.KEY)) then
+    formula.spoiled = found.spoiled -- bounds could never rule it out
+  else
+    formula.score_strays = found
+  end
+end
+
 ---@param spec Spec
 ---@return Variant?
 ---@return string? what is wrong with it
@@ -99,6 +143,7 @@ function M.compile(spec)
   if not formula then
     return nil, why
   end
+  check_indices(formula, spec)
   local uses = formula.mask and formula.mask.uses or 0
   return {
     scored = formula.score ~= nil,

@@ -2,6 +2,10 @@
 
 local graph = require("variant/graph")
 
+---@class Derivative
+---@field value Node
+---@field live Node? where this is false it is zero, whatever `value` has become; nil: nowhere
+
 --- The derivative of `root` by the node `by`, or nil if that is zero.
 ---@param g Graph
 ---@param root Node
@@ -10,14 +14,33 @@ local graph = require("variant/graph")
 return function(g, root, by)
   local zero, one = g:const(0.0), g:const(1.0)
   local function f(op, ...) return g:make(op, "float", ...) end
-  local function plus(a, b) return a and b and f("add", a, b) or a or b end
-  local function minus(d) return d and f("neg", d) end
-  local function times(d, x) return d and (d == one and x or f("mul", d, x)) end
-  local function over(d, x) return d and f("div", d, x) end
-  local function choose(condition, a, b)
-    return (a or zero) == (b or zero) and a or f("where", condition, a or zero, b or zero)
+  local function test(op, ...) return g:make(op, "bool", ...) end
+  local function below(a, b) return test("lt", a, b) end
+
+  -- These take Derivatives. A choice's zero is applied last, so no infinite factor makes it NaN.
+  local function settled(d) return d.live and f("where", d.live, d.value, zero) or d.value end
+  local function like(d, value) return { value = value, live = d.live } end
+  local function minus(d) return d and like(d, f("neg", d.value)) end
+  local function times(d, x) return d and like(d, d.value == one and x or f("mul", d.value, x)) end
+  local function over(d, x) return d and like(d, f("div", d.value, x)) end
+  local function plus(a, b)
+    if not a or not b then
+      return a or b
+    elseif a.live == b.live then
+      return like(a, f("add", a.value, b.value))
+    end
+    return { value = f("add", settled(a), settled(b)),
+      live = a.live and b.live and test("or", a.live, b.live) }
   end
-  local function below(a, b) return g:make("lt", "bool", a, b) end
+  local function choose(condition, a, b)
+    if not a or not b then
+      local d, taken = a or b, a and condition or test("not", condition)
+      return d and { value = d.value, live = d.live and test("and", taken, d.live) or taken }
+    end
+    local always = g:const(true)
+    return { value = a.value == b.value and a.value or f("where", condition, a.value, b.value),
+      live = (a.live or b.live) and test("where", condition, a.live or always, b.live or always) }
+  end
 
   -- Each takes the node, its operands a and b, and their derivatives, of which one is not nil.
   local rules = {
@@ -40,7 +63,7 @@ return function(g, root, by)
     return choose(below(a, zero), minus(da), choose(below(zero, a), da, nil))
   end
   function rules.pow(x, a, b, da, db)
-    local flat = g:make("eq", "bool", x, zero) -- where log(a) may be infinite
+    local flat = test("eq", x, zero) -- where log(a) may be infinite
     return plus(da and times(da, f("mul", b, f("pow", a, f("sub", b, one)))),
       db and times(db, f("where", flat, zero, f("mul", x, f("log", a)))))
   end
@@ -48,7 +71,7 @@ return function(g, root, by)
   local derivative
   derivative = graph.memoised(function(node)
     if node == by then
-      return one
+      return { value = one }
     elseif node.type ~= "float" or not rules[node.op] then
       return nil
     end
@@ -59,5 +82,5 @@ return function(g, root, by)
     end
     return rules[node.op](node, a, b, da, db)
   end)
-  return derivative(root)
+  return derivative(root) and settled(derivative(root))
 end

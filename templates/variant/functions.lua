@@ -19,6 +19,9 @@ local function score_function(formula, lower)
   local body = cuda.body()
   body.lines[1] = POSITION
   local score, slope = body.value(lower(formula.score)), body.value(lower(formula.slope))
+  if formula.spoiled then
+    score = ("%s ? as_float(0x7fffffff) : %s"):format(body.value(lower(formula.spoiled)), score)
+  end
   return body:close("float variant_score" .. COMMON .. "int base_q, int base_k,\n"
     .. "                           int dq, int dk, float dot, float &slope)",
     ("slope = %s;"):format(slope), ("return %s;"):format(score))
@@ -104,6 +107,25 @@ local function column_functions(mask, by_keys)
   })
 end
 
+--- The specialisation of common/strays.cuh's Reads.
+---@param strays Strays
+---@param of_mask boolean
+local function stray_functions(strays, of_mask)
+  local roughly, exactly = cuda.body(), cuda.body()
+  local test = ("if (!%s) return false;"):format(roughly.value(strays.suspect))
+  table.insert(roughly.lines, test)
+  return table.concat({
+    ("template <> struct Reads<%s> {\n"):format(of_mask),
+    "static constexpr bool UNCHECKED = true;\n",
+    roughly:close("static bool may_stray" .. COMMON .. "int q, Range keys)",
+      ("return %s.some;"):format(bounds(roughly, graph.KEY)(strays.spoiled))),
+    exactly:close("static bool strays" .. COMMON .. "int q, int k)",
+      ("return %s%s;"):format(exactly.value(strays.spoiled),
+        of_mask and "" or " & variant_mask(params, place, q, k)")),
+    "};\n",
+  })
+end
+
 local ALL_HEADS = [[
 DEVICE Verdict variant_bounds(const fg_params &params, Place place, Range heads, Range queries,
                               Range keys) {
@@ -117,9 +139,12 @@ DEVICE Verdict variant_bounds(const fg_params &params, Place place, Range heads,
 ]]
 
 ---@param mask Node
-local function bounds_function(mask)
+---@param strays Strays?
+local function bounds_function(mask, strays)
   local body = cuda.body()
-  local last = ("return %s;"):format(bounds(body, mask))
+  local verdict_of = bounds(body, graph.POSITION)
+  local last = (strays and "return unless_stray(%s, %s);" or "return %s;"):format(verdict_of(mask),
+    strays and verdict_of(strays.spoiled))
   if table.concat(body.lines):find("place.head", 1, true) then
     return body:close("Verdict head_bounds" .. COMMON .. "Range queries, Range keys)", last)
       .. ALL_HEADS
@@ -133,7 +158,7 @@ end
 return function(formula)
   local lower = lowering(formula.graph)
   local parts = { included("variant/values.cuh") }
-  parts[#parts + 1] = formula.mask and included("variant/intervals.cuh")
+  parts[#parts + 1] = (formula.mask or formula.score_strays) and included("variant/intervals.cuh")
   parts[#parts + 1] = '#line 1 "variant"'
   parts[#parts + 1] = formula.score and score_function(formula, lower)
   parts[#parts + 1] = formula.gradients[1] and gradient_function(formula, lower)
@@ -141,6 +166,8 @@ return function(formula)
   parts[#parts + 1] = formula.mask and mask_function(formula.mask)
   parts[#parts + 1] = formula.mask and column_functions(formula.mask, false)
   parts[#parts + 1] = formula.mask and column_functions(formula.mask, true)
-  parts[#parts + 1] = formula.mask and bounds_function(formula.mask)
+  parts[#parts + 1] = formula.mask and bounds_function(formula.mask, formula.mask_strays)
+  parts[#parts + 1] = formula.mask_strays and stray_functions(formula.mask_strays, true)
+  parts[#parts + 1] = formula.score_strays and stray_functions(formula.score_strays, false)
   return table.concat(parts, "\n")
 end

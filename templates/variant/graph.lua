@@ -22,6 +22,7 @@ local ranges = require("variant/ranges")
 ---@field default number?
 ---@field min number?
 ---@field max number?
+---@field covers integer[]? for each axis, BATCH, HEAD, QUERY and KEY if it must have room for all
 
 ---@class Node
 ---@field [integer] Node the operands

@@ -22,6 +22,10 @@ DEVICE Verdict choice(Verdict c, Verdict a, Verdict b) {
     return {(c.some && a.some) || (!c.all && b.some), (!c.some || a.all) && (c.all || b.all)};
 }
 
+DEVICE Verdict unless_stray(Verdict mask, Verdict strays) {
+    return {mask.some || strays.some, mask.all && !strays.some};
+}
+
 template <class T> DEVICE Verdict below(Interval<T> a, Interval<T> b) {
     return {!(a.low >= b.high), a.high < b.low};
 }

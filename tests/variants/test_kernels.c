@@ -239,7 +239,10 @@ static void the_examples_pass(void **state) {
         fg_case c = grouped_case(0, FG_CAUSAL_NONE);
         char *text = read_example(names[i]);
         c.problem.variant = text;
-        assert_passes(c);
+        if (strcmp(names[i], "documents") == 0) // in which every query needs a place among the keys
+            assert_true(case_passes(NULL, &c));
+        else
+            assert_passes(c);
         free(text);
     }
 }
@@ -254,6 +257,23 @@ static void hidden_scores_may_be_anything(void **state) {
     assert_passes(c);
     c.problem.deterministic = 1;
     assert_passes(c);
+}
+
+// The slopes are infinite or NaN where the first is -inf, and where the second is flat.
+static void a_flat_or_hidden_score_has_no_gradient(void **state) {
+    fg_case c = grouped_case(0, FG_CAUSAL_BOTTOM_RIGHT);
+    c.problem.variant =
+        "local gain, which = tensor('gain', 'float32', 1, { gradient = true }), int('which')\n"
+        "function score(s, b, h, q, k) local x = max(s + gain[h] / 4, 0)\n"
+        "  return where(which == 0, log(x ^ 2), where(which == 1, s + log(k % 2 * exp(s + "
+        "gain[h])),\n"
+        "    sqrt(x ^ 4))) end";
+    fg_trial trial = start(&c);
+    for (int which = 0; which < 3; which++) {
+        fg_trial_input(&trial, "which")->scalar = which;
+        assert_true(trial_passes(&trial));
+    }
+    fg_trial_destroy(&trial);
 }
 
 // With a single key, the gradients of scores are exactly zero.
@@ -405,6 +425,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(dropout_has_its_rate_whatever_the_tiling),
         cmocka_unit_test(the_examples_pass),
         cmocka_unit_test(hidden_scores_may_be_anything),
+        cmocka_unit_test(a_flat_or_hidden_score_has_no_gradient),
         cmocka_unit_test(a_learned_slope_is_as_accurate_as_unfused),
         cmocka_unit_test(masks_share_their_work_on_columns),
         cmocka_unit_test(a_long_mask_is_mapped_too),
