@@ -1,0 +1,144 @@
+"""The attention function that transformers' models call, with the meaning of their eager one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashgen import _shims
+from flashgen._attention import attention
+from flashgen._transformers_masks import LazyMask, Pattern
+
+SAME_DOCUMENT = """local document = tensor("document", "int32", 2)
+function mask(b, h, q, k) return document[b][q + offset] == document[b][k] end
+"""
+_REFUSED = ("head_mask", "cache", "output_attentions")
+
+
+def refusal(owner: Any, reason: object) -> ValueError:
+    """`owner` is a model or one of its layers."""
+    model_type = getattr(getattr(owner, "config", None), "model_type", "")
+    name = type(owner).__name__ + (f" ({model_type})" if model_type else "")
+    return ValueError(f"flashgen cannot serve {name}: {reason}")
+
+
+def _without_mask(module: torch.nn.Module, queries: int, is_causal: bool | None) -> Pattern:
+    """transformers' eager functions then hide nothing, whatever the layer's flags say.
+
+    The eager function of a layer from elsewhere is unknown, and may apply a mask of its own.
+    """
+    if queries == 1 or any(c.__module__.startswith("transformers.") for c in type(module).__mro__):
+        return Pattern()
+    if is_causal is None and getattr(module, "is_causal", False):
+        raise ValueError("the layer has is_causal set, but passes neither a mask nor is_causal")
+    return Pattern(causal=bool(is_causal))
+
+
+def _read_mask(mask: LazyMask | Tensor, q: Tensor, k: Tensor) -> tuple[Pattern, Tensor | None]:
+    """What it hides, and what it adds to the scores."""
+    if isinstance(mask, LazyMask):
+        if mask.built is None and mask.shape == (q.shape[0], 1, q.shape[2], k.shape[2]):
+            return mask.pattern.to(q.device), None
+        mask = mask.tensor()
+    if mask.dtype.is_floating_point:
+        return Pattern(), mask
+    if mask.dim() != 4:
+        raise ValueError(f"its mask of {mask.dtype} has {mask.dim()} axes, not 4")
+    return Pattern(allowed=mask.bool()), None
+
+
+def _chosen_keys(module: Any, q: Tensor, k: Tensor, others: dict[str, Any]) -> Tensor | None:
+    """Sparse models fold their choice into the mask for eager, and pass it apart for the rest."""
+    queries, keys = q.shape[2], k.shape[2]
+    if (indices := others.get("indices")) is not None:
+        none = torch.zeros(q.shape[0], queries, keys, dtype=torch.bool, device=q.device)
+        return none.scatter(-1, indices.long(), True)[:, None]
+    if (blocks := others.get("block_indices")) is not None:
+        every = torch.ones((), dtype=torch.bool, device=q.device)
+        return module.indexer.build_block_mask(blocks, every, keys, q.dtype, q.device, None) == 0
+    return None
+
+
+def _attend_dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    scale: float | None,
+    deterministic: bool,
+    features: dict[str, Any],
+) -> Tensor:
+    features = {**features, "window": pattern.window, "mask": pattern.allowed}
+    if pattern.documents is not None:
+        features.update(variant=SAME_DOCUMENT, inputs={"document": pattern.documents})
+    call = (q, k, v, pattern.causal, scale, features, deterministic)
+    if not pattern.blind or features["sinks"] is not None:
+        return _shims.attend(*call, heads_first=True).transpose(1, 2).contiguous()
+    # Eager's mask is finite, so a query that may see no key weighs them all alike.
+    o, lse = _shims.attend(*call, heads_first=True, return_lse=True)
+    mean = v.mean(2).repeat_interleave(q.shape[1] // v.shape[1], 1).to(o.dtype)
+    blind = lse.detach().isneginf().transpose(1, 2)
+    return torch.where(blind[..., None], mean[:, None], o.transpose(1, 2)).contiguous()
+
+
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, **keywords: Any) -> Tensor:
+    """The caller's offsets say where the documents are, in place of the pattern."""
+    if pattern.allowed is not None or keywords["bias"] is not None:
+        raise ValueError("cu_seq_lens_q does not work with padding, a full mask or a position_bias")
+    rows = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    o = attention(*rows, causal=pattern.causal, window=pattern.window, **keywords)
+    return o.unflatten(0, (q.shape[0], q.shape[2]))
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: LazyMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    deterministic: bool | None = None,
+    **others: Any,  # models pass on all the keywords of their own forward, too
+) -> Tensor:
+    for name in _REFUSED:
+        if others.get(name) is not None and others[name] is not False:
+            raise ValueError(f'it cannot honour {name}; use attn_implementation="eager"')
+    q, k, v = query, key, value
+    if q.dtype != v.dtype or k.dtype != v.dtype:  # norms and rotary tables may be in fp32
+        q, k = q.to(v.dtype), k.to(v.dtype)
+
+    if attention_mask is None:
+        pattern, bias = _without_mask(module, q.shape[2], is_causal), None
+    else:
+        pattern, bias = _read_mask(attention_mask, q, k)
+    if position_bias is not None:
+        bias = position_bias if bias is None else bias + position_bias
+    if (chosen := _chosen_keys(module, q, k, others)) is not None:
+        allowed = chosen if pattern.allowed is None else chosen & pattern.allowed
+        pattern = Pattern(*pattern[:3], allowed, pattern.blind)
+    features = {
+        "dropout": dropout if dropout and module.training else None,
+        "softcap": softcap,
+        "sinks": s_aux,
+        "bias": bias,
+    }
+
+    for_q, for_k = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
+    if for_q is None and for_k is None:
+        return _attend_dense(q, k, v, pattern, scaling, bool(deterministic), features)
+    features.update(cu_seqlens_q=for_q, cu_seqlens_k=for_k, deterministic=deterministic)
+    return _attend_packed(q, k, v, pattern, scale=scaling, **features)
+
+
+def attend(module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    try:
+        return _attend(module, *args, **kwargs), None
+    except ValueError as error:
+        raise refusal(module, error) from error

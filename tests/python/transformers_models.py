@@ -1,0 +1,256 @@
+"""Tiny random models of every type that transformers has."""
+
+import copy
+import importlib
+import inspect
+import re
+import sys
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+
+TYPES = sorted(CONFIG_MAPPING_NAMES)
+WORDS, WINDOW = 512, 8
+HEAD_DIMS = (64, 128, None)  # tried in turn; None leaves the widths alone
+
+LAYERS = re.compile(r"(.*_)?(n|num)_(\w+_)?layers?|(\w*coder_)?layers|depth|num_blocks")
+HEADS = re.compile(r"(.*_)?(attention_heads|num_heads|n_heads?)")
+HEAD_DIM = re.compile(r"(.*_)?head_dim|d_kv|d_head|dim_head|kv_channels")
+WIDTH = re.compile(
+    r"(.*_)?(hidden_size|hidden_dim|d_model|embed_dim|embedding_(size|dim)|projection_dim)"
+    r"|n_embd|emb_dim|dim|hidden_size_global|(.*_)?output_dim"
+)
+# A setting whose name matches is cut down to this.
+LIMITS = {
+    r".*intermediate_(size|dim).*|.*ffn_(dim|hidden_size)|d_ff|d_inner|mlp_dim|.*_lora_rank": 128,
+    r".*vocab_size.*": WORDS,
+    r"(.*_)?(n|num)_(\w+_)?experts|(.*_)?experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 4,
+    r"n_group|topk_group|first_k_dense_replace|num_dense_layers|max_window_layers": 1,
+    r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": WINDOW,
+    r"mamba_d_state|mamba_chunk_size|state_size": 16,
+    r"max_source_positions": 48,
+    r"max_position_embeddings": 1024,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+}
+# So is each number in these lists.
+LIST_LIMITS = {r"depths|stage_num_blocks|num_block_repeats": 1, r"conv_dim": 32}
+# These stand where a default config has None.
+DEFAULTS = {
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 64,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "vocab_size": WORDS,
+    "prediction_length": 4,
+    "vocabulary_map": {"<image>": 99, "<|extra_200|>": 98},
+}
+RESNET = {
+    "model_type": "resnet",
+    "depths": [1] * 4,
+    "hidden_sizes": [32] * 4,
+    "out_indices": [2, 3, 4],
+}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64}
+SPARSE = {"indexer_budget": 8, "indexer_compress_ratio": 2, "indexer_head_dim": 64}
+# What the rules get wrong, by model type.
+SETTINGS = {
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
+    "glm5_next_text": {"index_kpool": 2},
+    "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
+    "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mimi": {"upsample_groups": 128, "num_filters": 8, "codebook_dim": 128},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64},
+    "qwen4_exp_text": SPARSE | {"indexer_n_heads": 2, "indexer_kv_heads": 1},
+    "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 128, "attention_window_size": WINDOW},
+    "t5gemma2_decoder": {"dropout_rate": 0.0},
+    "t5gemma2_text": {"dropout_rate": 0.0},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
+}
+# These types have no default for their parts.
+BERT, VIT = {"model_type": "bert"}, {"model_type": "vit"}
+DECODER = BERT | {"is_decoder": True, "add_cross_attention": True}
+MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
+PARTS = {
+    "encoder-decoder": {"encoder": BERT, "decoder": DECODER},
+    "gemma4_assistant": {"text_config": {"model_type": "gemma4_text"}},
+    "granite4_vision": {"text_config": {"model_type": "granite4_vision_text"}},
+    "musicgen": MUSIC | {"decoder": {}},
+    "musicgen_melody": MUSIC | {"decoder": {}},
+    "speech-encoder-decoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": DECODER},
+    "vision-encoder-decoder": {"encoder": VIT, "decoder": DECODER},
+    "vision-text-dual-encoder": {"vision_config": VIT, "text_config": BERT},
+}
+
+
+def _pick_layers(settings, count):
+    """One layer of each kind, and at least two."""
+    lists = {
+        key: value
+        for key, value in settings.items()
+        if isinstance(value, (list, tuple)) and len(value) == count
+    }
+    kinds = [
+        str([v[i] for key, v in lists.items() if re.search("type|rope", key)]) for i in range(count)
+    ]
+    picked = sorted({kinds.index(kind) for kind in kinds})[:4]
+    picked = picked if len(picked) > 1 else [0, 1]
+    return len(picked), {key: [value[i] for i in picked] for key, value in lists.items()}
+
+
+def _narrow(settings, head_dim):
+    heads = [v for key, v in settings.items() if HEADS.fullmatch(key) and type(v) is int]
+    for key, value in settings.items():
+        if value is None and key in ("head_dim", "num_key_value_heads"):
+            value = 1
+        if type(value) is not int or re.match("mamba|linear_|qk_|index_", key):
+            continue
+        if key.endswith(("key_value_heads", "kv_heads")):
+            yield key, 2 if value in heads else 1
+        elif HEADS.fullmatch(key):
+            yield key, 2
+        elif HEAD_DIM.fullmatch(key):
+            yield key, head_dim
+        elif WIDTH.fullmatch(key) and value:
+            yield key, 2 * head_dim
+    if settings.get("qk_rope_head_dim") and "qk_nope_head_dim" in settings:
+        yield from {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "qk_head_dim": 64}.items()
+        if "head_dim" in settings:
+            yield "head_dim", 32
+
+
+def _shrink(config, head_dim, special):
+    """The settings of a smaller one. `special` collects the new numbers of special tokens."""
+    settings = config.to_dict()
+    small = dict(_narrow(settings, head_dim)) if head_dim else {}
+    for key, value in settings.items():
+        if isinstance(part := vars(config).get(key), transformers.PreTrainedConfig):
+            from_timm = part.model_type == "timm_backbone"
+            small[key] = RESNET if from_timm else _shrink(part, head_dim, special)
+        elif value is None and key in DEFAULTS:
+            small[key] = DEFAULTS[key]
+        elif key == "rope_parameters" and "mrope_section" in (value or {}) and head_dim:
+            pairs = int(head_dim * value.get("partial_rotary_factor", 1)) // 2
+            third = pairs // 3
+            small[key] = value | {"mrope_section": [third, third, pairs - 2 * third]}
+        elif re.search("token_(id|index)$", key) and isinstance(value, (int, list)) and value:
+            first = value[0] if isinstance(value, list) else value
+            small[key] = first if first < 10 else special.setdefault(first, 100 + len(special))
+        elif type(value) is not int:
+            for pattern, most in LIST_LIMITS.items():
+                if isinstance(value, (list, tuple)) and re.fullmatch(pattern, key):
+                    small[key] = [min(x, most) for x in value]
+        elif LAYERS.fullmatch(key) and value > 2 and not settings.get("out_indices"):
+            count, lists = _pick_layers(settings, value)
+            small |= {key: count, **lists}
+        elif key in ("image_size", "img_size") and head_dim:
+            patch = settings.get("patch_size")
+            small[key] = 4 * patch if type(patch) is int and "depths" not in settings else 64
+        for pattern, most in LIMITS.items():
+            if type(value) is int and re.fullmatch(pattern, key):
+                small[key] = min(value, most)
+    if settings.pop("per_layer_config", None):
+        small["global_head_dim"] = 128
+    for key in ("_name_or_path", "output_attentions"):
+        settings.pop(key, None)
+    return settings | small | SETTINGS.get(config.model_type, {})
+
+
+def tiny_config(name, head_dim):
+    kind = CONFIG_MAPPING[name]
+    settings = _shrink(kind(**copy.deepcopy(PARTS.get(name, {}))), head_dim, {})
+    return kind.from_dict(copy.deepcopy(settings))
+
+
+def _mapped(name, *tables):
+    for table in tables:
+        found = getattr(modeling_auto, f"MODEL_{table}MAPPING_NAMES").get(name)
+        found = found[0] if isinstance(found, tuple) else found
+        if found and hasattr(transformers, found):
+            return getattr(transformers, found)
+    return None
+
+
+def _unmapped(name):
+    """The parts of composite models are in no table."""
+    kind = CONFIG_MAPPING[name]
+    source = importlib.import_module(kind.__module__.replace("configuration_", "modeling_"))
+    found = [
+        x
+        for x in vars(source).values()
+        if inspect.isclass(x)
+        and issubclass(x, transformers.PreTrainedModel)
+        and x.forward is not torch.nn.Module.forward
+        and (x.config_class is kind or _config_annotation(x) is kind)
+    ]
+    if not found:
+        raise LookupError("no model class takes this config; it is a part of another type")
+    return min(found, key=lambda x: len(x.__name__))
+
+
+def _config_annotation(model_class):
+    return getattr(inspect.signature(model_class).parameters.get("config"), "annotation", None)
+
+
+def model_classes(name):
+    """The bare model, and the one that generates or None."""
+    heads = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
+    generator = _mapped(name, *(f"FOR_{head}_" for head in heads))
+    bare = _mapped(name, "") or generator or _unmapped(name)
+    return bare, generator or (bare if bare.can_generate() else None)
+
+
+def _construct(model_class, config, implementation):
+    torch.manual_seed(0)
+    return model_class._from_config(
+        copy.deepcopy(config),
+        attn_implementation=implementation,
+        experts_implementation="eager",
+        dtype=torch.float32,
+    ).eval()
+
+
+def outline(model_class, config, implementation):
+    """The model without weights."""
+    with torch.device("meta"):
+        return _construct(model_class, config, implementation)
+
+
+def heeds_implementation(model):
+    """Whether any of its layers comes from a file that could reach flashgen."""
+    files = {sys.modules[c.__module__] for x in model.modules() for c in type(x).__mro__}
+    return any(
+        re.fullmatch(r"ALL_ATTENTION_FUNCTIONS|create_\w+_mask", name)
+        for file in files
+        if file.__name__.startswith("transformers.models.")
+        for name in vars(file)
+    )
+
+
+def build_eager(model_class, config):
+    """With scores large enough for a wrong mask to show, no closed gate, and weights in bf16."""
+    model = _construct(model_class, config, "eager")
+    with torch.no_grad():
+        for x in model.parameters():
+            if x.is_floating_point() and x.numel():
+                if x.squeeze().dim() > 1:
+                    x.normal_(0, x[0].numel() ** -0.5)
+                else:
+                    x.add_(torch.randn_like(x), alpha=0.2)
+                x.copy_(x.bfloat16())
+    return model
+
+
+def build_flashgen(eager, config):
+    model = _construct(type(eager), config, "flashgen")
+    model.load_state_dict(eager.state_dict())
+    return model
