@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "autotune/lab.h"
+#include "autotune/replay.h"
 #include "gen/compiler.h"
 #include "gen/manifest.h"
 #include "gen/sources.h"
@@ -23,12 +24,16 @@ static fg_candidate *list_candidates(char *lines, size_t *count) {
     return all;
 }
 
-static fg_status search_among(fg_gpu_lab *lab, fg_candidate *all, size_t count, fg_record *record) {
+// With `settled`, the record is that of an earlier search, which one that is cut short leaves
+// alone.
+static fg_status search_among(fg_gpu_lab *lab, fg_candidate *all, size_t count, bool settled,
+                              fg_record *record) {
     snprintf(lab->worker.setup.tiling, FG_TILING_BYTES, "%s", all->tiling);
     const fg_lab interface = fg_gpu_lab_open(lab);
     const fg_candidate *winner;
     bool finished;
     FG_TRY(fg_search(all, count, lab->options->exhaustive, &interface, &winner, &finished));
+    if (settled && !finished) return FG_OK;
     if (!winner) {
         return FG_FAIL(FG_ERROR_DRIVER, "no tiling of %s ran correctly; %s has each outcome",
                        lab->request.spec, lab->journal_path);
@@ -42,17 +47,16 @@ static fg_status search_among(fg_gpu_lab *lab, fg_candidate *all, size_t count, 
     record->error = winner->error;
     record->unfinished = !finished;
     FG_TRY(fg_tiling_digest(&lab->request, record->tiling, record->digest));
-    return fg_records_store(lab->engine, record);
+    return fg_records_store(lab->engine, &lab->request, record);
 }
 
 static fg_status tune_problem(fg_gpu_lab *lab, fg_record *record) {
     const bool repeat = lab->options->again || lab->options->exhaustive;
-    if (fg_records_find(lab->engine, &lab->request, record) &&
-        (record->pinned || (!repeat && !record->unfinished &&
-                            fg_tiling_agrees(record->tiling, lab->request.tiling)))) {
-        snprintf(record->outcome, sizeof record->outcome, "recorded");
-        return FG_OK;
-    }
+    const bool found = fg_records_find(lab->engine, &lab->request, record),
+               settled = found && !record->unfinished &&
+                         fg_tiling_agrees(record->tiling, lab->request.tiling);
+    snprintf(record->outcome, sizeof record->outcome, "recorded");
+    if ((found && record->pinned) || (settled && !repeat)) return fg_replay_trials(lab, record);
     if (fg_seconds() > lab->deadline) {
         *record = fg_record_for(&lab->request);
         snprintf(record->outcome, sizeof record->outcome, "skipped");
@@ -62,7 +66,8 @@ static fg_status tune_problem(fg_gpu_lab *lab, fg_record *record) {
     size_t count;
     FG_TRY(fg_tiling_space(&lab->request, &lines));
     fg_candidate *all = list_candidates(lines, &count);
-    const fg_status status = all ? search_among(lab, all, count, record) : FG_OUT_OF_MEMORY();
+    const fg_status status =
+        all ? search_among(lab, all, count, settled, record) : FG_OUT_OF_MEMORY();
     fg_worker_stop(&lab->worker);
     free(all);
     free(lines);

@@ -3,6 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "cli/problems.h"
 
 int run_emit(options *o) {
     char *text;
@@ -13,7 +14,7 @@ int run_emit(options *o) {
     return EXIT_OK;
 }
 
-int run_compile(options *o) {
+static int compile(options *o) {
     fg_kernel_report k = {.size = sizeof k};
     const fg_status status = fg_compile(NULL, &o->problem, &k);
     if (status != FG_OK) return outcome_of(status);
@@ -31,3 +32,5 @@ int run_compile(options *o) {
            k.serialized ? "\n  warning: the compiler serialised its tensor-core instructions" : "");
     return EXIT_OK;
 }
+
+int run_compile(options *o) { return for_each_problem(o, compile); }

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/files.h"
 #include "cli/output.h"
 #include "cli/values.h"
 
@@ -61,6 +60,8 @@ static const struct {
     {TAKES_OUTPUT, {"output", 'o', POPT_ARG_STRING, NULL, OUTPUT, "where to write", "FILE"}},
     {TAKES_PACKING, VALUE("c-symbol", C_SYMBOL, "write C source that defines this array", "NAME")},
     {TAKES_PACKING, VALUE("gpu", GPU, "whose tuning records apply (default: any)", "NAME")},
+    {TAKES_CLEARING, SWITCH("records", WITH_RECORDS, "clear the tuning records and trials too")},
+    {TAKES_HEALTH, SWITCH("require-gpu", REQUIRE_GPU, "fail unless kernels run on a GPU")},
     {TAKES_JSON, SWITCH("json", JSON, "print JSON")},
 };
 enum { FLAG_COUNT = sizeof ALL_FLAGS / sizeof ALL_FLAGS[0] };
@@ -71,42 +72,48 @@ static const char *name_of(int flag) {
     return ALL_FLAGS[i].option.longName;
 }
 
-static bool apply_or_complain(enum flag flag, const char *text, options *o) {
+const struct poptOption *flag_of(unsigned takes, int index) {
+    for (int i = 0; i < FLAG_COUNT; i++) {
+        if ((takes & ALL_FLAGS[i].group) && index-- == 0) return &ALL_FLAGS[i].option;
+    }
+    return NULL;
+}
+
+bool apply_or_complain(enum flag flag, const char *text, options *o) {
     const char *allowed = read_value(flag, text, o);
-    if (allowed)
-        fprintf(stderr, "flashgen: --%s is '%s'; allowed: %s\n", name_of((int)flag), text, allowed);
+    if (allowed && *allowed)
+        complain(EXIT_USAGE, "--%s is '%s'; allowed: %s", name_of((int)flag), text, allowed);
     return !allowed;
 }
 
 // A tiling has commas of its own, and a path may.
-static bool is_list(int flag) { return flag <= NK && flag != TILE && flag != VARIANT; }
+bool is_list(int flag) { return flag <= NK && flag != TILE && flag != VARIANT; }
 
 static bool read_all(const command *c, poptContext context, options *o) {
     int flag;
     while ((flag = poptGetNextOpt(context)) > 0) {
         char *text = poptGetOptArg(context);
         if (text && o->texts[flag]) {
-            fprintf(stderr, "flashgen: --%s is given twice\n", name_of(flag));
+            complain(EXIT_USAGE, "--%s is given twice", name_of(flag));
             free(text);
             return false;
         }
         o->texts[flag] = text;
-        o->narrowed |= flag <= NK;
+        o->narrowed |= flag <= NK && flag != ARCH;
         if (text && (c->takes & TAKES_LISTS) && is_list(flag)) continue;
         if (!apply_or_complain((enum flag)flag, text ? text : "", o)) return false;
     }
     if (flag < -1) {
-        fprintf(stderr, "flashgen: %s: %s; see `flashgen %s --help`\n", poptBadOption(context, 0),
-                poptStrerror(flag), c->name);
+        complain(EXIT_USAGE, "%s: %s; see `flashgen %s --help`", poptBadOption(context, 0),
+                 poptStrerror(flag), c->name);
         return false;
     }
     o->trial.given_features =
         (o->texts[SOFTCAP] ? FG_SOFTCAP : 0U) | (o->texts[WINDOW] ? FG_WINDOW : 0U) |
         (o->texts[CHUNK] ? FG_CHUNK : 0U) | (o->texts[DROPOUT] ? FG_DROPOUT : 0U);
-    o->problem.features |= o->trial.given_features;
     if (!c->words && poptPeekArg(context)) {
-        fprintf(stderr, "flashgen: unexpected argument '%s'; see `flashgen %s --help`\n",
-                poptPeekArg(context), c->name);
+        complain(EXIT_USAGE, "unexpected argument '%s'; see `flashgen %s --help`",
+                 poptPeekArg(context), c->name);
         return false;
     }
     while (o->words && poptPeekArg(context))
@@ -122,9 +129,7 @@ bool options_parse(const command *c, int argc, const char **argv, options *o) {
                    .words = calloc((size_t)argc, sizeof(char *))};
     struct poptOption table[FLAG_COUNT + 2] = {0};
     int count = 0;
-    for (int i = 0; i < FLAG_COUNT; i++) {
-        if (c->takes & ALL_FLAGS[i].group) table[count++] = ALL_FLAGS[i].option;
-    }
+    for (; flag_of(c->takes, count); count++) table[count] = *flag_of(c->takes, count);
     table[count] = (struct poptOption){.argInfo = POPT_ARG_INCLUDE_TABLE, .arg = poptHelpOptions};
 
     char name[64], usage[160];
@@ -147,49 +152,4 @@ void options_release(options *o) {
     free(o->words);
     for (int i = 0; i < o->trial.binding_count; i++) free((char *)o->bindings[i].name);
     free(o->variant);
-}
-
-// Counts through the lists like an odometer. `at` is where each flag's current value begins.
-static int add_combinations(options *o, fg_manifest *manifest) {
-    size_t at[NK + 1] = {0};
-    for (int turned = NK; turned > 0;) {
-        char values[NK + 1][128];
-        for (int flag = ARCH; flag <= NK; flag++) {
-            if (!o->texts[flag] || !is_list(flag)) continue;
-            const char *value = o->texts[flag] + at[flag];
-            value += strspn(value, " ");
-            snprintf(values[flag], sizeof values[flag], "%.*s", (int)strcspn(value, ","), value);
-            if (!apply_or_complain((enum flag)flag, values[flag], o)) return EXIT_USAGE;
-        }
-        const fg_status status = fg_manifest_add(manifest, &o->problem);
-        o->problem.arch = o->problem.family = NULL;
-        if (status != FG_OK) return outcome_of(status);
-        for (turned = NK; turned > 0; at[turned--] = 0) {
-            const char *comma = o->texts[turned] && is_list(turned)
-                                    ? strchr(o->texts[turned] + at[turned], ',')
-                                    : NULL;
-            if (!comma) continue;
-            at[turned] = (size_t)(comma + 1 - o->texts[turned]);
-            break;
-        }
-    }
-    return EXIT_OK;
-}
-
-int options_manifest(options *o, bool required, fg_manifest **manifest) {
-    *manifest = NULL;
-    if (!required && !o->narrowed && !o->word_count) return EXIT_OK;
-    if (o->narrowed && o->word_count) {
-        fputs("flashgen: give manifests or a problem's flags, not both\n", stderr);
-        return EXIT_USAGE;
-    }
-    int status = outcome_of(fg_manifest_create(manifest));
-    for (int i = 0; status == EXIT_OK && i < o->word_count; i++) {
-        size_t size;
-        char *text = read_whole(o->words[i], &size);
-        status =
-            text ? outcome_of(fg_manifest_read(*manifest, text, size, o->words[i])) : EXIT_FAILED;
-        free(text);
-    }
-    return status == EXIT_OK && !o->word_count ? add_combinations(o, *manifest) : status;
 }

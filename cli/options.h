@@ -2,6 +2,7 @@
 #ifndef CLI_OPTIONS_H
 #define CLI_OPTIONS_H
 
+#include <popt.h>
 #include <stdbool.h>
 
 #include "flashgen/tools.h"
@@ -18,7 +19,9 @@ enum {
     TAKES_LISTS = 1 << 5, // problem flags may list values, split by commas
     TAKES_TUNING = 1 << 6,
     TAKES_PACKING = 1 << 7,
-    TAKES_OUTPUT = 1 << 8
+    TAKES_OUTPUT = 1 << 8,
+    TAKES_CLEARING = 1 << 9,
+    TAKES_HEALTH = 1 << 10
 };
 
 // Those up to NK describe a problem.
@@ -65,6 +68,8 @@ enum flag {
     OUTPUT,
     C_SYMBOL,
     GPU,
+    WITH_RECORDS,
+    REQUIRE_GPU,
     FLAG_END
 };
 
@@ -75,8 +80,8 @@ typedef struct options {
     char *variant; // the text of the file
     fg_binding bindings[32];
     int device;
-    bool ptx, json;
-    bool narrowed;         // a problem flag was given
+    bool ptx, json, with_records, require_gpu;
+    bool narrowed;         // a problem flag other than --arch was given
     char *texts[FLAG_END]; // each flag as it was given, or NULL
     char **words;          // the arguments that are no flags
     int word_count;
@@ -94,9 +99,12 @@ typedef struct command {
 bool options_parse(const command *c, int argc, const char **argv, options *o);
 void options_release(options *o);
 
-// The manifests that the words name, or every combination of the problem flags' values. If there
-// are neither, that is the default problem with `required`, and NULL without. Returns an exit
-// status.
-int options_manifest(options *o, bool required, fg_manifest **manifest);
+// The flags of these groups, one at a time, and then NULL.
+const struct poptOption *flag_of(unsigned takes, int index);
+
+// Whether the flag's value may be a list, in a command that takes lists. Parsing leaves those
+// unread.
+bool is_list(int flag);
+bool apply_or_complain(enum flag flag, const char *text, options *o);
 
 #endif

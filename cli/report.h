@@ -3,11 +3,10 @@
 #define CLI_REPORT_H
 
 #include <jansson.h>
-#include <stdbool.h>
 
 void print_table(json_t *results);
 
-// A self-contained HTML page that plots speed across tilings.
-bool write_report(const char *path, json_t *results);
+// A self-contained HTML page that plots speed across tilings. Returns an exit status.
+int write_report(const char *path, json_t *results);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "cli/commands.h"
 #include "cli/output.h"
+#include "cli/problems.h"
 
 // JSON has no infinity.
 static json_t *json_figure(double x) { return isfinite(x) ? json_real(x) : json_null(); }
@@ -45,7 +46,7 @@ static fg_status introduce_trial(const options *o, json_t **object) {
     return FG_OK;
 }
 
-int run_check(options *o) {
+static int check(options *o) {
     default_shape(&o->problem, 2, 4, 1000);
     fg_check_report r = {.size = sizeof r};
     json_t *object = NULL;
@@ -64,7 +65,7 @@ int run_check(options *o) {
     return r.passed ? EXIT_OK : EXIT_FAILED;
 }
 
-int run_bench(options *o) {
+static int bench(options *o) {
     default_shape(&o->problem, 4, 16, 4096);
     fg_bench_report r = {.size = sizeof r};
     json_t *object = NULL;
@@ -83,3 +84,6 @@ int run_bench(options *o) {
     }
     return EXIT_OK;
 }
+
+int run_check(options *o) { return for_each_problem(o, check); }
+int run_bench(options *o) { return for_each_problem(o, bench); }

@@ -1,11 +1,10 @@
-// flashgen tune and flashgen records.
-#include <stdlib.h>
-#include <string.h>
+// flashgen tune.
 #include <unistd.h>
 
 #include "cli/commands.h"
 #include "cli/files.h"
 #include "cli/output.h"
+#include "cli/problems.h"
 #include "cli/report.h"
 
 typedef struct progress {
@@ -45,7 +44,10 @@ static int32_t listen_to(void *user, const fg_tune_event *e) {
 
 int run_tune(options *o) {
     fg_manifest *manifest;
-    int status = options_manifest(o, false, &manifest);
+    int status = o->texts[REPORT] ? check_output(o, o->texts[REPORT], &PAGE) : EXIT_OK;
+    if (status != EXIT_OK) return status;
+    status = options_manifest(o, false, &manifest);
+    if (!o->json) show_log(FG_LOG_WARNING);
     progress p = {o->json, isatty(STDERR_FILENO), json_array(), json_array()};
     o->tune.listener = listen_to, o->tune.user = &p;
     const fg_status tuned =
@@ -53,48 +55,10 @@ int run_tune(options *o) {
     if (p.terminal) fputs("\r\033[K", stderr);
     if (json_array_size(p.results) > 0) {
         if (!o->json) print_table(p.results);
-        if (o->texts[REPORT] && !write_report(o->texts[REPORT], p.results)) status = EXIT_FAILED;
+        if (o->texts[REPORT]) status = write_report(o->texts[REPORT], p.results);
     }
     json_decref(p.results);
     json_decref(p.candidates);
     fg_manifest_destroy(manifest);
     return status != EXIT_OK ? status : outcome_of(tuned);
-}
-
-static int export_records(const options *o) {
-    char *text;
-    int status = outcome_of(fg_records_export(NULL, &text));
-    if (status == EXIT_OK &&
-        !write_whole(o->texts[OUTPUT] ? o->texts[OUTPUT] : "-", text, strlen(text)))
-        status = EXIT_FAILED;
-    fg_free(text);
-    return status;
-}
-
-static int import_records(const char *path) {
-    size_t size;
-    char *text = read_whole(path, &size);
-    const int status = text ? outcome_of(fg_records_import(NULL, text, size, path)) : EXIT_FAILED;
-    free(text);
-    return status;
-}
-
-int run_records(options *o) {
-    const char *action = o->word_count ? o->words[0] : "export";
-    const bool import = strcmp(action, "import") == 0, pin = strcmp(action, "pin") == 0;
-    const bool of_problem = pin || strcmp(action, "remove") == 0,
-               export = strcmp(action, "export") == 0;
-    if ((import ? o->word_count < 2 : o->word_count > 1) || (!import && !of_problem && !export) ||
-        (o->narrowed && !of_problem) || (o->texts[OUTPUT] && !export)) {
-        fputs("flashgen: use records export [-o FILE], records import FILE..., or records pin or "
-              "records remove "
-              "with a problem's flags\n",
-              stderr);
-        return EXIT_USAGE;
-    }
-    if (of_problem) return outcome_of(fg_records_pin(NULL, &o->problem, o->device, pin));
-    int status = export ? export_records(o) : EXIT_OK;
-    for (int i = 1; status == EXIT_OK && i < o->word_count; i++)
-        status = import_records(o->words[i]);
-    return status;
 }

@@ -118,9 +118,10 @@ static const char *read_bindings(const char *text, options *o) {
 static const char *read_variant(const char *path, options *o) {
     size_t size;
     free(o->variant);
-    o->problem.variant = o->variant = read_whole(path, &size);
+    if (read_whole(path, &VARIANT_FILE, &o->variant, &size) != EXIT_OK) return "";
+    o->problem.variant = o->variant;
     o->problem.variant_name = path;
-    return o->variant && strlen(o->variant) == size ? NULL : "a Lua file in UTF-8";
+    return strlen(o->variant) == size ? NULL : "a Lua file in UTF-8";
 }
 
 static const char *read_seconds(const char *text, double *seconds) {
@@ -168,6 +169,8 @@ const char *read_value(enum flag flag, const char *text, options *o) {
     case PACKED: p->layout = FG_LAYOUT_PACKED; break;
     case DETERMINISTIC: p->deterministic = 1; break;
     case PTX: o->ptx = true; break;
+    case WITH_RECORDS: o->with_records = true; break;
+    case REQUIRE_GPU: o->require_gpu = true; break;
     case JSON: o->json = true; break;
     case BUDGET: return read_seconds(text, &o->tune.budget_seconds);
     case TIMEOUT: return read_seconds(text, &o->tune.candidate_seconds);

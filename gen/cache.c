@@ -57,11 +57,41 @@ static int is_entry(const struct dirent *file) {
            strcmp(file->d_name + KEY_DIGITS, SUFFIX) == 0;
 }
 
-// An entry, or the temporary of one whose writer was killed.
-static int is_ours(const struct dirent *file) {
-    return is_entry(file) || (strspn(file->d_name, "0123456789abcdef") == KEY_DIGITS &&
-                              strncmp(file->d_name + KEY_DIGITS, SUFFIX ".", sizeof SUFFIX) == 0 &&
-                              strlen(file->d_name + KEY_DIGITS) == strlen(SUFFIX ".XXXXXX"));
+// Named as an entry, or as the temporary of one.
+static int has_our_name(const struct dirent *file) {
+    const char *rest = file->d_name + strspn(file->d_name, "0123456789abcdef");
+    return is_entry(file) ||
+           (rest == file->d_name + KEY_DIGITS &&
+            strncmp(rest, SUFFIX FG_TEMPORARY, strlen(SUFFIX FG_TEMPORARY)) == 0 &&
+            strlen(rest) == strlen(SUFFIX FG_TEMPORARY "XXXXXX"));
+}
+
+// Users name packs by their MD5 sums, which look like keys, so the contents decide. An entry holds
+// the one kernel of its name, and no choice of shapes. What is no pack at all is a damaged entry.
+typedef enum owner { THE_CACHE, THE_USER, UNKNOWN } owner;
+
+// With UNKNOWN, `failure` is FG_OK unless the file could not be looked at for a passing reason.
+static owner owner_of(const char *path, const char *key, fg_status *failure) {
+    size_t size;
+    *failure = FG_OK;
+    char *bytes = fg_file_read(path, LARGEST_ENTRY, &size);
+    if (!bytes) {
+        const int lasting[] = {ENOENT, EFBIG, EISDIR, EINVAL, ELOOP, EACCES};
+        for (size_t i = 0; i < FG_COUNT(lasting); i++) {
+            if (errno == lasting[i]) return UNKNOWN;
+        }
+        *failure = fg_file_failure("read", path);
+        return UNKNOWN;
+    }
+    fg_pack pack;
+    const fg_status status = fg_pack_open_index(bytes, size, &pack);
+    const bool as_stored = status == FG_OK && fg_pack_is_entry(&pack, key);
+    fg_pack_close(&pack);
+    free(bytes);
+    if (status == FG_ERROR_MEMORY) *failure = status;
+    return as_stored || status == FG_ERROR_CORRUPT ? THE_CACHE
+           : status == FG_OK                       ? THE_USER
+                                                   : UNKNOWN;
 }
 
 typedef fg_status file_action(void *user, const char *path, const char *name);
@@ -111,10 +141,7 @@ static fg_status take_stock(void *user, const char *path, const char *name) {
         return FG_OK;
     }
     // Whatever is larger is no entry, and must not push out those that are.
-    if (status.st_size > LARGEST_ENTRY) {
-        unlink(path);
-        return FG_OK;
-    }
+    if (status.st_size > LARGEST_ENTRY) return FG_OK;
     stock->bytes += (uint64_t)status.st_size;
     if (strncmp(name, stock->spared, KEY_DIGITS) == 0) return FG_OK;
     if (stock->count == stock->room) {
@@ -138,12 +165,15 @@ static int by_use(const void *first, const void *second) {
 static void evict(const fg_engine *engine, const char *spared) {
     inventory stock = {.spared = spared};
     size_t evicted = 0;
-    if (for_each_file(engine, is_ours, take_stock, &stock) == FG_OK && stock.count) {
+    if (for_each_file(engine, has_our_name, take_stock, &stock) == FG_OK && stock.count) {
         qsort(stock.entries, stock.count, sizeof *stock.entries, by_use);
         for (size_t i = 0; i < stock.count && stock.bytes > engine->cache_limit; i++) {
             char path[PATH_MAX];
             fg_file_path(engine->cache_dir, stock.entries[i].key, SUFFIX, path);
-            if (unlink(path) == 0 || errno == ENOENT)
+            fg_status failure;
+            if (owner_of(path, stock.entries[i].key, &failure) != THE_CACHE)
+                stock.bytes -= stock.entries[i].bytes;
+            else if (unlink(path) == 0 || errno == ENOENT)
                 stock.bytes -= stock.entries[i].bytes, evicted++;
         }
     }
@@ -188,6 +218,8 @@ static fg_status list_file(void *user, const char *path, const char *name) {
     const listing *l = user;
     struct stat status;
     if (stat(path, &status) != 0) return FG_OK; // someone has just removed it
+    fg_status failure;
+    if (owner_of(path, name, &failure) == THE_USER) return FG_OK;
     fg_kernel kernel;
     fg_kernel_report report;
     const fg_status outcome = load_entry(path, name, &kernel);
@@ -209,7 +241,9 @@ fg_status fg_cache_list(fg_engine *engine, fg_cache_visitor *visit, void *user) 
 }
 
 static fg_status remove_file(void *user, const char *path, const char *name) {
-    (void)name;
+    fg_status failure;
+    const bool temporary = strcmp(name + KEY_DIGITS, SUFFIX) != 0;
+    if (!temporary && owner_of(path, name, &failure) != THE_CACHE) return failure;
     if (unlink(path) == 0) {
         ++*(uint64_t *)user;
     } else if (errno != ENOENT) {
@@ -221,7 +255,7 @@ static fg_status remove_file(void *user, const char *path, const char *name) {
 fg_status fg_cache_clear(fg_engine *engine, uint64_t *removed) {
     uint64_t count = 0;
     fg_status status = fg_engine_resolve(&engine);
-    if (status == FG_OK) status = for_each_file(engine, is_ours, remove_file, &count);
+    if (status == FG_OK) status = for_each_file(engine, has_our_name, remove_file, &count);
     if (removed) *removed = count;
     return status;
 }

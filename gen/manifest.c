@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "gen/generate.h"
+#include "gen/manifest_text.h"
 #include "gen/script.h"
 
 fg_status fg_manifest_create(fg_manifest **manifest) {
@@ -59,14 +60,18 @@ fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *problem) {
     return status;
 }
 
+const fg_problem *fg_manifest_problem(const fg_manifest *manifest, uint64_t index) {
+    return manifest && index < manifest->count ? manifest->items[index].problem : NULL;
+}
+
 typedef struct named_text {
-    const char *text, *name;
-    size_t size;
+    char *text;
+    const char *name;
 } named_text;
 
 static int push_text(const fg_lua *lua, lua_State *state, const void *data) {
     const named_text *t = data;
-    lua->lua_pushlstring(state, t->text, t->size);
+    lua->lua_pushstring(state, t->text);
     lua->lua_pushstring(state, t->name);
     return 2;
 }
@@ -100,16 +105,20 @@ static fg_problem problem_of(json_t *entry) {
                         .bias_dtype = number(entry, "bias_dtype", 0),
                         .shared_limit = number(entry, "shared_limit", 0),
                         .family = json_string_value(json_object_get(entry, "family")),
-                        .variant = json_string_value(json_object_get(entry, "variant"))};
+                        .variant = json_string_value(json_object_get(entry, "variant")),
+                        .variant_name = json_string_value(json_object_get(entry, "variant_name"))};
 }
 
 fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
                            const char *name) {
     FG_REQUIRE(manifest);
     FG_REQUIRE(text);
-    const named_text input = {text, name ? name : "manifest", size};
+    named_text input = {.name = name ? name : "manifest"};
     char *results[2];
-    FG_TRY(fg_script_call("manifest", push_text, &input, results));
+    FG_TRY(fg_manifest_clean(text, size, input.name, &input.text));
+    const fg_status called = fg_script_call("manifest", push_text, &input, results);
+    free(input.text);
+    FG_TRY(called);
     json_error_t error;
     json_t *entries = json_loads(results[0], 0, &error);
     free(results[0]);

@@ -7,6 +7,7 @@
 
 #include "gen/compiler.h"
 #include "runtime/json.h"
+#include "runtime/text.h"
 #include "runtime/tiling.h"
 
 enum { SCHEMA = 1, LONGEST_LINE = 16 << 10 };
@@ -50,6 +51,7 @@ fg_record fg_record_for(const fg_request *request) {
     const fg_compiler *compiler;
     const fg_driver *driver;
     memcpy(record.gpu, request->gpu, sizeof record.gpu);
+    fg_tidy_spaces(record.gpu);
     memcpy(record.arch, request->arch, sizeof record.arch);
     memcpy(record.spec, request->spec, sizeof record.spec);
     snprintf(record.shape, sizeof record.shape,
@@ -61,12 +63,14 @@ fg_record fg_record_for(const fg_request *request) {
 }
 
 fg_lines fg_lines_of(const char *text, size_t size) {
-    const bool marked = size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0;
-    return (fg_lines){.next = text + (marked ? 3 : 0), .end = text + size};
+    return (fg_lines){.next = text, .end = text + size};
 }
 
 bool fg_lines_next(fg_lines *lines) {
     while (lines->next < lines->end) {
+        // Files that were joined have a byte order mark each.
+        if (lines->end - lines->next >= 3 && memcmp(lines->next, "\xef\xbb\xbf", 3) == 0)
+            lines->next += 3;
         const char *at = lines->line = lines->next;
         bool blank = true;
         for (; at < lines->end && *at != '\n' && *at != '\r'; at++)
@@ -86,6 +90,7 @@ static fg_status read_field(const field *f, json_t *value, fg_record *record) {
     void *to = (char *)record + f->offset;
     if (f->type == TEXT && json_is_string(value) && json_string_length(value) < f->size) {
         snprintf(to, f->size, "%s", json_string_value(value));
+        fg_tidy_spaces(to);
     } else if (f->type == NUMBER && json_is_integer(value) &&
                (uint64_t)json_integer_value(value) <= INT32_MAX) {
         *(int *)to = (int)json_integer_value(value);
@@ -115,7 +120,9 @@ static fg_status read_object(json_t *object, fg_record *record) {
         size_t i = 0;
         while (i < FG_COUNT(FIELDS) && strcasecmp(key, FIELDS[i].key) != 0) i++;
         if (strcasecmp(key, "schema") == 0) continue;
-        if (i == FG_COUNT(FIELDS)) return FG_FAIL(FG_ERROR_INVALID, "there is no key '%.60s'", key);
+        if (i == FG_COUNT(FIELDS))
+            return FG_FAIL(FG_ERROR_INVALID, "there is no key '%.60s'", fg_escape(key).text);
+        if (seen[i]) return FG_FAIL(FG_ERROR_INVALID, "%s is given twice", FIELDS[i].key);
         FG_TRY(read_field(&FIELDS[i], value, record));
         seen[i] = true;
     }
@@ -126,14 +133,15 @@ static fg_status read_object(json_t *object, fg_record *record) {
             return FG_FAIL(FG_ERROR_INVALID, "%s is missing", FIELDS[i].key);
     }
     FG_TRY(fg_bucket_check(record->bucket));
+    if (strcasecmp(record->arch, "sm_90") == 0) memcpy(record->arch, "sm_90a", sizeof "sm_90a");
     fg_knobs knobs;
     if (fg_tiling_parse(record->tiling, &knobs)) return FG_OK;
     return FG_FAIL(FG_ERROR_INVALID, "tiling is '%s'; it should read like 128x64,stages=2",
-                   record->tiling);
+                   fg_escape(record->tiling).text);
 }
 
 fg_status fg_record_parse(const fg_lines *lines, fg_record *record) {
-    *record = (fg_record){0};
+    *record = (fg_record){.line = lines->number};
     if (memchr(lines->line, 0, lines->length)) {
         return FG_FAIL(FG_ERROR_INVALID, "it is not UTF-8 text; if it is UTF-16, save it as UTF-8");
     }
@@ -181,13 +189,4 @@ bool fg_record_same_problem(const fg_record *a, const fg_record *b) {
 
 bool fg_record_same_key(const fg_record *a, const fg_record *b) {
     return fg_record_compare(a, b) == 0;
-}
-
-fg_status fg_record_check(const fg_record *record, const fg_request *request) {
-    char digest[FG_DIGEST_BYTES];
-    if (!record->pinned && record->nvrtc != fg_record_for(request).nvrtc)
-        return FG_FAIL(FG_ERROR_INVALID, "it was measured with another NVRTC; tune again");
-    FG_TRY(fg_tiling_digest(request, record->tiling, digest));
-    if (record->pinned || strcasecmp(digest, record->digest) == 0) return FG_OK;
-    return FG_FAIL(FG_ERROR_INVALID, "the kernel has changed since it was measured; tune again");
 }

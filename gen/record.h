@@ -20,6 +20,8 @@ typedef struct fg_record {
     double microseconds, default_microseconds;
     double spread; // slowest round less fastest, over the median
     double error;  // against float64, over what is allowed
+
+    int line; // that it was read from, or 0
 } fg_record;
 
 // A record of this request on this machine, with nothing measured yet.
@@ -36,7 +38,7 @@ typedef struct fg_lines {
 fg_lines fg_lines_of(const char *text, size_t size);
 bool fg_lines_next(fg_lines *lines);
 
-// Reads the current line.
+// Reads the current line. Spaces around values, and sm_90 for sm_90a, make no difference.
 fg_status fg_record_parse(const fg_lines *lines, fg_record *record);
 
 // One line, without its end, which the caller frees. NULL if memory runs out.
@@ -48,9 +50,5 @@ bool fg_record_same_key(const fg_record *a, const fg_record *b);
 
 // Orders records by that key.
 int fg_record_compare(const fg_record *a, const fg_record *b);
-
-// Fails unless its tiling is possible, and it is pinned or was measured with today's code and
-// NVRTC.
-fg_status fg_record_check(const fg_record *record, const fg_request *request);
 
 #endif

@@ -1,264 +1,202 @@
+// Reading the records. records_change.c changes them.
 #include "gen/records.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
+#include "gen/record_check.h"
 #include "gen/sources.h"
 #include "runtime/file.h"
 
-#define RECORDS "records.jsonl"
 enum { LARGEST_FILE = 32 << 20 };
 
 // A key has one record, or one for each GPU. Checking one runs the templates.
 enum { MOST_CANDIDATES = 32 };
-
-static const double LOCK_SECONDS = 10;
 
 fg_status fg_records_path(const fg_engine *engine, const char *name, char *path) {
     if (fg_file_path(engine->cache_dir, name, "", path)) return FG_OK;
     return FG_FAIL(FG_ERROR_IO, "tuning records need a cache folder; set FLASHGEN_CACHE_DIR");
 }
 
-// The user's file. A missing one is empty.
-static fg_status read_records(const fg_engine *engine, char *path, char **text, size_t *size) {
-    FG_TRY(fg_records_path(engine, RECORDS, path));
-    *text = fg_file_read(path, LARGEST_FILE, size);
-    if (!*text && errno != ENOENT) return fg_file_failure("read", path);
-    if (!*text) *text = strdup(""), *size = 0;
-    return *text ? FG_OK : FG_OUT_OF_MEMORY();
-}
-
-// Far quicker than parsing the line.
-static bool mentions(const fg_lines *lines, const char *spec) {
-    const size_t length = strlen(spec);
-    for (size_t i = 0; i + length + 2 <= lines->length; i++) {
-        const char *at = lines->line + i;
-        if (*at == '"' && at[length + 1] == '"' && strncasecmp(at + 1, spec, length) == 0)
-            return true;
-    }
-    return false;
-}
-
-// The first record that holds. A line that cannot be read is a miss. Shipped records come with the
-// templates, as the heuristic does, so like pinned ones they hold for any digest and NVRTC.
-static bool search(const fg_engine *engine, const char *text, size_t size,
-                   const fg_request *request, bool any_gpu, bool shipped, fg_record *record) {
-    const fg_record wanted = fg_record_for(request);
-    int candidates = 0;
-    for (fg_lines lines = fg_lines_of(text, size);
-         candidates < MOST_CANDIDATES && fg_lines_next(&lines);) {
-        if (!mentions(&lines, request->spec)) continue;
-        if (fg_record_parse(&lines, record) == FG_OK) {
-            if (!(any_gpu ? fg_record_same_problem : fg_record_same_key)(record, &wanted)) continue;
-            record->pinned |= shipped;
-            if (fg_record_check(record, request) == FG_OK) return true;
-            candidates++;
-        }
-        if (shipped) continue;
-        fg_log(engine, FG_LOG_WARNING, "passing over %s/" RECORDS ":%d: %s", engine->cache_dir,
-               lines.number, fg_last_error());
-    }
-    return false;
-}
-
-bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_record *record) {
-    char path[PATH_MAX], *text;
-    size_t size;
-    if (read_records(engine, path, &text, &size) != FG_OK) return false;
-    const bool found = search(engine, text, size, request, !*request->gpu, false, record);
-    free(text);
-    return found;
-}
-
-// The user's record, or else a shipped one: for the same GPU, or else for another of its
-// architecture.
-static bool choose(const fg_engine *engine, const fg_request *request, fg_record *record) {
-    if (fg_records_find(engine, request, record)) return true;
-    const fg_source *shipped = fg_source_named("shipped.jsonl");
-    const char *text = (const char *)shipped->text;
-    return search(engine, text, shipped->size, request, false, true, record) ||
-           search(engine, text, shipped->size, request, true, true, record);
-}
-
-void fg_records_apply(const fg_engine *engine, fg_request *request) {
-    fg_record record;
-    if (!*request->tiling && !request->invariant && choose(engine, request, &record))
-        memcpy(request->tiling, record.tiling, sizeof request->tiling);
-}
-
-// A change to the user's file. Lines that it does not concern stay as they are, readable or not.
-typedef struct change {
-    fg_record *records;
-    size_t count;
-    bool remove; // the records with these keys, instead of replacing them
-} change;
-
-// A record, and where it stands in the change.
-typedef struct ranked {
-    const fg_record *record;
-    size_t place;
-} ranked;
-
-static int by_key(const void *a, const void *b) {
-    return fg_record_compare(((const ranked *)a)->record, ((const ranked *)b)->record);
-}
-
-static int by_key_and_place(const void *a, const void *b) {
-    const int order = by_key(a, b);
-    return order ? order : ((const ranked *)a)->place < ((const ranked *)b)->place ? -1 : 1;
-}
-
-// Leaves one of the change's records for each key, sorted, and returns how many. A later one wins
-// unless only the earlier is pinned.
-static size_t choose_winners(const change *c, ranked *winners) {
-    for (size_t i = 0; i < c->count; i++) winners[i] = (ranked){&c->records[i], i};
-    qsort(winners, c->count, sizeof *winners, by_key_and_place);
-    size_t count = 0;
-    for (size_t i = 0; i < c->count; i++) {
-        if (!count || by_key(&winners[count - 1], &winners[i]) != 0) {
-            winners[count++] = winners[i];
-        } else if (winners[i].record->pinned || !winners[count - 1].record->pinned) {
-            winners[count - 1] = winners[i];
-        }
-    }
-    return count;
-}
-
-static bool write_changed(const change *c, const char *text, size_t size, FILE *to) {
-    ranked *winners = calloc(c->count + 1, sizeof *winners);
-    bool *wanted = calloc(c->count + 1, sizeof *wanted);
-    bool ok = winners && wanted;
-    const size_t count = ok ? choose_winners(c, winners) : 0;
-    for (size_t i = 0; i < count; i++) wanted[winners[i].place] = !c->remove;
-    for (fg_lines lines = fg_lines_of(text, size); ok && fg_lines_next(&lines);) {
-        fg_record old;
-        const fg_status parsed = fg_record_parse(&lines, &old);
-        const ranked *rival =
-            parsed == FG_OK ? bsearch(&(ranked){&old, 0}, winners, count, sizeof *winners, by_key)
-                            : NULL;
-        if (rival && (c->remove || !old.pinned || rival->record->pinned)) continue;
-        if (rival) wanted[rival->place] = false;
-        ok = parsed != FG_ERROR_MEMORY && fwrite(lines.line, lines.length, 1, to) == 1 &&
-             fputc('\n', to) != EOF;
-    }
-    for (size_t i = 0; ok && i < c->count; i++) {
-        if (!wanted[i]) continue;
-        char *line = fg_record_format(&c->records[i]);
-        ok = line && fprintf(to, "%s\n", line) > 0;
-        free(line);
-    }
-    free(winners);
-    free(wanted);
-    return ok;
-}
-
-static fg_status check_size(const char *name, uint64_t size) {
+fg_status fg_store_check_size(const char *name, uint64_t size) {
     if (size <= LARGEST_FILE) return FG_OK;
     return FG_FAIL(FG_ERROR_UNSUPPORTED, "%s: tuning records may take at most %d MiB", name,
                    LARGEST_FILE >> 20);
 }
 
-static fg_status apply_locked(const fg_engine *engine, const change *c) {
-    char path[PATH_MAX], *before, *after = NULL;
-    size_t size_before, size_after;
-    FG_TRY(read_records(engine, path, &before, &size_before));
-    FILE *stream = open_memstream(&after, &size_after);
-    bool ok = stream && write_changed(c, before, size_before, stream);
-    ok = stream && fclose(stream) == 0 && after && ok;
-    fg_status status = ok ? check_size(path, size_after) : FG_OUT_OF_MEMORY();
-    if (status == FG_OK && !fg_file_publish(path, after, size_after))
-        status = fg_file_failure("write", path);
-    free(before);
-    free(after);
-    return status;
+fg_status fg_store_read(const fg_engine *engine, fg_store *store) {
+    store->text = NULL;
+    FG_TRY(fg_records_path(engine, "records.jsonl", store->path));
+    store->text = fg_file_read(store->path, LARGEST_FILE, &store->size);
+    if (store->text) return FG_OK;
+    if (errno == EFBIG) return fg_store_check_size(store->path, UINT64_MAX);
+    if (errno != ENOENT && errno != ENOTDIR) return fg_file_failure("read", store->path);
+    store->text = strdup(""), store->size = 0;
+    return store->text ? FG_OK : FG_OUT_OF_MEMORY();
 }
 
-static fg_status apply(fg_engine *engine, const change *c) {
-    char path[PATH_MAX];
-    FG_TRY(fg_engine_resolve(&engine));
-    FG_TRY(fg_records_path(engine, "records.lock", path));
-    const int lock = fg_file_lock_within(path, LOCK_SECONDS);
-    if (lock == FG_LOCK_BUSY) {
-        return FG_FAIL(FG_ERROR_IO, "another process has held %s for %d s; is it stopped?", path,
-                       (int)LOCK_SECONDS);
+fg_status fg_store_consult(const fg_engine *engine, fg_store *store) {
+    const fg_status status = fg_store_read(engine, store);
+    if (status == FG_OK || status == FG_ERROR_MEMORY) return status;
+    if (engine->cache_dir)
+        fg_log(engine, FG_LOG_WARNING, "passing over all your tuning records: %s", fg_last_error());
+    store->text = strdup(""), store->size = 0;
+    return store->text ? FG_OK : FG_OUT_OF_MEMORY();
+}
+
+// Far quicker than parsing the line. A writer of JSON may have escaped any character.
+static bool may_name(const fg_lines *lines, const char *spec) {
+    const size_t length = strlen(spec);
+    for (size_t i = 0; i + length < lines->length; i++) {
+        const char *at = lines->line + i;
+        if ((*at | ' ') == *spec && strncasecmp(at, spec, length) == 0 && at[length] != '-' &&
+            !isalnum((unsigned char)at[length]))
+            return true;
     }
-    const fg_status status = apply_locked(engine, c);
-    fg_file_unlock(lock);
-    fg_engine_forget_routes(engine);
-    return status;
+    return memchr(lines->line, '\\', lines->length);
 }
 
-fg_status fg_records_store(fg_engine *engine, const fg_record *record) {
-    fg_record copy = *record;
-    return apply(engine, &(change){&copy, 1, false});
-}
+typedef struct search {
+    const char *path, *text; // no path: the shipped records
+    size_t size;
+    const fg_engine *log; // or NULL
+    bool any_gpu;
+} search;
 
-// Every record of a text, or the first mistake. The caller frees c->records either way.
-static fg_status parse_all(const char *text, size_t size, const char *name, change *c) {
-    *c = (change){0};
-    FG_TRY(check_size(name, size));
-    size_t room = 0;
-    for (fg_lines lines = fg_lines_of(text, size); fg_lines_next(&lines); c->count++) {
-        if (c->count == room) {
-            room = 2 * room + 16;
-            fg_record *records = reallocarray(c->records, room, sizeof *records);
-            if (!records) return FG_OUT_OF_MEMORY();
-            c->records = records;
+// The first GPU's record that holds. Of several with one key, it is the one that an import would
+// keep. Shipped records come with the templates, as the heuristic does, so like pinned ones they
+// hold for any digest and NVRTC.
+static bool find(search s, const fg_request *request, fg_record *best) {
+    const fg_record wanted = fg_record_for(request);
+    bool found = false;
+    int candidates = 0;
+    size_t warnings = 0;
+    for (fg_lines lines = fg_lines_of(s.text, s.size); fg_lines_next(&lines);) {
+        if (!may_name(&lines, request->spec)) continue;
+        fg_record r;
+        fg_status status = fg_record_parse(&lines, &r);
+        if (status == FG_OK) {
+            if (!fg_record_same_problem(&r, &wanted)) continue;
+            if (!s.path) r.pinned = true, r.line = 0;
+            if (found && (!fg_record_same_key(&r, best) || r.pinned < best->pinned)) continue;
+            if (!s.any_gpu && !fg_record_same_key(&r, &wanted)) continue;
+            status = candidates++ < MOST_CANDIDATES
+                         ? fg_record_check(&r, request)
+                         : FG_FAIL(FG_ERROR_INVALID, "a plan tries at most %d records for its key",
+                                   MOST_CANDIDATES);
         }
-        const fg_status status = fg_record_parse(&lines, &c->records[c->count]);
-        if (status != FG_OK)
-            return FG_FAIL(status, "%s:%d: %s", name, lines.number, fg_last_error());
+        if (status == FG_OK) *best = r, found = true;
+        if (status == FG_OK || !s.log) continue;
+        fg_log(s.log, fg_log_repeated(&warnings), "passing over %s:%d: %s", s.path, lines.number,
+               fg_last_error());
     }
-    return FG_OK;
+    fg_log_rest(s.log, warnings);
+    return found;
 }
 
-fg_status fg_records_import(fg_engine *engine, const char *text, uint64_t size, const char *name) {
-    FG_REQUIRE(text);
-    change c;
-    fg_status status = parse_all(text, size, name ? name : "records", &c);
-    if (status == FG_OK) status = apply(engine, &c);
-    free(c.records);
-    return status;
+static bool find_users(const fg_store *store, const fg_engine *log, const fg_request *request,
+                       fg_record *record) {
+    return find((search){store->path, store->text, store->size, log, !*request->gpu}, request,
+                record);
+}
+
+bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_record *record) {
+    fg_store store;
+    const bool found =
+        fg_store_consult(engine, &store) == FG_OK && find_users(&store, engine, request, record);
+    free(store.text);
+    return found;
+}
+
+// For the same GPU, or else for another of its architecture.
+static bool find_shipped(const fg_request *request, fg_record *record) {
+    const fg_source *shipped = fg_source_named("shipped.jsonl");
+    const char *text = (const char *)shipped->text;
+    return find((search){.text = text, .size = shipped->size}, request, record) ||
+           find((search){.text = text, .size = shipped->size, .any_gpu = true}, request, record);
+}
+
+bool fg_store_choose(const fg_store *store, const fg_engine *engine, const fg_request *request,
+                     fg_record *record) {
+    return !*request->tiling && !request->invariant &&
+           (find_users(store, engine, request, record) || find_shipped(request, record));
+}
+
+void fg_records_apply(const fg_engine *engine, fg_request *request) {
+    fg_record record;
+    if (!*request->tiling && !request->invariant &&
+        (fg_records_find(engine, request, &record) || find_shipped(request, &record)))
+        memcpy(request->tiling, record.tiling, sizeof request->tiling);
+}
+
+// `to` has room for the store and two bytes more.
+static fg_status copy_readable(const fg_engine *engine, const fg_store *store, char *to) {
+    size_t warnings = 0;
+    for (fg_lines lines = fg_lines_of(store->text, store->size); fg_lines_next(&lines);) {
+        fg_record record;
+        const fg_status status = fg_record_parse(&lines, &record);
+        if (status == FG_ERROR_MEMORY) return status;
+        if (status == FG_OK) {
+            to = mempcpy(to, lines.line, lines.length);
+            *to++ = '\n';
+        } else {
+            fg_log(engine, fg_log_repeated(&warnings), "leaving out %s:%d: %s; mend or delete it",
+                   store->path, lines.number, fg_last_error());
+        }
+    }
+    *to = '\0';
+    fg_log_rest(engine, warnings);
+    return FG_OK;
 }
 
 fg_status fg_records_export(fg_engine *engine, char **text) {
     FG_REQUIRE(text);
     *text = NULL;
-    char path[PATH_MAX], *all;
-    size_t size;
+    fg_store store;
     FG_TRY(fg_engine_resolve(&engine));
-    FG_TRY(read_records(engine, path, &all, &size));
-    change c;
-    const fg_status status = parse_all(all, size, path, &c);
-    free(c.records);
+    FG_TRY(fg_store_read(engine, &store));
+    char *copy = malloc(store.size + 2);
+    const fg_status status = copy ? copy_readable(engine, &store, copy) : FG_OUT_OF_MEMORY();
     if (status == FG_OK)
-        *text = all;
+        *text = copy;
     else
-        free(all);
+        free(copy);
+    free(store.text);
     return status;
 }
 
-fg_status fg_records_pin(fg_engine *engine, const fg_problem *problem, int32_t device,
-                         int32_t pinned) {
-    fg_request request;
-    const fg_driver *driver;
-    fg_device gpu;
+static fg_status list_line(fg_record_judge *judge, const fg_lines *lines, fg_record_visitor *visit,
+                           void *user) {
+    fg_record record;
+    char *json = NULL, objection[1024];
+    fg_status status = fg_record_parse(lines, &record);
+    if (status == FG_ERROR_MEMORY) return status;
+    if (status == FG_OK) {
+        status = fg_record_judge_check(judge, &record);
+        if (status != FG_OK && status != FG_ERROR_INVALID) return status;
+        if (!(json = fg_record_format(&record))) return FG_OUT_OF_MEMORY();
+    }
+    snprintf(objection, sizeof objection, "%s", fg_last_error());
+    visit(user, lines->number, json, status == FG_OK ? NULL : objection);
+    free(json);
+    return FG_OK;
+}
+
+fg_status fg_records_list(fg_engine *engine, fg_record_visitor *visit, void *user) {
+    FG_REQUIRE(visit);
+    fg_store store;
     FG_TRY(fg_engine_resolve(&engine));
-    FG_TRY(fg_request_on(problem, device, &request, &driver, &gpu));
-    if (pinned && request.invariant) {
-        return FG_FAIL(FG_ERROR_INVALID,
-                       "batch_invariant is set, and such plans take no tiling from a record");
-    }
-    fg_record record = fg_record_for(&request), chosen;
-    if (pinned && !*request.tiling && choose(engine, &request, &chosen)) {
-        record = chosen;
-        memcpy(record.gpu, request.gpu, sizeof record.gpu);
-    } else if (pinned) {
-        FG_TRY(fg_complete_tiling(&request, record.tiling));
-    }
-    record.pinned = true;
-    return apply(engine, &(change){&record, 1, !pinned});
+    FG_TRY(fg_store_read(engine, &store));
+    fg_record_judge judge = fg_record_judge_open(NULL);
+    fg_status status = FG_OK;
+    for (fg_lines lines = fg_lines_of(store.text, store.size);
+         status == FG_OK && fg_lines_next(&lines);)
+        status = list_line(&judge, &lines, visit, user);
+    fg_record_judge_close(&judge);
+    free(store.text);
+    return status;
 }

@@ -72,7 +72,7 @@ char *fg_file_read_private(const char *path, size_t limit, size_t *size) {
 fg_status fg_file_failure(const char *verb, const char *path) {
     const int error = errno;
     return FG_FAIL(error == ENOMEM ? FG_ERROR_MEMORY : FG_ERROR_IO, "cannot %s %s: %s", verb, path,
-                   strerror(error));
+                   error == EILSEQ ? "it is not a UTF-8 text file" : strerror(error));
 }
 
 static void make_folders_above(char *path) {
@@ -83,20 +83,30 @@ static void make_folders_above(char *path) {
     }
 }
 
-bool fg_file_publish(const char *path, const void *bytes, size_t size) {
+// With `old`, the new file takes its owner and mode, and is on the disk before the old one goes.
+static bool swap_in(const char *path, const void *bytes, size_t size, const struct stat *old) {
     char temporary[PATH_MAX];
     errno = ENAMETOOLONG;
-    if (snprintf(temporary, sizeof temporary, "%s.XXXXXX", path) >= PATH_MAX) return false;
+    if (snprintf(temporary, sizeof temporary, "%s" FG_TEMPORARY "XXXXXX", path) >= PATH_MAX)
+        return false;
     make_folders_above(temporary);
     const int file = mkostemp(temporary, O_CLOEXEC);
     if (file < 0) return false;
-    int error = write_at(file, 0, bytes, size) ? 0 : errno;
+    // Only root may give a file away, and some file systems have no owners or modes.
+    if (old && fchown(file, old->st_uid, old->st_gid) != 0)
+        (void)!fchown(file, (uid_t)-1, old->st_gid);
+    if (old) fchmod(file, old->st_mode & ACCESSPERMS);
+    int error = write_at(file, 0, bytes, size) && (!old || fsync(file) == 0) ? 0 : errno;
     if (close(file) != 0 && !error) error = errno;
     if (!error && rename(temporary, path) == 0) return true;
     if (!error) error = errno;
     unlink(temporary);
     errno = error;
     return false;
+}
+
+bool fg_file_publish(const char *path, const void *bytes, size_t size) {
+    return swap_in(path, bytes, size, NULL);
 }
 
 static int open_creating(const char *path, int flags) {
@@ -106,14 +116,45 @@ static int open_creating(const char *path, int flags) {
     return open(path, flags | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, S_IRUSR | S_IWUSR);
 }
 
+bool fg_file_replace(const char *path, const void *bytes, size_t size) {
+    char target[PATH_MAX];
+    struct stat old;
+    const int file = open_creating(path, O_RDONLY); // so that a link leads somewhere
+    return file >= 0 && close(file) == 0 && realpath(path, target) && stat(target, &old) == 0 &&
+           swap_in(target, bytes, size, &old);
+}
+
+// Packs, programs and UTF-16 have zeros early on. A block that a crash left empty begins with one.
+static bool is_binary(int file) {
+    char head[16];
+    const ssize_t size = pread(file, head, sizeof head, 0);
+    return size > 0 && *head && memchr(head, 0, (size_t)size);
+}
+
+// Half a line would make a manifest unreadable, so it is taken back unless another has followed.
+static bool append_whole(int file, off_t size, const char *text, size_t length) {
+    if (write_at(file, size > 0 ? size : 0, text, length)) return true;
+    const int error = errno;
+    const off_t ours = lseek(file, 0, SEEK_CUR);
+    if (size >= 0 && ours > size && ours < size + (off_t)length && ours == lseek(file, 0, SEEK_END))
+        (void)!ftruncate(file, size);
+    errno = error;
+    return false;
+}
+
 bool fg_file_append(const char *path, const char *line) {
     const int file = open_creating(path, O_RDWR | O_APPEND);
     if (file < 0) return false;
     const off_t size = lseek(file, 0, SEEK_END);
+    if (size > 0 && is_binary(file)) {
+        close(file);
+        errno = EILSEQ;
+        return false;
+    }
     char last = '\n', *text;
     const bool whole = size <= 0 || pread(file, &last, 1, size - 1) != 1 || last == '\n';
     const int length = asprintf(&text, "%s%s\n", whole ? "" : "\n", line);
-    const bool written = length >= 0 && write_at(file, size > 0 ? size : 0, text, (size_t)length);
+    const bool written = length >= 0 && append_whole(file, size, text, (size_t)length);
     if (length >= 0) free(text);
     return close(file) == 0 && written;
 }

@@ -19,12 +19,19 @@ char *fg_file_read_private(const char *path, size_t limit, size_t *size);
 // The status and message for a failure that left its reason in errno.
 fg_status fg_file_failure(const char *verb, const char *path);
 
-// Replaces a file in one step, through a temporary whose name is `path` and a suffix, making the
-// missing folders on the way. Only the user can read either.
+// A temporary's name is its file's, then this, then six characters.
+#define FG_TEMPORARY ".being-written-"
+
+// Puts a file in the place of whatever has that name, in one step, making the missing folders on
+// the way. Only the user can read either.
 bool fg_file_publish(const char *path, const void *bytes, size_t size);
 
-// Adds a line in one write, so that several processes can share the file. If a killed writer left
-// half a line, the new one still starts afresh.
+// The same for what cannot be made again. Links are followed, the old file's owner and mode stay,
+// and a crash leaves one of the two whole.
+bool fg_file_replace(const char *path, const void *bytes, size_t size);
+
+// Adds a line to a text file in one write, so that several processes can share the file. If a
+// killed writer left half a line, the new one still starts afresh. Other files give EILSEQ.
 bool fg_file_append(const char *path, const char *line);
 
 // Waits for an exclusive lock on a file, and returns the descriptor to unlock. Where the file

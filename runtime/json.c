@@ -5,26 +5,42 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/text.h"
+
 // jansson recurses, and a host's thread may have a small stack.
 enum { DEEPEST = 32 };
 
 // malloc can leave ENOMEM behind when it succeeds, so that is believed only if it persists.
 enum { ATTEMPTS = 3 };
 
-// False if the text nests too deeply. No token is longer than `longest`.
-static bool measure(const char *text, size_t size, size_t *longest) {
+// Refuses what jansson would overflow on, or would blame on the brackets that it is fed besides.
+// No token is longer than `longest`.
+static fg_status measure(const char *text, size_t size, fg_status malformed, const char *what,
+                         size_t *longest) {
     int depth = 0;
-    bool quoted = false;
+    bool quoted = false, begun = false;
     *longest = 0;
-    for (size_t i = 0, start = 0; i < size && depth >= 0 && depth <= DEEPEST; i++) {
-        const char c = text[i];
+    for (size_t i = 0, start = 0; i < size; i++) {
+        const unsigned char c = (unsigned char)text[i];
+        const bool space = c == ' ' || c == '\t' || c == '\n' || c == '\r';
+        if (!quoted && !space && (c < ' ' || c > '~')) {
+            return FG_FAIL(malformed, "%s has %s outside its strings", what,
+                           fg_name_character(text + i, size - i).text);
+        }
+        if (!space && depth == 0 && (begun || c != '{')) {
+            return FG_FAIL(malformed, "%s must be one JSON object, but %s '%c'", what,
+                           begun ? "that is followed by" : "it begins with", c);
+        }
+        begun |= !space;
         if (quoted && c == '\\') i++;
         if (c == '"') quoted = !quoted;
         if (!quoted) depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+        if (depth > DEEPEST) return FG_FAIL(malformed, "%s nests more than %d deep", what, DEEPEST);
         if (i - start + 1 > *longest) *longest = i - start + 1;
         if (!quoted && (c == ',' || c == ':')) start = i;
     }
-    return depth >= 0 && depth <= DEEPEST;
+    if (begun && depth == 0) return FG_OK;
+    return FG_FAIL(malformed, "%s ends early; it must hold one whole JSON object", what);
 }
 
 // When jansson cannot grow its buffer for a token, it drops bytes without a word, and may then run
@@ -59,8 +75,7 @@ fg_status fg_json_parse(const char *text, size_t size, fg_status malformed, cons
                         json_t **json) {
     *json = NULL;
     size_t longest;
-    if (!measure(text, size, &longest))
-        return FG_FAIL(malformed, "%s is unbalanced, or nests more than %d deep", what, DEEPEST);
+    FG_TRY(measure(text, size, malformed, what, &longest));
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         feed f = {{{"[\"", 2}, {NULL, longest + 8}, {"\",", 2}, {text, size}, {"]", 1}}, OPENING};
         json_error_t error = {0};
@@ -72,7 +87,7 @@ fg_status fg_json_parse(const char *text, size_t size, fg_status malformed, cons
         json_decref(pair);
         if (*json) return FG_OK;
         return FG_FAIL(malformed, "%s must be one JSON object%s%s", what, *error.text ? ": " : "",
-                       error.text);
+                       fg_escape(error.text).text);
     }
     return FG_OUT_OF_MEMORY();
 }

@@ -45,5 +45,20 @@ void fg_log(const fg_engine *engine, int32_t level, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
+    for (char *c = message; *c; c++) {
+        if ((unsigned char)*c < ' ') *c = ' '; // paths and compilers' words may hold anything
+    }
     sink.logger(sink.user, level, message);
+}
+
+enum { MOST_WARNINGS = 20 };
+
+int32_t fg_log_repeated(size_t *count) {
+    return ++*count <= MOST_WARNINGS ? FG_LOG_WARNING : FG_LOG_DEBUG;
+}
+
+void fg_log_rest(const fg_engine *engine, size_t count) {
+    if (count <= MOST_WARNINGS) return;
+    fg_log(engine, FG_LOG_WARNING, "and %zu more like these, which FLASHGEN_LOG=debug shows",
+           count - MOST_WARNINGS);
 }

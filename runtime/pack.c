@@ -99,7 +99,13 @@ static fg_status list_items(fg_pack *pack) {
     return FG_OK;
 }
 
-fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
+static fg_status check_length(const fg_pack *pack, size_t size) {
+    if (pack->stated_bytes == size) return FG_OK;
+    return FG_FAIL(FG_ERROR_CORRUPT, "the pack has %zu bytes, and its header says %" PRIu64, size,
+                   pack->stated_bytes);
+}
+
+fg_status fg_pack_open_index(const void *bytes, size_t size, fg_pack *pack) {
     *pack = (fg_pack){0};
     header h;
     if (size < sizeof h || memcmp(bytes, MAGIC, sizeof MAGIC) != 0) {
@@ -111,20 +117,30 @@ fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
                        "the pack has format %u, and flashgen " FG_VERSION " reads format %d",
                        le32toh(h.version), VERSION);
     }
-    if (le64toh(h.file_bytes) != size) {
-        return FG_FAIL(FG_ERROR_CORRUPT, "the pack has %zu bytes, and its header says %" PRIu64,
-                       size, (uint64_t)le64toh(h.file_bytes));
-    }
+    pack->stated_bytes = le64toh(h.file_bytes);
     const char *index = (const char *)bytes + sizeof h;
     const size_t index_bytes = le32toh(h.index_bytes);
     if (index_bytes > LARGEST_INDEX || !fits(sizeof h, index_bytes, size) ||
         XXH3_64bits(index, index_bytes) != le64toh(h.index_checksum)) {
+        FG_TRY(check_length(pack, size));
         return FG_FAIL(FG_ERROR_CORRUPT, "the pack's index is damaged");
     }
     FG_TRY(fg_json_parse(index, index_bytes, FG_ERROR_CORRUPT, "the pack's index", &pack->index));
     pack->cubins = (const unsigned char *)index + index_bytes;
     pack->cubins_bytes = size - sizeof h - index_bytes;
-    const fg_status status = list_items(pack);
+    return FG_OK;
+}
+
+bool fg_pack_is_entry(const fg_pack *pack, const char *key) {
+    const char *stored = json_string_value(json_object_get(entry_of(pack, 0), "key"));
+    return stored && strncmp(stored, key, FG_KEY_BYTES - 1) == 0 && !entry_of(pack, 1) &&
+           !json_is_true(json_object_get(entry_of(pack, 0), "fallback"));
+}
+
+fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack) {
+    FG_TRY(fg_pack_open_index(bytes, size, pack));
+    fg_status status = check_length(pack, size);
+    if (status == FG_OK) status = list_items(pack);
     if (status != FG_OK) fg_pack_close(pack);
     return status;
 }
@@ -177,7 +193,16 @@ fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_visitor *v
         fg_kernel kernel;
         status = fg_pack_read(&pack, i, &kernel);
         if (status != FG_OK) break;
-        const fg_kernel_report report = fg_kernel_describe(&kernel);
+        fg_pack_entry entry;
+        fg_bucket buckets[FG_BUCKETS];
+        fg_pack_describe(&pack, i, &entry);
+        fg_kernel_report report = fg_kernel_describe(&kernel);
+        report.compiler_version = kernel.compiler_version, report.tuned = entry.tuned;
+        report.fallback = entry.fallback, report.variant_name = entry.variant_name;
+        report.buckets = &buckets->len_q;
+        for (int b = 0; b < FG_BUCKETS; b++) {
+            if (entry.claims[b]) buckets[report.bucket_count++] = fg_bucket_number(b);
+        }
         fg_kernel_release(&kernel);
         if (visit) visit(user, &report);
     }
@@ -197,6 +222,17 @@ static bool claims(json_t *entry, fg_bucket wanted) {
         if (same == FG_COUNT(bounds)) return true;
     }
     return false;
+}
+
+void fg_pack_describe(const fg_pack *pack, size_t i, fg_pack_entry *entry) {
+    json_t *stored = entry_of(pack, i), *tuned = json_object_get(stored, "tuned");
+    *entry =
+        (fg_pack_entry){.fallback = pack->items[i].fallback,
+                        .tuned = !tuned                ? FG_TUNING_UNKNOWN
+                                 : json_is_true(tuned) ? FG_TUNED
+                                                       : FG_UNTUNED,
+                        .variant_name = json_string_value(json_object_get(stored, "variant_name"))};
+    for (int b = 0; b < FG_BUCKETS; b++) entry->claims[b] = claims(stored, fg_bucket_number(b));
 }
 
 long fg_pack_select(const fg_pack *pack, const fg_request *request, const char **other_arch) {
@@ -233,6 +269,10 @@ static json_t *describe_entry(const fg_pack_entry *entry, const unsigned char *c
     }
     failed |= json_object_set_new(json, "buckets", buckets);
     failed |= json_object_set_new(json, "fallback", json_boolean(entry->fallback));
+    if (entry->tuned)
+        failed |= json_object_set_new(json, "tuned", json_boolean(entry->tuned == FG_TUNED));
+    if (entry->variant_name)
+        failed |= json_object_set_new(json, "variant_name", json_string(entry->variant_name));
     failed |= json_object_set_new(json, "cubin",
                                   json_pack("{s:I s:I s:I s:s}", "offset", (json_int_t)offset,
                                             "stored_bytes", (json_int_t)stored, "bytes",

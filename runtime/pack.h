@@ -19,6 +19,7 @@ typedef struct fg_pack {
     size_t count;
     const unsigned char *cubins; // in the caller's bytes, which must outlive the pack
     size_t cubins_bytes;
+    uint64_t stated_bytes; // of the file, by its header
 } fg_pack;
 
 fg_status fg_pack_check_size(uint64_t size);
@@ -26,6 +27,11 @@ fg_status fg_pack_check_size(uint64_t size);
 // Verifies the header, the index and every checksum.
 fg_status fg_pack_open(const void *bytes, size_t size, fg_pack *pack);
 void fg_pack_close(fg_pack *pack);
+
+// Verifies the index alone, which is enough for fg_pack_is_entry: whether it is what the cache
+// stores under that key.
+fg_status fg_pack_open_index(const void *bytes, size_t size, fg_pack *pack);
+bool fg_pack_is_entry(const fg_pack *pack, const char *key);
 
 // Unpacks one kernel.
 fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel);
@@ -36,9 +42,14 @@ long fg_pack_select(const fg_pack *pack, const fg_request *request, const char *
 
 typedef struct fg_pack_entry {
     const fg_kernel *kernel;
-    bool fallback;           // it serves the buckets that no kernel of its spec claims
-    bool claims[FG_BUCKETS]; // by fg_bucket_number
+    bool fallback;            // it serves the buckets that no kernel of its spec claims
+    bool claims[FG_BUCKETS];  // by fg_bucket_number
+    int32_t tuned;            // as in fg_kernel_report
+    const char *variant_name; // in UTF-8, or NULL
 } fg_pack_entry;
+
+// What the index says of a kernel's use. `entry` gets no kernel.
+void fg_pack_describe(const fg_pack *pack, size_t i, fg_pack_entry *entry);
 
 // The caller frees `bytes`.
 fg_status fg_pack_write(const fg_pack_entry *entries, size_t count, void **bytes, size_t *size);

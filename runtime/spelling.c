@@ -6,6 +6,8 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "runtime/text.h"
+
 static const char *dtype_name(const fg_request *r) {
     return r->dtype == FG_DTYPE_F16 ? "fp16" : "bf16";
 }
@@ -102,6 +104,9 @@ static void put_request(speller s, const fg_request *r) {
     put_text(s, "features", features);
     put_text(s, "bias_dtype", r->wide_bias ? "fp32" : NULL);
     if (r->variant) put_text(s, "variant", s.lua ? r->variant : r->variant_name);
+    if (r->variant && s.lua && strcmp(r->variant_name, "variant") != 0 &&
+        !fg_find_unprintable(r->variant_name))
+        put_text(s, "variant_name", r->variant_name);
     put_text(s, "family", r->force_sm80 ? "sm80" : NULL);
     put_number(s, "shared_limit", r->shared_limit);
     put_text(s, "tile", r->tiling);

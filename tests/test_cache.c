@@ -21,6 +21,7 @@ static const fg_problem PROBLEM = {
 static char *templates, *cache;
 
 enum { NOBODY = 65534 };
+#define SOME_KEY "0123456789abcdef0123456789abcdef"
 
 typedef struct listing {
     int good, damaged;
@@ -183,14 +184,16 @@ static void the_folder_follows_the_settings_in_order(void **state) {
 static void clearing_removes_only_entries(void **state) {
     assert_false(is_hit(&PROBLEM));
     write_file(cache, "mine.fgpack", "a pack of the user's");
-    write_file(cache, "0123456789abcdef0123456789abcdef.fgpack.a1B2c3", "left by a killed process");
+    write_file(cache, SOME_KEY ".fgpack.backup", "so is this");
+    write_file(cache, SOME_KEY ".fgpack" FG_TEMPORARY "a1B2c3", "left by a killed process");
+    write_file(cache, SOME_KEY ".fgpack", "a damaged entry");
     fg_engine *engine;
     uint64_t removed;
     assert_ok(fg_engine_create(NULL, &engine));
     assert_ok(fg_cache_clear(engine, &removed));
     fg_engine_destroy(engine);
-    assert_int_equal(removed, 2);
-    assert_int_equal(count_files(), 1);
+    assert_int_equal(removed, 3);
+    assert_int_equal(count_files(), 2);
 }
 
 static fg_problem with_dim(int32_t head_dim) {
@@ -233,6 +236,41 @@ static void what_was_used_longest_ago_is_evicted(void **state) {
     assert_int_equal(count_files(), 1);
 }
 
+// Whole, cut short, of a later format, and too large to be an entry.
+static void a_users_pack_is_kept_whatever_its_name(void **state) {
+    fg_engine *engine;
+    fg_manifest *manifest;
+    void *bytes;
+    uint64_t size;
+    assert_ok(fg_engine_create(NULL, &engine));
+    assert_ok(fg_manifest_create(&manifest));
+    fg_problem problem = PROBLEM;
+    problem.len_q = 4096;
+    assert_ok(fg_manifest_add(manifest, &problem));
+    assert_ok(fg_pack_build(engine, manifest, NULL, &bytes, &size));
+    fg_manifest_destroy(manifest);
+    char paths[5][PATH_MAX];
+    memcpy(paths[0], list().path, PATH_MAX); // the very key of its kernel
+    for (int i = 0; i < 5; i++) {
+        if (i) snprintf(paths[i], PATH_MAX, "%s/%032d.fgpack", cache, i);
+        ((char *)bytes)[8] = i == 3 ? 2 : 1;
+        assert_true(fg_file_publish(paths[i], bytes, size - (i == 2)));
+        if (i == 4) assert_int_equal(truncate(paths[i], 100 << 20), 0);
+        age(paths[i], 7200);
+    }
+    fg_free(bytes);
+    uint64_t removed;
+    assert_ok(fg_cache_clear(engine, &removed));
+    fg_engine_destroy(engine);
+    assert_int_equal(removed, 0);
+
+    setenv("FLASHGEN_CACHE_LIMIT", "1", 1);
+    problem = with_dim(16);
+    assert_false(is_hit(&problem));
+    assert_int_equal(count_files(), 5);
+    assert_int_equal(list().good, 0);
+}
+
 static void the_limit_is_read_strictly(void **state) {
     const struct {
         const char *text;
@@ -260,8 +298,8 @@ static void the_limit_is_read_strictly(void **state) {
 
 static void what_killed_writers_left_is_swept_up(void **state) {
     char old[PATH_MAX];
-    write_file(cache, "0123456789abcdef0123456789abcdef.fgpack.fresh1", "still being written");
-    assert_true(fg_file_path(cache, "0123456789abcdef0123456789abcdef", ".fgpack.killed", old));
+    write_file(cache, SOME_KEY ".fgpack" FG_TEMPORARY "fresh1", "still being written");
+    assert_true(fg_file_path(cache, SOME_KEY, ".fgpack" FG_TEMPORARY "killed", old));
     assert_true(fg_file_publish(old, "", 0));
     age(old, 7200);
     assert_false(is_hit(&PROBLEM));
@@ -406,6 +444,7 @@ int main(void) {
         TEST(the_folder_follows_the_settings_in_order),
         TEST(clearing_removes_only_entries),
         TEST(what_was_used_longest_ago_is_evicted),
+        TEST(a_users_pack_is_kept_whatever_its_name),
         TEST(the_limit_is_read_strictly),
         TEST(what_killed_writers_left_is_swept_up),
         TEST(the_cache_is_private),

@@ -25,9 +25,16 @@ local function word(allowed, meanings)
 end
 
 local SWITCH = word("true, false", { [false] = 0, [true] = 1, ["false"] = 0, ["true"] = 1 })
-local TEXT = {
+local NAME = {
   allowed = "a string",
   read = function(value) return type(value) == "string" and value or nil end,
+}
+local TEXT = {
+  allowed = "a string of plain ASCII",
+  read = function(value)
+    return type(value) == "string" and not value:find("[^ -~]")
+      and (value:match("[^ ].*[^ ]") or value) or nil
+  end,
 }
 local VARIANT = {
   allowed = "the Lua text itself, not a path",
@@ -72,6 +79,7 @@ local KEYS = {
   { "causal", SWITCH }, { "top_left", SWITCH }, { "packed", SWITCH }, { "deterministic", SWITCH },
   { "kv_cache", SWITCH }, { "kv_dtype", DTYPE }, { "batch_invariant", SWITCH },
   { "features", FEATURES }, { "bias_dtype", DTYPE }, { "variant", VARIANT },
+  { "variant_name", NAME },
   { "family", TEXT }, { "shared_limit", SIZE }, { "tile", TEXT },
   { "batch", SIZE }, { "heads", SIZE }, { "kv_heads", SIZE }, { "n", SIZE }, { "nk", SIZE },
 }
@@ -79,6 +87,20 @@ local KEYS = {
 local KINDS, NAMES = {}, {}
 for i, key in ipairs(KEYS) do
   KINDS[key[1]], NAMES[i] = key[2], key[1]
+end
+local ALL_NAMES = table.concat(NAMES, ", ")
+
+--- A value for a message, with all that is not printable ASCII written as \u{1B}.
+---@param value any
+---@return string
+local function show(value)
+  return (tostring(value):sub(1, 200):gsub("[^ -~][\128-\191]*", function(bytes)
+    local code = bytes:byte() & (#bytes > 1 and 0x7F >> #bytes or 0xFF)
+    for i = 2, #bytes do
+      code = code << 6 | bytes:byte(i) & 0x3F
+    end
+    return ("\\u{%X}"):format(code)
+  end))
 end
 
 --- The line that sets `key`, from the line of its call on.
@@ -97,6 +119,28 @@ local function line_of(text, first, key)
   return first
 end
 
+local MEMBERS = {}
+for _, name in ipairs(NAMES) do
+  MEMBERS[name] = {}
+end
+
+--- A key and its value as JSON, or nil if the value is not allowed. Manifests repeat their values,
+--- so these are kept.
+---@param name string
+---@param value any
+---@return string?
+local function member(name, value)
+  local known = MEMBERS[name]
+  if not known[value] then
+    local meaning = KINDS[name].read(value)
+    if meaning == nil then
+      return nil
+    end
+    known[value] = ('"%s":%s'):format(name, json(meaning))
+  end
+  return known[value]
+end
+
 --- Whether ipairs would reach all of a table's values.
 ---@param values table
 ---@return boolean
@@ -111,7 +155,7 @@ local function is_list(values)
   return true
 end
 
---- One call's values as lists by key, or nil, the key at fault and what is wrong.
+--- One call's values as lists of JSON members by key, or nil, the key at fault and what is wrong.
 ---@param entry any
 ---@param ... any further arguments
 ---@return table?
@@ -129,7 +173,7 @@ local function read_entry(entry, ...)
   for _, key in ipairs(keys) do
     local name, value = key:lower():gsub("-", "_"), entry[key]
     if not KINDS[name] then
-      return nil, key, ("there is no key '%s'; allowed: %s"):format(key, table.concat(NAMES, ", "))
+      return nil, key, ("there is no key '%s'; allowed: %s"):format(show(key), ALL_NAMES)
     elseif lists[name] then
       return nil, key, ("%s is given twice"):format(name)
     elseif type(value) == "table" and not is_list(value) then
@@ -137,9 +181,9 @@ local function read_entry(entry, ...)
     end
     lists[name] = {}
     for i, item in ipairs(type(value) == "table" and value or { value }) do
-      lists[name][i] = KINDS[name].read(item)
+      lists[name][i] = member(name, item)
       if not lists[name][i] then
-        return nil, key, ("%s is '%s'; allowed: %s"):format(name, item, KINDS[name].allowed)
+        return nil, key, ("%s is '%s'; allowed: %s"):format(name, show(item), KINDS[name].allowed)
       end
     end
     if #lists[name] == 0 then
@@ -149,36 +193,96 @@ local function read_entry(entry, ...)
   return lists
 end
 
----@param lists table
----@param problem table
----@param i integer
----@param problems string[]
-local function expand(lists, problem, i, problems)
-  if i > #NAMES then
-    if #problems == MOST_PROBLEMS then
-      error(("it lists more than %d problems"):format(MOST_PROBLEMS), 0)
+--- The members of a call without lists or oddly spelt keys, as a usage log's are; else nil. This
+--- takes a tenth of read_entry's steps, so that a manifest can make as many calls as it may list
+--- problems.
+---@param entry table
+---@return string?
+local function read_plain(entry)
+  local members, count = {}, 0
+  for name, value in next, entry do
+    local known = MEMBERS[name]
+    local text = known and (known[value] or type(value) ~= "table" and member(name, value))
+    if not text then
+      return nil
     end
-    problems[#problems + 1] = json(problem)
-    return
+    count = count + 1
+    members[count] = text
   end
-  for _, value in ipairs(lists[NAMES[i]] or { false }) do
-    problem[NAMES[i]] = value or nil
-    expand(lists, problem, i + 1, problems)
-  end
+  table.sort(members)
+  return table.concat(members, ",")
 end
 
---- The problems as a JSON array, or nil and a message that begins with the name and the line.
----@param text string
+--- Calls `add` with the members of each combination of the lists.
+---@param lists table<string, string[]>
+---@param add fun(members: string)
+local function expand(lists, add)
+  local given, members = {}, {}
+  for _, name in ipairs(NAMES) do
+    given[#given + 1] = lists[name]
+  end
+  local function from(i)
+    if i > #given then
+      return add(table.concat(members, ","))
+    end
+    for _, text in ipairs(given[i]) do
+      members[i] = text
+      from(i + 1)
+    end
+  end
+  from(1)
+end
+
+--- The globals that a manifest sees.
+---@param kernels function
+---@return table
+local function environment(kernels)
+  return setmetatable({ ipairs = ipairs }, {
+    __index = function(_, key)
+      return key:lower() == "kernels" and kernels
+        or error(("undefined name '%s'; entries read kernels { dtype = \"bf16\" }"):format(key), 2)
+    end,
+    __newindex = function(env, key, value)
+      if key:lower() == "kernels" then
+        error("kernels is called, not assigned; leave out the `=`", 2)
+      end
+      rawset(env, key, value)
+    end,
+  })
+end
+
+--- A failure's message, from the colon after the manifest's name.
+---@param why string
+---@param line integer? of the last call, where a limit is met inside this file
+---@return string
+local function explain(why, line)
+  local place = why:match("^manifest(:%d+): ") or line and ":" .. line or ""
+  if why:find("it runs for too long$") then
+    return place .. ": it runs for too long; a manifest may take 50 million Lua steps and 10 s"
+  elseif why == "not enough memory" then
+    return place .. ": it takes too much memory; a manifest may take 64 MB"
+  end
+  return why:match("^manifest(:%d+: .*)") or ": " .. why
+end
+
+--- The problems as a JSON array, without repeats, or nil and a message that begins with the name
+--- and the line.
+---@param text string as gen/manifest_text.c leaves it
 ---@param name string
 ---@return string?
 ---@return string?
 function M.read(text, name)
-  if text:find("\0", 1, true) then
-    return nil, name .. ": it is not UTF-8 text; if it is UTF-16, save it as UTF-8"
+  local problems, seen, listed, line = {}, {}, 0, nil
+  local function add(members)
+    listed = listed + 1
+    if listed > MOST_PROBLEMS then
+      error(("manifest:%d: it lists more than %d problems"):format(line, MOST_PROBLEMS), 0)
+    elseif not seen[members] then
+      seen[members] = true
+      local comma = members == "" and "" or ","
+      problems[#problems + 1] = '{"line":' .. line .. comma .. members .. "}"
+    end
   end
-  text = text:gsub("^\239\187\191", ""):gsub("\r\n?", "\n")
-  local problems = {}
-  local env = { ipairs = ipairs }
 
   -- A pattern can take for ever within one step, so the manifest's own code gets none.
   local strings = getmetatable("")
@@ -186,43 +290,39 @@ function M.read(text, name)
   local function kernels(entry, ...)
     strings.__index = string
     local _, where = pcall(error, "", 3) -- the caller's position
-    local line = math.tointeger(tonumber(where:match("(%d+): $"))) or 1
-    local lists, key, why = read_entry(entry, ...)
-    if not lists then
-      error(("manifest:%d: %s"):format(line_of(text, line, key), why), 0)
-    end
-    expand(lists, { line = line }, 1, problems)
-    strings.__index = harmless
-  end
-  setmetatable(env, {
-    __index = function(_, key)
-      return key:lower() == "kernels" and kernels
-        or error(("undefined name '%s'; entries read kernels { dtype = \"bf16\" }"):format(key), 2)
-    end,
-    __newindex = function(_, key, value)
-      if key:lower() == "kernels" then
-        error("kernels is called, not assigned; leave out the `=`", 2)
+    line = math.tointeger(tonumber(where:match("(%d+): $"))) or 1
+    local plain = type(entry) == "table" and select("#", ...) == 0 and read_plain(entry)
+    if plain then
+      add(plain)
+    else
+      local lists, key, why = read_entry(entry, ...)
+      if not lists then
+        error(("manifest:%d: %s"):format(line_of(text, line, key), why), 0)
       end
-      rawset(env, key, value)
-    end,
-  })
-
-  local ok, why = load(text, "=manifest", "t", env)
-  if ok then
-    strings.__index = harmless
-    ok, why = pcall(ok)
-    strings.__index = string
-    if ok and why ~= nil then
-      ok, why = false, "what it returns would be ignored; call kernels { ... } for each entry"
+      expand(lists, add)
     end
+    strings.__index = harmless
   end
+
+  local ok, result = pcall(function()
+    local chunk, why = load(text, "=manifest", "t", environment(kernels))
+    if not chunk then
+      error(why, 0)
+    end
+    strings.__index = harmless
+    if chunk() ~= nil then
+      error("what it returns would be ignored; call kernels { ... } for each entry", 0)
+    elseif #problems == 0 then
+      error("it lists no kernels", 0)
+    end
+    return "[" .. table.concat(problems, ",") .. "]"
+  end)
+  strings.__index = string
   if not ok then
-    local rest = tostring(why):match("^manifest(:%d+: .*)")
-    return nil, name .. (rest or ": " .. tostring(why))
-  elseif #problems == 0 then
-    return nil, name .. ": it lists no kernels"
+    problems, seen = nil, nil -- room for the message
+    return nil, name .. explain(tostring(result), line)
   end
-  return "[" .. table.concat(problems, ",") .. "]"
+  return result
 end
 
 return M

@@ -32,7 +32,9 @@ ABSENT(fg_pack_build, fg_engine *engine, const fg_manifest *manifest, const char
 ABSENT(fg_tune, fg_engine *engine, const fg_manifest *manifest, int32_t device,
        const fg_tune_options *options)
 ABSENT(fg_records_export, fg_engine *engine, char **text)
+ABSENT(fg_records_list, fg_engine *engine, fg_record_visitor *visit, void *user)
 ABSENT(fg_records_import, fg_engine *engine, const char *text, uint64_t size, const char *name)
 ABSENT(fg_records_pin, fg_engine *engine, const fg_problem *problem, int32_t device, int32_t pinned)
 
 void fg_manifest_destroy(fg_manifest *manifest) {} // there can be none
+const fg_problem *fg_manifest_problem(const fg_manifest *manifest, uint64_t index) { return NULL; }

@@ -62,11 +62,12 @@ static void many_records_can_be_merged(void **state) {
     size_t size;
     FILE *to = open_memstream(&text, &size);
     for (int i = 0; i < 20000; i++) {
-        fprintf(
-            to,
-            "{\"schema\": 1, \"gpu\": \"%d\", \"arch\": \"sm_90a\", \"spec\": \"s\", \"len_q\": "
-            "64, \"len_k\": 64, \"rows\": 32768, \"group\": 1, \"tiling\": \"64x64\"}\n",
-            i);
+        fprintf(to,
+                "{\"schema\": 1, \"gpu\": \"%d\", \"arch\": \"sm_90a\", \"spec\": "
+                "\"forward-fp16-d8-%016x\", "
+                "\"len_q\": 64, \"len_k\": 64, \"rows\": 32768, \"group\": 1, \"tiling\": "
+                "\"64x64\", \"pinned\": true}\n",
+                i, i);
     }
     fclose(to);
     assert_ok(import(text));
@@ -128,13 +129,38 @@ static void manifests_have_no_patterns(void **state) {
     fg_manifest_destroy(manifest);
 }
 
+static fg_status read_manifest(const char *text) {
+    fg_manifest *manifest;
+    assert_ok(fg_manifest_create(&manifest));
+    const fg_status status = fg_manifest_read(manifest, text, strlen(text), "m.lua");
+    fg_manifest_destroy(manifest);
+    return status;
+}
+
+static void manifests_have_limits(void **state) {
+    const char line[] =
+        "kernels { arch = 'sm_90a', pass = 'forward', dtype = 'bf16', d = 128, dv = 128, "
+        "causal = true, batch = 8, heads = 16, kv_heads = 16, n = 64, nk = 64, }\n";
+    assert_ok(read_manifest(repeated("", line, 100000, "")));
+    assert_refused(read_manifest("\nfor i = 1, 100001 do kernels { n = i } end"), FG_ERROR_INVALID,
+                   "m.lua:2: it lists more than 100000 problems");
+    assert_refused(read_manifest("\nwhile true do kernels { D = { 8 }, N = 1, NK = 1, DV = 8, "
+                                 "Batch = 1, Heads = 1, Causal = true } end"),
+                   FG_ERROR_INVALID, "m.lua:2: it runs for too long; a manifest may take 50");
+    assert_refused(read_manifest("local s = 'x' while true do s = s .. s end"), FG_ERROR_INVALID,
+                   "m.lua: it takes too much memory; a manifest may take 64 MB");
+    assert_ok(read_manifest(repeated("kernels {} --", " ", (32 << 20) - 13, "")));
+    assert_refused(read_manifest(repeated("kernels {} --", " ", 40 << 20, "")), FG_ERROR_INVALID,
+                   "m.lua is too large: a manifest may take 64 MB");
+}
+
 int main(void) {
 #define TEST(function) cmocka_unit_test_setup_teardown(function, begin, end)
     const struct CMUnitTest tests[] = {
         TEST(json_is_one_shallow_object),       TEST(records_have_limits),
         TEST(many_records_can_be_merged),       TEST(packs_have_limits),
         TEST(strings_of_a_problem_have_limits), TEST(templates_have_limits),
-        TEST(manifests_have_no_patterns),
+        TEST(manifests_have_no_patterns),       TEST(manifests_have_limits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -85,12 +86,106 @@ def test_settings_are_not_guessed_at(cli):
 
 
 def test_doctor_says_how_to_get_what_is_missing(cli):
-    assert json.loads(cli("doctor --json", twins=True))["can_run"]
     report = cli("doctor", FLASHGEN_DRIVER="/missing")
     assert "driver 525 or later" in report
     assert "compiled, but not run" in report
+    cli("doctor --require-gpu", 1, FLASHGEN_DRIVER="/missing")
     assert "FLASHGEN_NVRTC" in cli("doctor", 1, FLASHGEN_NVRTC="/missing")
     assert "no CUDA driver" in cli("check", 1, FLASHGEN_DRIVER="/missing")
+
+
+def test_doctor_runs_a_kernel_and_leaves_no_trace(cli, tmp_path):
+    report = json.loads(cli("doctor --require-gpu --json", twins=True, FLASHGEN_USAGE_LOG="u.lua"))
+    assert all(report[key] for key in ("can_run", "can_tune", "healthy"))
+    assert [path.name for path in tmp_path.rglob("*")] == ["cache"]
+    old = json.loads(cli("doctor --json", 1, twins=True, TWIN_DRIVER_VERSION="12040"))
+    assert (old["can_compile"], old["can_run"]) == (True, False)
+    assert "the driver supports CUDA 12.4" in old["launch"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"FLASHGEN_WORKER": "/missing"}, "worker   FAILED: cannot start /missing"),
+        ({"FLASHGEN_WORKER": "true"}, "it ended without an answer"),
+        ({"FLASHGEN_CACHE_DIR": "file/below"}, "cache    FAILED: cannot write in"),
+        ({"FLASHGEN_TEMPLATE_DIR": "."}, "compile  FAILED"),
+    ],
+)
+def test_doctor_fails_where_the_work_would(cli, tmp_path, settings, words):
+    (tmp_path / "file").touch()
+    if "FLASHGEN_TEMPLATE_DIR" in settings:
+        (tmp_path / "sm90").mkdir()
+        (tmp_path / "sm90/forward.cu").write_text("nonsense")
+    assert words in cli("doctor", 1, FLASHGEN_DRIVER="/missing", **settings)
+
+
+def test_compile_check_and_bench_take_lists_and_manifests(cli, tmp_path):
+    def run(line, key):
+        return [json.loads(x)[key] for x in cli(f"{line} --json", twins=True).splitlines()]
+
+    (tmp_path / "m.lua").write_text(
+        "kernels { arch = 'sm_80', d = 16, batch = 1, heads = 1, n = { 20, 40, 20 } }"
+    )
+    assert run("compile --arch sm_90a m.lua", "cached") == [False, True]
+    assert run("check --arch sm_90a m.lua", "passed") == [True, True]
+    assert run("bench --d 16 --batch 1 --heads 1 --n 20,40", "n") == [20, 40]
+    assert "2 of 2 problems failed" in cli("check m.lua", 1, twins=True)
+
+
+def test_the_cache_lists_what_was_used_last_first(cli, tmp_path):
+    cli("compile --d 8,16 --n 64")
+    entries = [json.loads(line) for line in cli("cache list --json").splitlines()]
+    os.utime(tmp_path / "cache" / entries[0]["file"], (0, 86400))
+    header, new, old, _ = cli("cache list", TZ="UTC").splitlines()
+    assert "last used" in header
+    assert entries[1]["spec"] in new
+    assert "1970-01-02 00:00" in old
+
+
+def test_clearing_keeps_the_records_unless_told(cli, tmp_path):
+    cli("records pin --d 8", twins=True)
+    assert "kept the tuning records" in cli("cache clear")
+    assert "forward-bf16-d8" in cli("records")
+    assert "removed 1 files" in cli("cache clear --records")
+    assert cli("records") == ""
+
+
+def test_help_takes_a_command(cli):
+    assert cli("help tune") == cli("tune --help")
+    assert "no command 'tuna'" in cli("help tuna", 2)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("c", "compile check cache completion"),
+        ("records ''", "list export import pin remove"),
+        ("tune --exh", "--exhaustive"),
+        ("emit --exh", ""),
+        ("pack --dtype ''", "bf16 fp16"),
+        ("inspect ''", ""),
+    ],
+)
+def test_the_shell_completes(cli, typed, offered):
+    script = cli("completion") + f"COMP_WORDS=(flashgen {typed}); "
+    script += 'COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _flashgen; echo "${COMPREPLY[@]}"'
+    assert subprocess.check_output(["bash", "-c", script], text=True).strip() == offered
+
+
+def test_no_control_character_reaches_the_terminal(cli, tmp_path):
+    (tmp_path / "v.lua").write_text("function mask(b, h, q, k) error('\\27[2J\\r\\u{9B}') end")
+    outputs = [cli("emit --variant v.lua", 2), cli("emit --dtype \x1b[2J", 2)]
+    outputs.append(cli("inspect \x1b[2J", 1))
+    cli("records pin --d 8", twins=True)
+    record = json.loads(cli("records")) | {"shape": "\x1b[2J"}
+    for status, change in (0, {}), (2, {"\x1b[2J": 1}), (2, {"tiling": "\x1b[2J"}):
+        (tmp_path / "r.jsonl").write_text(json.dumps(record | change))
+        output = cli("records import r.jsonl", status)
+        outputs += [output] if status else [cli("tune --d 8", twins=True), cli("records list")]
+    for output in outputs:
+        assert r"\u{1B}[2J" in output
+        assert output.replace("\n", "").isprintable()
 
 
 def test_the_compiler_is_part_of_the_key_and_must_suit_the_driver(cli):

@@ -5,6 +5,7 @@ import pytest
 from conftest import BUILD
 
 FULL, RUNTIME = BUILD / "tests/train_on_flashgen", BUILD / "tests/train_on_flashgen-rt"
+STORED = BUILD.parent / "tests/fixtures/v1.fgpack"
 TRAINING = "--d 64 --causal --deterministic --n 300"
 
 
@@ -60,6 +61,57 @@ def test_packs_are_reproducible_and_can_be_linked_in(cli, tmp_path):
     assert subprocess.check_output([tmp_path / "a.out"]) == (tmp_path / "first.fgpack").read_bytes()
 
 
+def kernels(cli, pack):
+    return [json.loads(line) for line in cli(f"inspect {pack} --json").splitlines()]
+
+
+def test_inspect_shows_what_decides_deployment(cli, tmp_path):
+    (tmp_path / "half.lua").write_text("function score(s, b, h, q, k) return s / 2 end")
+    cli(f"pack -o a.fgpack --d 8 --n 64 --variant {tmp_path}/half.lua")
+    (kernel,) = kernels(cli, "a.fgpack")
+    nvrtc = json.loads(cli("doctor --json"))["nvrtc"]["detail"].split()[1]
+    major, minor = map(int, nvrtc.split("."))
+    assert kernel["compiler_version"] == 1000 * major + 10 * minor
+    assert kernel["least_driver_version"] == 1000 * major
+    assert (kernel["tuned"], kernel["fallback"]) == (False, True)
+    assert (kernel["buckets"], kernel["variant_name"]) == ([[64, 64, 1048576, 1]], "half.lua")
+    both = cli(f"inspect a.fgpack {STORED}")
+    assert f"untuned; NVRTC {nvrtc}, so a driver for CUDA {major} or later; variant half" in both
+    assert both.count("all verified") == 2
+    assert {kernel["tuned"] for kernel in kernels(cli, STORED)} == {None}
+
+
+def test_packs_merge_and_each_shape_keeps_its_tiling(cli, tmp_path):
+    for name, n in ("short", 64), ("long", 4096):
+        cli(f"pack -o {name}.fgpack --d 8 --n {n}")
+    cli(f"pack -o short.fgpack short.fgpack long.fgpack long.fgpack {STORED}")
+    assert specs(cli, "short.fgpack") == 2 * ["forward-bf16-d8"] + specs(cli, STORED)
+    packed = {"FLASHGEN_PACKS": "short.fgpack", "FLASHGEN_PACKS_ONLY": "1"}
+    runs = [cli("compile --d 8 --n 64,4096 --json", **how).splitlines() for how in ({}, packed)]
+    compiled, served = ([json.loads(line)["tiling"] for line in run] for run in runs)
+    assert compiled == served
+    assert len(set(served)) == 2
+    (tmp_path / "m.lua").write_text("kernels {}")
+    assert "not both" in cli("pack -o x.fgpack long.fgpack m.lua", 2)
+    assert "it is a pack, not a manifest" in cli("compile long.fgpack", 2)
+
+
+def test_arch_aims_a_manifest_at_other_gpus(cli, tmp_path):
+    (tmp_path / "half.lua").write_text("function score(s, b, h, q, k) return s / 2 end")
+    cli("compile --d 8 --n 64 --arch sm_90a --variant half.lua", FLASHGEN_USAGE_LOG="used.lua")
+    cli("pack -o fleet.fgpack --arch sm_90a,sm_89 used.lua")
+    found = [(kernel["arch"], kernel["variant_name"]) for kernel in kernels(cli, "fleet.fgpack")]
+    assert found == [("sm_90a", "half.lua"), ("sm_89", "half.lua")]
+    assert "only --arch goes with them" in cli("pack -o x.fgpack --d 8 used.lua", 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["int", "class", "uint64_t", "SIZE_MAX", "__x", "main", "1a", "a-b"]
+)
+def test_a_symbol_that_would_not_compile_is_refused(cli, name):
+    assert "--c-symbol" in cli(f"pack -o pack.c --c-symbol {name}", 2)
+
+
 def test_a_failure_leaves_the_old_pack_alone(cli, tmp_path):
     (tmp_path / "old.fgpack").write_text("precious")
     assert "head_dim is 100" in cli("pack -o old.fgpack --d 64,100", 1)
@@ -80,6 +132,9 @@ MANIFEST = (
         MANIFEST,
         "\ufeff" + MANIFEST.replace("\n", "\r\n\r\n"),
         MANIFEST.replace('dtype = "bf16"', 'DType = "BF16"'),
+        f"\ufeff-- “joined”, d = 1, d = 2\n\ufeff{MANIFEST}\ufeff{MANIFEST}",
+        MANIFEST.replace("n = 64", "n = 64, --[=[ n = ]] ]=] variant_name = '{“, n = \\''"),
+        MANIFEST.replace("n = 64", "n = 64, arch = ' sm_90 '"),
     ],
 )
 def test_manifests_read_the_same_however_they_were_saved(cli, tmp_path, text):
@@ -106,6 +161,15 @@ def test_manifests_read_the_same_however_they_were_saved(cli, tmp_path, text):
         ("kernels { d = { 8, n = 16 } }", "the list for d has a gap or a named value"),
         ("kernels { variant = 'mine.lua' }", "the Lua text itself, not a path"),
         ("-- nothing", "lists no kernels"),
+        ("kernels { d = 128,\n d = 64 }", "list.lua:2: d is given twice"),
+        ("kernels { n = { 1, 2 }; --[[ ]] ['n'] = 3 }", "list.lua:1: n is given twice"),
+        ("kernels { d = 128, D = 64 }", "list.lua:1: d is given twice"),
+        ("\rkernels { arch = “sm_80” }", "list.lua:2: there is a curly quote (U+201C)"),
+        ("kernels {\u00a0d = 8 }", "list.lua:1: there is a no-break space (U+00A0)"),
+        ("kernels { d = 8 }\ufeffkernels {}", "a byte order mark (U+FEFF)"),
+        ("\x1b[31mkernels {}", "a terminal's escape code (U+001B)"),
+        ("kernels { arch = 'sm_80\u00a0' }", r"arch is 'sm_80\u{A0}'"),
+        (r"kernels { dtype = '\27[2Jx\ny' }", r"dtype is '\u{1B}[2Jx\u{A}y'"),
     ],
 )
 def test_mistakes_in_manifests_are_named(cli, tmp_path, text, words):

@@ -53,6 +53,12 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
     assert chosen(cli, **settings) == result["tiling"]
     assert (tmp_path / "report.html").read_text().count("<rect") == 6
 
+    # A later run has the same plots, from the journal.
+    again = json.loads(cli(f"{line} --report again.html", twins=True, **settings))
+    assert again["outcome"] == "recorded"
+    assert [c["tiling"] for c in again["candidates"]] == [c["tiling"] for c in result["candidates"]]
+    assert (tmp_path / "again.html").read_text().count("<rect") == 6
+
     # As if it had been killed before it stored the winner: nothing is tried twice.
     (tmp_path / "cache/records.jsonl").unlink()
     journal = (tmp_path / "cache/trials.jsonl").read_text()
@@ -121,7 +127,20 @@ def test_a_budget_bounds_the_work_and_a_later_run_finishes_it(cli):
     assert (
         len(json.loads(cli(f"tune {PROBLEM} --tile {FEW} --json", twins=True))["candidates"]) == 6
     )
-    assert "unfinished" not in records(cli)[0]
+    (finished,) = records(cli)
+    assert "unfinished" not in finished
+    cli(f"tune {PROBLEM} --tile {FEW} --again --budget 0.05", twins=True)
+    assert records(cli) == [finished]
+
+
+def test_a_result_takes_the_place_of_an_impossible_pin(cli, tmp_path):
+    cli(f"records pin {PROBLEM}", twins=True)
+    cli(f"tune {PROBLEM} --report pinned.html", twins=True)
+    assert "Bars are" not in (tmp_path / "pinned.html").read_text()
+    pin = records(cli)[0] | {"tiling": "999x999"}
+    (tmp_path / "cache/records.jsonl").write_text(json.dumps(pin))
+    assert "replacing the pin" in cli(f"tune {PROBLEM} --tile {ONE}", twins=True)
+    assert chosen(cli) == records(cli)[0]["tiling"] != pin["tiling"]
 
 
 def test_python_tunes_backward(cli):

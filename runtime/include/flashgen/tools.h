@@ -18,6 +18,9 @@ enum { FG_EMIT_CUDA = 0, FG_EMIT_PTX = 1 };
 FG_API fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, char **text);
 FG_API void fg_free(void *text);
 
+/* Whether a tuning record chose a kernel's tiling. Packs of flashgen 0.1.0 do not say. */
+enum { FG_TUNING_UNKNOWN = 0, FG_UNTUNED = 1, FG_TUNED = 2 };
+
 typedef struct fg_kernel_report {
     uint32_t size;
     int32_t cached;      /* it came from memory or disk, and nothing was compiled */
@@ -30,6 +33,14 @@ typedef struct fg_kernel_report {
     char spec[192]; /* what is compiled in, such as "forward-bf16-d128-causal" */
     char arch[16];
     char tiling[256];
+
+    /* Only fg_pack_inspect sets these. The pointers are valid during the visit. */
+    int32_t compiler_version; /* NVRTC's 1000 * major + 10 * minor */
+    int32_t tuned;
+    int32_t fallback; /* it serves the shapes that no other kernel of its spec lists */
+    int32_t bucket_count;
+    const int32_t *buckets;   /* the shapes that it lists: len_q, len_k, rows and group of each */
+    const char *variant_name; /* or NULL */
 } fg_kernel_report;
 
 /* Brings the problem's kernels into the engine's cache. `report` may be NULL. */
@@ -53,7 +64,14 @@ FG_API fg_status fg_cache_clear(fg_engine *engine, uint64_t *removed);
 
 /* ---- The machine ---- */
 
-enum { FG_PART_LUA = 0, FG_PART_NVRTC = 1, FG_PART_DRIVER = 2, FG_PART_GPU = 3 };
+enum {
+    FG_PART_LUA = 0,
+    FG_PART_NVRTC = 1,
+    FG_PART_DRIVER = 2,
+    FG_PART_GPU = 3,
+    FG_PART_WORKER = 4, /* the tuner's program, which is started */
+    FG_PART_CACHE = 5   /* the default engine's folder, in which a file is written and read */
+};
 
 /* Describes one thing that flashgen depends on. If that is missing or unusable, the call fails,
  * and fg_last_error says how to get it. `device` matters for FG_PART_GPU only. */
@@ -117,14 +135,23 @@ FG_API fg_status fg_manifest_add(fg_manifest *manifest, const fg_problem *proble
 FG_API fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
                                   const char *name);
 
+/* The problem at `index`, from 0, or NULL after the last. Valid as long as the manifest. */
+FG_API const fg_problem *fg_manifest_problem(const fg_manifest *manifest, uint64_t index);
+
 /* ---- Packs. No GPU is needed. ----
  * Without fg_problem.arch, they are for the current device, or for sm_90a if there is none. */
 
 /* Compiles, on all cores, what plans for the manifest's problems would: for every shape, unless a
  * problem gives len_q. The tuning records of the GPU named `gpu` apply, or if that is NULL those of
- * any GPU of the architecture. The caller releases `bytes` with fg_free. */
+ * any GPU of the architecture. Each record of a packed kernel that is not used is a warning in the
+ * log. The caller releases `bytes` with fg_free. */
 FG_API fg_status fg_pack_build(fg_engine *engine, const fg_manifest *manifest, const char *gpu,
                                void **bytes, uint64_t *size);
+
+/* One pack with the kernels of two. Where both list a kernel for a shape, the first's serves it.
+ * The caller releases `bytes` with fg_free. */
+FG_API fg_status fg_pack_merge(const void *first, uint64_t first_size, const void *second,
+                               uint64_t second_size, void **bytes, uint64_t *size);
 
 typedef void fg_kernel_visitor(void *user, const fg_kernel_report *kernel);
 
@@ -136,7 +163,7 @@ FG_API fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_vis
 
 /* Later versions may add kinds and outcomes. A listener passes over those that it does not know. */
 enum {
-    FG_TUNE_CANDIDATE = 0, /* one tiling has been tried */
+    FG_TUNE_CANDIDATE = 0, /* one tiling has been tried, now or by the run that was recorded */
     FG_TUNE_RESULT = 1     /* one problem is done */
 };
 
@@ -174,11 +201,19 @@ typedef struct fg_tune_options {
 FG_API fg_status fg_tune(fg_engine *engine, const fg_manifest *manifest, int32_t device,
                          const fg_tune_options *options);
 
-/* The user's tuning records as JSON Lines, which the caller releases with fg_free. */
+/* The user's tuning records as JSON Lines, which the caller releases with fg_free. A line that
+ * cannot be read is left out, with a warning in the log. */
 FG_API fg_status fg_records_export(fg_engine *engine, char **text);
 
-/* Merges such text into the records, all of it or none. A record replaces the one for its GPU,
- * kernel and shape bucket, unless only the old one is pinned. */
+/* `record` is a JSON object, or NULL if that line of the file cannot be read. `objection` says why
+ * no plan here would use it, or is NULL. */
+typedef void fg_record_visitor(void *user, int32_t line, const char *record, const char *objection);
+FG_API fg_status fg_records_list(fg_engine *engine, fg_record_visitor *visit, void *user);
+
+/* Merges such text into the records, all of it or none. A record that names no kernel, or pins an
+ * impossible tiling, is an error. A record replaces the one for its GPU, kernel and shape bucket,
+ * unless only the old one is pinned, or only the old one is usable here. The log has a warning for
+ * each record that is left out, or is not usable here. */
 FG_API fg_status fg_records_import(fg_engine *engine, const char *text, uint64_t size,
                                    const char *name);
 

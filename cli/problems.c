@@ -1,0 +1,114 @@
+#include "cli/problems.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/files.h"
+#include "cli/output.h"
+
+// Counts through the flags' lists like an odometer.
+typedef struct odometer {
+    size_t at[NK + 1]; // where each flag's current value begins
+    char values[NK + 1][128];
+} odometer;
+
+// Sets the current values in the options, which then point into the odometer.
+static bool read_off(odometer *m, options *o) {
+    for (int flag = ARCH; flag <= NK; flag++) {
+        if (!o->texts[flag] || !is_list(flag)) continue;
+        const char *value = o->texts[flag] + m->at[flag];
+        value += strspn(value, " ");
+        snprintf(m->values[flag], sizeof m->values[flag], "%.*s", (int)strcspn(value, ","), value);
+        if (!apply_or_complain((enum flag)flag, m->values[flag], o)) return false;
+    }
+    return true;
+}
+
+// False once it has been all the way round.
+static bool turn(odometer *m, const options *o) {
+    for (int flag = NK; flag >= ARCH; m->at[flag--] = 0) {
+        const char *comma =
+            o->texts[flag] && is_list(flag) ? strchr(o->texts[flag] + m->at[flag], ',') : NULL;
+        if (!comma) continue;
+        m->at[flag] = (size_t)(comma + 1 - o->texts[flag]);
+        return true;
+    }
+    return false;
+}
+
+// `listed` holds the problems of the manifests, or is NULL.
+static int add_combinations(options *o, const fg_manifest *listed, fg_manifest *manifest) {
+    odometer m = {0};
+    fg_status status = FG_OK;
+    bool read;
+    do {
+        read = read_off(&m, o);
+        if (read && !listed) status = fg_manifest_add(manifest, &o->problem);
+        for (uint64_t i = 0; read && status == FG_OK && fg_manifest_problem(listed, i); i++) {
+            fg_problem aimed = *fg_manifest_problem(listed, i);
+            aimed.arch = o->problem.arch;
+            status = fg_manifest_add(manifest, &aimed);
+        }
+    } while (read && status == FG_OK && turn(&m, o));
+    o->problem.arch = o->problem.family = NULL;
+    return read ? outcome_of(status) : EXIT_USAGE;
+}
+
+static int read_manifests(const options *o, fg_manifest **manifest) {
+    int status = outcome_of(fg_manifest_create(manifest));
+    for (int i = 0; status == EXIT_OK && i < o->word_count; i++) {
+        char *text;
+        size_t size;
+        status = read_whole(o->words[i], &MANIFEST, &text, &size);
+        if (status == EXIT_OK)
+            status = outcome_of(fg_manifest_read(*manifest, text, size, o->words[i]));
+        free(text);
+    }
+    return status;
+}
+
+int options_manifest(options *o, bool required, fg_manifest **manifest) {
+    *manifest = NULL;
+    if (!required && !o->narrowed && !o->texts[ARCH] && !o->word_count) return EXIT_OK;
+    if (o->narrowed && o->word_count) {
+        return complain(
+            EXIT_USAGE,
+            "give manifests or a problem's flags, not both; only --arch goes with them");
+    }
+    if (o->word_count && !o->texts[ARCH]) return read_manifests(o, manifest);
+    fg_manifest *listed = NULL;
+    int status = o->word_count ? read_manifests(o, &listed) : EXIT_OK;
+    if (status == EXIT_OK) status = outcome_of(fg_manifest_create(manifest));
+    if (status == EXIT_OK) status = add_combinations(o, listed, *manifest);
+    fg_manifest_destroy(listed);
+    return status;
+}
+
+static int run_with_features(options *o, int (*run)(options *o)) {
+    o->problem.features |= o->trial.given_features;
+    const int status = run(o);
+    fflush(stdout);
+    return status;
+}
+
+int for_each_problem(options *o, int (*run)(options *o)) {
+    odometer m = {0}, second = {0};
+    if (!o->word_count && !turn(&second, o)) {
+        const int status = read_off(&m, o) ? run_with_features(o, run) : EXIT_USAGE;
+        o->problem.arch = o->problem.family = NULL;
+        return status;
+    }
+    fg_manifest *manifest;
+    int worst = options_manifest(o, true, &manifest), failures = 0, count = 0;
+    const bool listed = worst == EXIT_OK;
+    for (const fg_problem *p; listed && (p = fg_manifest_problem(manifest, (uint64_t)count));
+         count++) {
+        o->problem = *p;
+        const int status = run_with_features(o, run);
+        failures += status != EXIT_OK;
+        if (status > worst) worst = status;
+    }
+    fg_manifest_destroy(manifest);
+    return failures && !o->json ? complain(worst, "%d of %d problems failed", failures, count)
+                                : worst;
+}
