@@ -27,9 +27,12 @@ fg_status fg_lua_get(const fg_lua **lua) {
     static fg_lua table;
     static atomic_bool opened;
     *lua = &table;
+    char beside[PATH_MAX];
+    fg_lua found;
+    // The wheel's copy, which is named so that nothing else in the process finds it.
+    if (!opened && fg_path_beside_us("libflashgen-lua5.4.so.0", beside) && open_lua(beside, &found))
+        fg_publish(&opened, &table, &found, sizeof table);
     for (size_t i = 0; !opened && i < FG_COUNT(names); i++) {
-        char beside[PATH_MAX];
-        fg_lua found;
         if ((fg_path_beside_us(names[i], beside) && open_lua(beside, &found)) ||
             open_lua(names[i], &found)) {
             fg_publish(&opened, &table, &found, sizeof table);

@@ -23,5 +23,6 @@ install(CODE "
   set(library \"$<TARGET_FILE:flashgen>\")
   set(programs \"$<TARGET_FILE:flashgen_cli>\" \"$<TARGET_FILE:flashgen-worker>\")
   set(lua \"${lua}\")
+  set(licenses \"${SKBUILD_METADATA_DIR}/licenses\")
   set(patchelf \"${PATCHELF}\")")
 install(SCRIPT bundle.cmake)

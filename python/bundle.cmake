@@ -1,6 +1,7 @@
-# Fills flashgen/native at install time. CMakeLists.txt sets library, programs, lua and patchelf.
+# Fills flashgen/native at install time. CMakeLists.txt sets library, programs, lua, patchelf and
+# licenses, the folder of that name in the wheel's metadata.
 set(native "${CMAKE_INSTALL_PREFIX}/flashgen/native")
-file(MAKE_DIRECTORY "${native}/licenses")
+file(MAKE_DIRECTORY "${native}" "${licenses}")
 
 function(patch)
   execute_process(COMMAND "${patchelf}" ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
@@ -23,26 +24,28 @@ function(place_licence name)
   endif()
   foreach(notice IN LISTS notices)
     get_filename_component(file "${notice}" NAME)
-    file(COPY_FILE "${notice}" "${native}/licenses/${stem}-${file}")
+    file(COPY_FILE "${notice}" "${licenses}/${stem}-${file}")
   endforeach()
+endfunction()
+
+# It gets a name of its own, or other modules in the process would be given our copy.
+function(bundle path name)
+  string(REGEX REPLACE "^lib" "libflashgen-" private "${name}")
+  place("${path}" ${private})
+  place_licence(${name})
+  patch(--set-soname ${private} "${native}/${private}")
+  set(renames ${renames} --replace-needed ${name} ${private} PARENT_SCOPE)
 endfunction()
 
 file(GET_RUNTIME_DEPENDENCIES LIBRARIES "${library}" EXECUTABLES ${programs}
      RESOLVED_DEPENDENCIES_VAR needed
      PRE_INCLUDE_REGEXES "^lib(jansson|zstd|xxhash|popt)" PRE_EXCLUDE_REGEXES .)
 
-# They get names of their own, or other modules in the process would be given our copies.
 foreach(path IN LISTS needed)
   get_filename_component(name "${path}" NAME)
-  string(REGEX REPLACE "^lib" "libflashgen-" private "${name}")
-  place("${path}" ${private})
-  place_licence(${name})
-  patch(--set-soname ${private} "${native}/${private}")
-  list(APPEND renames --replace-needed ${name} ${private})
+  bundle("${path}" ${name})
 endforeach()
-
-place("${lua}" liblua5.4.so.0)
-place_licence(liblua)
+bundle("${lua}" liblua5.4.so.0) # gen/lua_api.c opens it by its private name
 
 foreach(path IN LISTS library programs)
   get_filename_component(name "${path}" NAME)

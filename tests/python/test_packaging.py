@@ -1,6 +1,8 @@
 """Builds the wheel from the sdist, and installs it and the git repository in fresh environments."""
 
+import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ SETTINGS = ("FLASHGEN_", "PYTHONPATH", "LD_LIBRARY_PATH")
 def run(*command, cwd):
     env = {name: x for name, x in os.environ.items() if not name.startswith(SETTINGS)}
     env["FLASHGEN_CACHE_DIR"] = str(cwd / "cache")
+    env["LC_ALL"] = "C"
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -45,6 +48,23 @@ def check_installation(folder):
         assert all(path.startswith(str(folder)) for path in paths)
 
 
+def check_bundled_libraries(package):
+    """Each has a private SONAME, and its licence is both named and shipped."""
+    (folder,) = package.parent.glob("flashgen-*.dist-info")
+    metadata = importlib.metadata.PathDistribution(folder).metadata
+    listing = "".join(
+        (folder / "licenses" / x).read_text() for x in metadata.get_all("License-File")
+    )
+    rows = dict(re.findall(r"^\| `(lib\S+)` \|.*\| (\S+) \|$", listing, re.MULTILINE))
+    assert set(rows.values()) == set(metadata["License-Expression"].split(" AND "))
+    bundled = [x for x in package.glob("native/lib*") if not x.name.startswith("libflashgen.")]
+    assert {path.name.split(".so")[0] for path in bundled} == set(rows)
+    for path in bundled:
+        assert f"soname: [{path.name}]" in run("readelf", "-d", path, cwd=package)
+        stem = re.match("libflashgen-([a-z]+)", path.name)[1]
+        assert any("Copyright" in x.read_text() for x in folder.glob(f"licenses/{stem}-*"))
+
+
 def test_a_wheel_from_the_sdist(tmp_path):
     tools = tmp_path / "tools"
     run(sys.executable, "-m", "pip", "install", "-q", "--target", tools, "build", cwd=tmp_path)
@@ -56,6 +76,7 @@ def test_a_wheel_from_the_sdist(tmp_path):
     check_installation(tmp_path)
     package = next(tmp_path.glob("env/lib/*/site-packages/flashgen"))
     assert (package / "py.typed").exists()
+    check_bundled_libraries(package)
     needed = run("ldd", *package.glob("native/flashgen*"), cwd=tmp_path)
     outside = {
         line.split()[0] for line in needed.splitlines() if "=>" in line and str(package) not in line
