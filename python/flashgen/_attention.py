@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from flashgen import _device, _operators, _options
+from flashgen import _device, _dropout, _operators, _options
 from flashgen._options import Causal, Features, Options, Tensors
 
 if TYPE_CHECKING:
@@ -26,8 +26,7 @@ def autocast(t: Tensors, *names: str) -> None:
 def attend(options: Options, t: Tensors, return_lse: bool) -> Any:
     autocast(t, "q", "k", "v", "k_cache", "v_cache")
     if options.dropout:
-        # A seed on the device is drawn anew by each replay of a graph, and again by checkpointing.
-        t["dropout_offset"] = torch.randint(2**62, (1,), device=t["q"].device)
+        t["dropout_offset"] = _dropout.seed(t["q"].device)
     results = _operators.attention(options, t, return_lse)
     return (results[0], results[1]) if return_lse else results[0]
 

@@ -6,12 +6,11 @@ An operator takes its tensors as a list, their names in one string, and then the
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import once_differentiable
 
 from flashgen import _native, _passes, _shapes
 from flashgen._options import INPUT, SCHEMA, Options, Tensors
@@ -74,11 +73,15 @@ def _needs_gradient(t: Tensors) -> str:
         for name, x in t.items():
             if x.requires_grad:
                 return name
+    return ""
+
+
+def _refuse_tangents(t: Tensors) -> None:
+    """An operator would drop them without a word."""
     if forward_ad._current_level >= 0:
         for name, x in t.items():
             if forward_ad.unpack_dual(x).tangent is not None:
                 raise ValueError(f"{name} has a tangent, but flashgen has no forward-mode gradient")
-    return ""
 
 
 # ---- Attention ----
@@ -94,8 +97,16 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
     return tuple(_fakes(*_unflatten(*flat), "o", "lse"))
 
 
+def _refuse_second_derivatives(*_: Any) -> NoReturn:
+    raise RuntimeError("cannot differentiate twice: flashgen's attention has no second derivative")
+
+
 @_operator("attention_backward", "str learned, ", "Tensor[]")
 def _attention_backward(learned: str, *flat: Any) -> list[Tensor]:
+    # Had autograd recorded this call, it would have turned gradients off. So this is a compiled
+    # backward under create_graph, whose results would pass for constants.
+    if torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0:
+        _refuse_second_derivatives()
     return _passes.backward(*_unflatten(*flat), tuple(learned.split()))
 
 
@@ -103,7 +114,12 @@ def _attention_backward(learned: str, *flat: Any) -> list[Tensor]:
 def _(learned: str, *flat: Any) -> list[Tensor]:
     options, t = _unflatten(*flat)
     others = [t[name].new_empty(t[name].shape) for name in learned.split()]
+    if "k_cache" in t:  # compilers trace a backward that may never run; only a real one raises
+        return [torch.empty_like(t[name]) for name in ("q", "k_cache", "v_cache")] + others
     return _fakes(options, t, "dq", "dk", "dv") + others
+
+
+_attention_backward.register_autograd(_refuse_second_derivatives)
 
 
 def _remember(ctx: Any, options: Options, t: Tensors, o: Tensor, lse: Tensor) -> None:
@@ -124,11 +140,13 @@ def _gradients(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> list[Tenso
     t["d_o"] = torch.zeros_like(t["o"]) if d_o is None else d_o
     if d_lse is not None:
         t["d_lse"] = d_lse
-    if _is_watched(t):
+    _refuse_tangents(t)
+    # With create_graph, the operator ties the gradients to all that they depend on.
+    if torch.is_grad_enabled() or _is_watched(t):
         found = _attention_backward(" ".join(learned), *_flatten(options, t))
     else:
         found = _passes.backward(options, t, learned)
-    by_name = dict(zip(("q", "k", "v", *learned), found, strict=True))
+    by_name = dict(zip((*names[:3], *learned), found, strict=True))
     return [by_name.get(name) for name in names]
 
 
@@ -152,7 +170,6 @@ class _Attention(torch.autograd.Function):
         return (o, lse) if with_lse else (o,)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
         return None, *_gradients(ctx, d_o, d_lse)
 
@@ -164,6 +181,7 @@ _apply = super(torch.autograd.Function, _Attention).apply
 def attention(options: Options, t: Tensors, with_lse: bool) -> Sequence[Tensor]:
     """Returns O, and LSE at least if asked."""
     results: Sequence[Tensor]
+    _refuse_tangents(t)
     if _is_watched(t):
         results = _attention(*_flatten(options, t))
     elif _needs_gradient(t):
@@ -196,6 +214,7 @@ def tile_map(options: Options, t: Tensors) -> Tensor:
 
 
 def _refuse_gradients(t: Tensors) -> None:
+    _refuse_tangents(t)
     if name := _needs_gradient(t):
         raise ValueError(
             f"{name} requires a gradient, but none passes through a KV cache; use torch.no_grad()"
@@ -295,6 +314,7 @@ _merge.register_autograd(_differentiate_merge, setup_context=_setup_merge)
 
 def merge(t: Tensors) -> Sequence[Tensor]:
     results: Sequence[Tensor]
+    _refuse_tangents(t)
     if _is_watched(t) or _needs_gradient(t):
         results = _merge(*_flatten(Options(), t))
     else:

@@ -63,6 +63,8 @@ def run(which: int, options: Options, t: Tensors, wanted: tuple[str, ...]) -> li
 
 def backward(options: Options, t: Tensors, learned: tuple[str, ...]) -> list[Tensor]:
     """Returns the gradients of Q, K, V and the tensors that `learned` names."""
+    if "k_cache" in t:
+        raise RuntimeError("no gradient passes through a KV cache, such as one with a block_table")
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     inputs = t

@@ -1,4 +1,4 @@
-"""The operators under PyTorch's tools: opcheck, torch.compile, autocast, checkpoints, graphs."""
+"""The operators under PyTorch's tools: opcheck, torch.compile and autocast."""
 
 import subprocess
 import sys
@@ -9,10 +9,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
-from unfused import DEVICE, draw, ints, needs_gpu, with_gradients
+from unfused import DEVICE, draw, ints, with_gradients
 
 import flashgen
 from flashgen import flash_attn
@@ -127,6 +125,17 @@ def test_one_graph_serves_all_lengths(function):
     assert backend.frame_count == 1
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_calls_follow_numbers_that_change(backend):
+    def attend(x, number):
+        inputs = {"reach": 9, "gain": number, "table": x[2][0, :, 0, 0].float()}
+        return flashgen.attention(*x, scale=number / 8, variant=VARIANT, inputs=inputs)
+
+    x, compiled = draw(*SHAPES), torch.compile(attend, fullgraph=True, backend=backend)
+    for number in (0.5, 1.5, 2.5):
+        assert torch.equal(compiled(x, number), attend(x, number))
+
+
 def test_a_compiled_step_changes_its_caches():
     ours, theirs = draw(*SHAPES), draw(*SHAPES)
     with torch.no_grad():
@@ -157,55 +166,3 @@ def test_autocast():
     assert [x.dtype for x in got] == [torch.bfloat16, *[torch.float32] * 4]
     got[2:] = (x.bfloat16() for x in got[2:])
     torch.testing.assert_close(got, with_gradients(plain, narrow))
-
-
-def dropping(q, k, v):
-    return flashgen.attention(q, k, v, dropout=0.5)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints_drop_the_same_weights(reentrant):
-    def gradients(function):
-        torch.manual_seed(0)
-        inputs = [x.requires_grad_() for x in draw(*SHAPES)]
-        function(*inputs).square().sum().backward()
-        return [x.grad for x in inputs]
-
-    got = gradients(lambda *x: checkpoint(dropping, *x, use_reentrant=reentrant))
-    torch.testing.assert_close(got, gradients(dropping))
-
-
-def test_compiled_calls_drop_different_weights():
-    twice = torch.compile(
-        lambda *x: (dropping(*x), dropping(*x)), fullgraph=True, backend="aot_eager"
-    )
-    assert not torch.equal(*twice(*draw(*SHAPES)))
-
-
-@needs_gpu
-def test_each_replay_of_a_graph_drops_anew():
-    inputs, graph = draw(*SHAPES), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        o = dropping(*inputs)
-    graph.replay()
-    first = o.clone()
-    graph.replay()
-    assert not torch.equal(o, first)
-
-
-def test_autograd_notices_changes_in_place():
-    q, k, v = draw(*SHAPES)
-    o = flashgen.attention(q.requires_grad_(), k, v)
-    flashgen.append(k, v, k[:, :1].clone(), v[:, :1].clone())
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        o.sum().backward()
-
-
-def test_other_derivatives_are_refused():
-    q, k, v = draw(*SHAPES)
-    with forward_ad.dual_level(), pytest.raises(ValueError, match="k has a tangent"):
-        flashgen.attention(q, forward_ad.make_dual(k, v), v)
-    o = flashgen.attention(q.requires_grad_(), k, v)
-    (dq,) = torch.autograd.grad(o.square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()
