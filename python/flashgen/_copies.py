@@ -27,6 +27,11 @@ def _rows(x: Tensor, step: int) -> Tensor:
     return copy
 
 
+def _narrow(indices: Tensor) -> Tensor:
+    """To int32. An index that does not fit must not wrap round into range."""
+    return indices if indices.dtype == torch.int32 else indices.clamp(-(2**31), 2**31 - 1).int()
+
+
 def _tree_words(sees: Tensor) -> Tensor:
     bits = pad(sees, (0, -sees.shape[-1] % 32)).unflatten(-1, (-1, 32))
     return (bits.long() << torch.arange(32, device=sees.device)).sum(-1).int()
@@ -38,9 +43,9 @@ def _conform(name: str, x: Tensor, dtype: torch.dtype, step: int) -> Tensor:
     if name in ROWS:
         return _rows(x, step)
     if name == "block_table" and x.stride(1) == 1 and x.stride(0) >= x.shape[1]:
-        return x.int()
+        return _narrow(x)
     if name in _INDICES or name == "block_table":
-        return x.int().contiguous()
+        return _narrow(x).contiguous()
     if name in ("alibi_slopes", "k_scale", "v_scale"):
         return x.float()
     if name == "sinks":

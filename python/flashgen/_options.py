@@ -99,7 +99,9 @@ def given(**tensors: Tensor | None) -> Tensors:
     return found
 
 
-def _real(name: str, value: object) -> float:
+def _real(name: str, value: Any) -> float:
+    if isinstance(value, (float, int)):  # torch.compile cannot ask a symbolic one for attributes
+        return float(value)
     if isinstance(value, Tensor) and value.requires_grad:
         raise ValueError(f"{name} requires a gradient, but only a number can stand there")
     if not hasattr(value, "__float__"):
@@ -107,9 +109,13 @@ def _real(name: str, value: object) -> float:
     return float(value)
 
 
-def _whole(name: str, value: Any) -> int:
+def whole(name: str, value: Any) -> int:
     if isinstance(value, (int, torch.SymInt)):
         return cast(int, value)
+    if isinstance(value, Tensor):
+        if value.is_floating_point() or value.numel() != 1:
+            raise TypeError(f"{name} is a tensor of {value.dtype}; it must be one whole number")
+        return int(value)
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a whole number")
     return int(value)
@@ -143,7 +149,7 @@ def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
     if name == "window":
         if not isinstance(x, (tuple, list)) or len(x) != 2:
             raise ValueError(f"window is {x!r}; it must be (left, right)")
-        left, right = (-1 if bound is None else _whole("a bound of window", bound) for bound in x)
+        left, right = (-1 if bound is None else whole("a bound of window", bound) for bound in x)
         return {"window_left": left, "window_right": right}
     if name == "variant":
         if _variant_files.is_path(x):
@@ -159,7 +165,7 @@ def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
     if name in ("softcap", "dropout"):
         return {name: _real(name, x)}
     if name in ("chunk", "shared_limit"):
-        return {name: _whole(name, x)}
+        return {name: whole(name, x)}
     return {name: bool(x) if name == "batch_invariant" else _text(name, x)}
 
 

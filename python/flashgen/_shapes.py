@@ -69,7 +69,7 @@ def _check_kinds(tensors: Tensors) -> None:
         raise ValueError(f"{first_name} is on {first.device}; it must be on a CUDA device")
 
 
-def _expect(tensors: Tensors, name: str, *axes: int | str, broadcast: bool = False) -> None:
+def expect(tensors: Tensors, name: str, *axes: int | str, broadcast: bool = False) -> None:
     """An axis that is given by name may have any length."""
     if name not in tensors:
         return
@@ -85,53 +85,70 @@ def _expect(tensors: Tensors, name: str, *axes: int | str, broadcast: bool = Fal
     )
 
 
+def expect_indices(t: Tensors, name: str, q: Tensor, *axes: str) -> None:
+    """For indices that Python works on before the call. Their first axis is the batch."""
+    x = t[name]
+    if x.dtype not in _INDICES or x.device != q.device:
+        raise ValueError(
+            f"{name} is {x.dtype} on {x.device}; it must be int32 or int64 on {q.device}"
+        )
+    expect(t, name, q.shape[0], *axes)
+
+
+def expect_requests(k_cache: Tensor, batch: int) -> None:
+    if k_cache.shape[0] < batch:
+        raise ValueError(f"k_cache holds {k_cache.shape[0]} requests, but there are {batch}")
+
+
 def _count_sequences(t: Tensors) -> int:
     if "k_cache" not in t and ("cu_seqlens_q" in t) != ("cu_seqlens_k" in t):
         raise ValueError("give both cu_seqlens_q and cu_seqlens_k, or neither")
     packed = "cu_seqlens_q" in t
-    _expect(t, next(iter(t)), *(("tokens",) if packed else ("batch", "length")), "heads", "d")
+    expect(t, next(iter(t)), *(("tokens",) if packed else ("batch", "length")), "heads", "d")
     if not packed:
         batch: int = leader(t).shape[0]
         return batch
-    _expect(t, "cu_seqlens_q", "batch + 1")
+    expect(t, "cu_seqlens_q", "batch + 1")
     offsets: int = t["cu_seqlens_q"].shape[0]
     if offsets == 0:
         raise ValueError("cu_seqlens_q is empty; it must be [batch + 1]")
-    _expect(t, "cu_seqlens_k", offsets)
+    expect(t, "cu_seqlens_k", offsets)
     return offsets - 1
 
 
 def _check_cache(t: Tensors, batch: int, d: int) -> int:
     """Returns the most keys that a request can hold."""
     k, v = t["k_cache"], t["v_cache"]
-    _expect(t, "k_cache", "pages or batch", "rows", "heads", d)
-    _expect(t, "v_cache", *k.shape[:-1], "d")
+    expect(t, "k_cache", "pages or batch", "rows", "heads", d)
+    expect(t, "v_cache", *k.shape[:-1], "d")
     if k.dtype != v.dtype:
         raise ValueError(f"v_cache is {v.dtype}, but k_cache is {k.dtype}")
-    _expect(t, "seqused_k", batch)
-    _expect(t, "block_table", batch, "pages")
+    expect(t, "seqused_k", batch)
+    expect(t, "block_table", batch, "pages")
     for name in ("k_scale", "v_scale"):
-        _expect(t, name, batch, k.shape[2], broadcast=True)
+        expect(t, name, batch, k.shape[2], broadcast=True)
         if name in t and k.dtype != torch.float8_e4m3fn:
             raise ValueError(f"{name} is given, but the cache is {k.dtype}, not float8_e4m3fn")
-    if "block_table" not in t and k.shape[0] < batch:
-        raise ValueError(f"k_cache holds {k.shape[0]} requests, but there are {batch}")
+    if "block_table" not in t:
+        expect_requests(k, batch)
     keys: int = k.shape[1] * (t["block_table"].shape[1] if "block_table" in t else 1)
     return keys
 
 
 def _check_new_rows(t: Tensors, s: Shape) -> None:
     rows = leader(t).shape[:-2]
-    _expect(t, "k", *rows, s.heads_kv, s.head_dim)
-    _expect(t, "v", *rows, s.heads_kv, s.head_dim_v)
-    _expect(t, "positions", *rows)
+    expect(t, "k", *rows, s.heads_kv, s.head_dim)
+    expect(t, "v", *rows, s.heads_kv, s.head_dim_v)
+    expect(t, "positions", *rows)
+    if "k" in t and "cu_seqlens_q" not in t and s.len_q > s.len_k:
+        raise ValueError(f"k has {s.len_q} new rows, but a request holds at most {s.len_k}")
     if ("rotary_cos" in t) != ("rotary_sin" in t):
         raise ValueError("give both rotary_cos and rotary_sin, or neither")
     if "rotary_cos" not in t:
         return
     cos, sin = t["rotary_cos"], t["rotary_sin"]
-    _expect(t, "rotary_cos", "positions", "pairs")
-    _expect(t, "rotary_sin", *cos.shape)
+    expect(t, "rotary_cos", "positions", "pairs")
+    expect(t, "rotary_sin", *cos.shape)
     if cos.dtype != sin.dtype:
         raise ValueError(f"rotary_sin is {sin.dtype}, but rotary_cos is {cos.dtype}")
     if not 0 < 2 * cos.shape[1] <= s.head_dim:
@@ -142,13 +159,13 @@ def _check_features(t: Tensors, s: Shape) -> None:
     packed = "cu_seqlens_q" in t
     keys = "keys" if packed or "seqused_k" in t or "block_table" in t else s.len_k
     for name in ("mask", "bias"):
-        _expect(t, name, s.batch, s.heads, "queries" if packed else s.len_q, keys, broadcast=True)
-    _expect(t, "alibi_slopes", s.batch, s.heads, broadcast=True)
-    _expect(t, "sinks", s.heads)
-    _expect(t, "tree", s.batch, "queries", "words", broadcast=True)
+        expect(t, name, s.batch, s.heads, "queries" if packed else s.len_q, keys, broadcast=True)
+    expect(t, "alibi_slopes", s.batch, s.heads, broadcast=True)
+    expect(t, "sinks", s.heads)
+    expect(t, "tree", s.batch, "queries", "words", broadcast=True)
     if "tree" in t and t["tree"].dim() < 2:
         raise ValueError(f"tree has shape {list(t['tree'].shape)}; it needs queries and words")
-    _expect(t, "tile_map", "bytes")
+    expect(t, "tile_map", "bytes")
     for name, x in t.items():
         if name.startswith(INPUT) and not 1 <= x.dim() <= 4:
             raise ValueError(f"{name} has {x.dim()} axes; allowed: 1 to 4, or a plain number")
@@ -161,10 +178,10 @@ def lse_shape(o: Tensor) -> tuple[int, ...]:
 def _check_merge(t: Tensors) -> Shape:
     o = t["o_a"]
     if o.dim() != 3:
-        _expect(t, "o_a", "batch", "length", "heads", "d")
-    _expect(t, "o_b", *o.shape)
-    _expect(t, "lse_a", *lse_shape(o))
-    _expect(t, "lse_b", *lse_shape(o))
+        expect(t, "o_a", "batch", "length", "heads", "d")
+    expect(t, "o_b", *o.shape)
+    expect(t, "lse_a", *lse_shape(o))
+    expect(t, "lse_b", *lse_shape(o))
     batch, length, heads, d = (1, *o.shape)[-4:]
     return Shape(batch, heads, heads, length, 0, d, d)
 
@@ -178,8 +195,8 @@ def check(t: Tensors) -> Shape:
     if "k_cache" in t:
         len_k, v = _check_cache(t, batch, d), t["v_cache"]
     else:
-        _expect(t, "k", *q.shape[:-3], "length", "heads", d)
-        _expect(t, "v", *t["k"].shape[:-1], "d")
+        expect(t, "k", *q.shape[:-3], "length", "heads", d)
+        expect(t, "v", *t["k"].shape[:-1], "d")
         len_k, v = t["k"].shape[-3], t["v"]
     s = Shape(batch, heads, v.shape[-2], len_q, len_k, d, v.shape[-1])
     if s.heads_kv == 0 or s.head_dim_v == 0:
@@ -187,9 +204,9 @@ def check(t: Tensors) -> Shape:
     if "k_cache" in t:
         _check_new_rows(t, s)
     for name in ("o", "d_o"):
-        _expect(t, name, *q.shape[:-1], s.head_dim_v)
+        expect(t, name, *q.shape[:-1], s.head_dim_v)
     for name in ("lse", "d_lse"):
-        _expect(t, name, *lse_shape(q))
+        expect(t, name, *lse_shape(q))
     _check_features(t, s)
     return s
 

@@ -2,20 +2,21 @@
 
     from flashgen.flash_attn import flash_attn_func
 
-The max_seqlen arguments are bounds that flashgen has no need of. A row that sees no key has an LSE
-of -inf, not +inf, and the LSE under causal ALiBi is that of -slope * |distance|, with no shift.
+The max_seqlen arguments only size the weights of return_attn_probs. A row that sees no key has an
+LSE of -inf, not +inf, and the LSE under causal ALiBi is that of -slope * |distance|, with no shift.
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flashgen import _options, _shims
-from flashgen._attention import attention
-from flashgen._serving import append, attention_with_cache
+from flashgen import _attn_probs, _device, _kvcache, _options, _shims
+from flashgen._attention import attend
+from flashgen._serving import attention_with_cache
 
 __all__ = [
     "flash_attn_func",
@@ -27,30 +28,34 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
+# FlashAttention's tests ask for this by its private name, to decode the weights.
+_get_block_size_n = _attn_probs.block_size
+
 
 def _features(
-    window_size: tuple[int, int],
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    dropout_p: float = 0.0,
-    return_attn_probs: bool = False,
+    window_size: Any, softcap: float, alibi_slopes: Tensor | None, dropout_p: float = 0.0
 ) -> dict[str, Any]:
     """Only those that are on, since each takes time to read."""
-    if return_attn_probs and dropout_p:
-        raise ValueError("return_attn_probs does not work with dropout_p; no weights are stored")
-    features: dict[str, Any] = {} if window_size == (-1, -1) else {"window": window_size}
-    if softcap:
+    features: dict[str, Any] = {}
+    if not isinstance(window_size, (tuple, list)):  # such as a tensor
+        features["window"] = None if window_size is None else tuple(window_size)
+    elif window_size != (-1, -1):
+        features["window"] = window_size
+    if softcap and not softcap < 0:
         features["softcap"] = softcap
     if alibi_slopes is not None:
-        features["alibi_slopes"] = alibi_slopes
+        _options.require_tensors({"alibi_slopes": alibi_slopes})
+        features["alibi_slopes"] = alibi_slopes.detach()  # FlashAttention gives it no gradient
     if dropout_p:
         features["dropout"] = dropout_p
     return features
 
 
-def _with_probs(result: Any) -> Any:
-    """Without dropout, FlashAttention's third result is empty too."""
-    return (*result, result[0].new_empty(0)) if isinstance(result, tuple) else result
+def _own_dtype(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    """FlashAttention ignores autocast, so here it only serves the dtypes that would be refused."""
+    if torch.is_autocast_enabled(_device.TYPE) and q.dtype == k.dtype == v.dtype != torch.float32:
+        return torch.autocast(_device.TYPE, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _unpack(name: str, x: Tensor, rank: int) -> tuple[Tensor, ...]:
@@ -76,21 +81,18 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on [batch, length, heads, d]. Returns O, or with return_attn_probs (O, LSE, _)."""
-    _options.require_tensors({"q": q, "k": k, "v": v})
-    features = _features(window_size, softcap, alibi_slopes, dropout_p, return_attn_probs)
-    return _with_probs(
-        _shims.attend(
-            q,
-            k,
-            v,
-            bool(causal),
-            softmax_scale,
-            features,
-            deterministic,
-            return_lse=return_attn_probs,
-        )
-    )
+    """Attention on [batch, length, heads, d]. Returns O, or with return_attn_probs a triple.
+
+    That is O, LSE and the weights, which are negative where dropped, and empty without dropout.
+    """
+    t = {"q": q, "k": k, "v": v}
+    _options.require_tensors(t)
+    features = _features(window_size, softcap, alibi_slopes, dropout_p)
+    with _own_dtype(q, k, v):
+        if not return_attn_probs:
+            return _shims.attend(q, k, v, bool(causal), softmax_scale, features, deterministic)
+        options = _options.read(t, bool(causal), softmax_scale, features, deterministic)
+        return *attend(options, t, True), _attn_probs.dense(options, t)
 
 
 def flash_attn_qkvpacked_func(
@@ -147,20 +149,17 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention on packed [tokens, heads, d]. With block_table, k and v are paged caches."""
-    _options.require_tensors({"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k})
-    keywords = _features(window_size, softcap, alibi_slopes, dropout_p, return_attn_probs)
-    keywords.update(
-        {"causal": bool(causal), "scale": softmax_scale, "return_lse": return_attn_probs}
-    )
-    keywords["cu_seqlens_q"] = cu_seqlens_q
-    if block_table is None:
-        return _with_probs(
-            attention(q, k, v, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **keywords)
-        )
-    used = cu_seqlens_k.diff()
-    return _with_probs(
-        attention_with_cache(q, k, v, seqused_k=used, block_table=block_table, **keywords)
-    )
+    t = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    _options.require_tensors(t)
+    if block_table is not None:
+        t = {"q": q, "k_cache": k, "v_cache": v, "cu_seqlens_q": cu_seqlens_q}
+        t.update(_options.given(seqused_k=cu_seqlens_k.diff(), block_table=block_table))
+    features = _features(window_size, softcap, alibi_slopes, dropout_p)
+    options = _options.read(t, bool(causal), softmax_scale, features, deterministic)
+    with _own_dtype(q, k, v):
+        if not return_attn_probs:
+            return attend(options, t, False)
+        return *attend(options, t, True), _attn_probs.packed(options, t, max_seqlen_q, max_seqlen_k)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -224,39 +223,6 @@ def flash_attn_varlen_kvpacked_func(
     )
 
 
-def _append_and_rotate(
-    q: Tensor,
-    caches: tuple[Tensor, Tensor],
-    new: tuple[Tensor, Tensor],
-    before: Tensor,
-    table: Tensor | None,
-    rotary: dict[str, Any],
-    advancing: bool,
-) -> tuple[Tensor, Tensor]:
-    """Returns the queries, and the lengths afterwards. Queries that do not advance all stand where
-    the first new key does."""
-    rows, queries = new[0].shape[1], q.shape[1]
-    after = before + rows
-    together = bool(rotary) and queries == rows and (advancing or queries == 1)
-    along = q if together else None
-    turned = append(*caches, *new, seqused_k=after, block_table=table, q=along, **rotary)
-    if rotary and not together:
-        steps = torch.arange(queries, dtype=before.dtype, device=q.device) * int(advancing)
-        places = before[:, None] + steps
-        turned = append(*caches, None, None, block_table=table, q=q, positions=places, **rotary)
-    return q if turned is None else turned, after
-
-
-def _past_padding(
-    caches: tuple[Tensor, Tensor], table: Tensor | None, padding: Tensor
-) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """The caches as pages of one row, with a table that starts after each request's padding."""
-    rows = caches[0].shape[1]
-    entries = torch.arange(len(padding), device=padding.device)[:, None] if table is None else table
-    table = entries * rows + padding[:, None] + torch.arange(rows, device=padding.device)
-    return (caches[0].flatten(0, 1)[:, None], caches[1].flatten(0, 1)[:, None]), table.int()
-
-
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -280,41 +246,34 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends k and v at cache_seqlens, if they are given, and attends to the cache.
 
-    Pages may have any size. num_splits=1 selects flashgen's batch-invariant mode, and larger values
-    are refused. There is no gradient.
+    Pages may have any size. num_splits=1 selects flashgen's batch-invariant mode; for any other
+    value, flashgen splits the keys as suits the GPU. There is no gradient.
     """
     _options.require_tensors({"q": q, "k_cache": k_cache, "v_cache": v_cache})
-    if num_splits not in (0, 1):
-        raise ValueError(f"num_splits is {num_splits}; allowed: 0, or 1 for batch invariance")
-    if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
-        raise ValueError("block_table does not work with cache_batch_idx or cache_leftpad")
+    given = _options.given(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
     if (k is None) != (v is None):
         raise ValueError("give both k and v, or neither")
-    rotary: dict[str, Any] = _options.given(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
-    if rotary and k is None:
+    if k is None and len(given) > 0:
         raise ValueError("rotary_cos and rotary_sin need new keys and values, k and v")
-    if rotary:
-        rotary["rotary_interleaved"] = rotary_interleaved
     if cache_seqlens is None and k is not None:
         raise ValueError("k and v need cache_seqlens, which says where they go")
-    used = (
-        k_cache.shape[1] if cache_seqlens is None and cache_leftpad is not None else cache_seqlens
-    )
-    if used is not None and not isinstance(used, Tensor):
-        used = torch.full(q.shape[:1], used, dtype=torch.int32, device=q.device)
-
-    caches = k_cache, v_cache
-    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
     keywords = _features(window_size, softcap, alibi_slopes)
-    keywords.update(
-        {"causal": bool(causal), "scale": softmax_scale, "return_lse": return_softmax_lse}
-    )
-    keywords["batch_invariant"] = num_splits == 1
-    with torch.no_grad():
-        if k is not None and v is not None and used is not None:
-            advancing = causal or max(window_size) >= 0
-            q, used = _append_and_rotate(q, caches, (k, v), used, table, rotary, advancing)
+    rotary = None
+    if rotary_cos is not None or rotary_sin is not None:
+        advancing = causal or _kvcache.is_bounded(keywords.get("window"))
+        rotary = _kvcache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, bool(advancing))
+
+    with torch.no_grad(), _own_dtype(q, k_cache, v_cache):
+        cache = _kvcache.locate(q, k_cache, v_cache, block_table, cache_batch_idx, cache_leftpad)
+        used = None
+        if cache_seqlens is not None:
+            used = _kvcache.lengths(cache_seqlens, cache, q, k, rotary)
+            if k is not None and v is not None:
+                q, used = _kvcache.append_and_rotate(cache, q, k, v, used, rotary)
         if cache_leftpad is not None:
-            caches, table = _past_padding(caches, table, cache_leftpad)
-            used = used - cache_leftpad
-        return attention_with_cache(q, *caches, seqused_k=used, block_table=table, **keywords)
+            cache, used = _kvcache.past_padding(cache, used, cache_leftpad)
+        keywords.update({"causal": bool(causal), "scale": softmax_scale})
+        keywords.update({"return_lse": return_softmax_lse, "batch_invariant": num_splits == 1})
+        return attention_with_cache(
+            q, cache.k, cache.v, seqused_k=used, block_table=cache.table, **keywords
+        )

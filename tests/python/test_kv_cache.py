@@ -171,6 +171,7 @@ def test_mistakes_are_named():
         (attend, plain, {"out": q[:2]}, "out has shape"),
         (attend, plain, {"dropout": 0.5}, "dropout does not work with a KV cache"),
         (append, (cache, cache, q, None), {}, "give both k and v"),
+        (append, (q, q, cache, cache), {}, "k has 48 new rows, but a request holds at most 1"),
         (append, (cache, cache, q, q[:2]), {}, "v has shape"),
         (append, (cache, cache, q, q), {"positions": ints([[0]] * 3)}, "rotary_cos is not"),
         (append, (cache, cache, q, q), {"rotary_cos": angles, "rotary_sin": angles}, "33 pairs"),

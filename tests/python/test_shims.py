@@ -67,6 +67,43 @@ def test_sdpa_in_generation(is_causal):
     compare_with_pytorch(*inputs, gradients=False, enable_gqa=True, is_causal=is_causal)
 
 
+@pytest.mark.parametrize("gradients", [True, False])
+def test_sdpa_applies_a_mask_and_is_causal_together(gradients):
+    *inputs, noise = draw((2, 2, 9, 64), *[(2, 2, 20, 64)] * 2, (9, 20))
+    seen = torch.ones_like(noise, dtype=torch.bool).tril()
+    assert_matches(
+        lambda *x: flashgen.scaled_dot_product_attention(*x, noise > -1, is_causal=True),
+        lambda *x: unfused.attention(
+            *(t.transpose(1, 2) for t in x), mask=seen & (noise > -1)
+        ).transpose(1, 2),
+        *inputs,
+        gradients=gradients,
+    )
+
+
+def test_sdpa_can_drop_every_weight():
+    results = unfused.with_gradients(
+        lambda *x: flashgen.scaled_dot_product_attention(*x, dropout_p=1.0),
+        draw(*[(2, 2, 9, 64)] * 3),
+    )
+    assert not any(x.any() for x in results)
+
+
+def test_sdpa_on_jagged_tensors():
+    offsets = ints([0, 7, 20]).long()
+
+    def ours(*x):
+        nested = (torch.nested.nested_tensor_from_jagged(t, offsets).transpose(1, 2) for t in x)
+        o = flashgen.scaled_dot_product_attention(*nested, is_causal=True)
+        return o.transpose(1, 2).values()
+
+    def plain(*x):
+        parts = zip(*(t[None].split([7, 13], 1) for t in x), strict=True)
+        return torch.cat([unfused.attention(*part, causal=True)[0] for part in parts])
+
+    assert_matches(ours, plain, *draw(*[(20, 2, 64)] * 3))
+
+
 def test_sdpa_causal_biases():
     inputs = draw((2, 2, 9, 64), *[(2, 2, 20, 64)] * 2)
     for bias, causal in ((causal_lower_right, True), (causal_upper_left, "top_left")):
@@ -177,12 +214,10 @@ def test_what_is_not_honoured_is_named():
     for function, inputs, keywords, words in [
         (sdpa, (x, x[:, :2], x[:, :2]), {}, "enable_gqa is False"),
         (sdpa, (x, x[:, :3], x[:, :2]), {"enable_gqa": True}, "key has 3 heads"),
-        (sdpa, plain, {"attn_mask": x[..., :4] > 0, "is_causal": True}, "is_causal must be False"),
+        (sdpa, (*plain, causal_upper_left(4, 4), 0.0, True), {}, "is_causal must be False"),
         (sdpa, plain, {"attn_mask": table}, "attn_mask has dtype"),
         (sdpa, (x.float(),) * 3, {}, "dtype torch.float32"),
-        (flash_attn.flash_attn_func, (*plain, 0.1), {"return_attn_probs": True}, "attn_probs"),
         (flash_attn.flash_attn_qkvpacked_func, (x,), {}, "qkv has shape"),
-        (with_kvcache, plain, {"num_splits": 4}, "num_splits is 4"),
         (with_kvcache, plain, {"block_table": table, "cache_leftpad": table[0]}, "cache_leftpad"),
         (with_kvcache, plain, {"rotary_cos": x, "rotary_sin": x}, "need new keys"),
         (with_kvcache, (*plain, x, x), {}, "need cache_seqlens"),
