@@ -1,5 +1,7 @@
 #include "runtime/serving.h"
 
+#include <inttypes.h>
+
 static fg_cache describe_cache(const fg_call *call) {
     const fg_args *a = &call->args;
     const fg_view *t = call->tensors;
@@ -48,6 +50,17 @@ static fg_status bind_rotary(const fg_request *request, const fg_args *a, fg_rot
                        a->rotary_dtype);
     }
     FG_TRY(fg_check_extent("rotary_rows", a->rotary_rows, 1));
+    if (a->q && !a->q_rotated) {
+        return FG_FAIL(FG_ERROR_INVALID,
+                       "rotary and q are set, but q_rotated is NULL, so the queries would stay "
+                       "unturned; set q_rotated, which may be q, or set q to NULL");
+    }
+    if (!a->seqused_k && !a->positions && a->len_q && a->len_k > a->rotary_rows) {
+        return FG_FAIL(FG_ERROR_INVALID,
+                       "without seqused_k the last position is %" PRId64
+                       ", but the rotary tables have %" PRId64 " rows",
+                       a->len_k - 1, a->rotary_rows);
+    }
     *rotary = (fg_rotary){(uintptr_t)a->rotary_cos,
                           (uintptr_t)a->rotary_sin,
                           (uintptr_t)a->positions,
@@ -63,12 +76,19 @@ static fg_status bind_rotary(const fg_request *request, const fg_args *a, fg_rot
     return FG_OK;
 }
 
+// Attention turns nothing itself. It may share append's arguments if it reads what that has turned.
+static fg_status check_turned(const fg_args *a) {
+    if (a->rotary == FG_ROTARY_NONE || !a->q_rotated || a->q_rotated == a->q) return FG_OK;
+    return FG_FAIL(FG_ERROR_INVALID, "the turned queries are in q_rotated, but attention reads q; "
+                                     "set q to q_rotated, or q_rotated to NULL");
+}
+
 fg_status fg_serving_bind(const fg_request *request, const fg_call *call, fg_params *params) {
     if (!request->cached) return FG_OK;
     // Decode counts a request's rows, and its strands, in 32 bits.
     FG_TRY(fg_check_extent("len_q times heads", call->args.len_q * call->args.heads, 0));
     params->cache = describe_cache(call);
-    if (request->pass != FG_PASS_APPEND) return FG_OK;
+    if (request->pass != FG_PASS_APPEND) return check_turned(&call->args);
     FG_TRY(check_pair(call, FG_K, FG_K_CACHE));
     FG_TRY(check_pair(call, FG_V, FG_V_CACHE));
     FG_TRY(check_pair(call, FG_Q_ROTATED, FG_Q));

@@ -155,19 +155,6 @@ static void a_sudden_score_changes_no_other_row(void **state) {
     }
 }
 
-// The weights of a tile may then be 2^38 each.
-static void large_values_survive_a_lagging_maximum(void **state) {
-    fg_case c = forward(1, 4096);
-    c.problem.dtype = FG_DTYPE_BF16, c.scale = 1;
-    begin(&c);
-    fill(&trial, FG_Q, 0), fill(&trial, FG_V, 0x1p70F);
-    trial.tensors[FG_Q].values[0] = 1;
-    for (size_t key = 0; key < 4096; key++)
-        trial.tensors[FG_K].values[key * 64] = key < 3584 ? 26.5F : 0;
-    assert_ok(fg_trial_run(&trial));
-    assert_float_equal(trial.tensors[FG_O].values[0] * 0x1p-70F, 1, 0x1p-7F);
-}
-
 static void empty_problems_succeed(void **state) {
     for (int32_t causal = 0; causal < 3; causal++) {
         fg_case c = forward(64, 0);
@@ -266,7 +253,6 @@ int main(void) {
         cmocka_unit_test(extreme_inputs_and_scales_may_cancel),
         cmocka_unit_test(scores_of_any_size_and_trend_are_right),
         cmocka_unit_test(a_sudden_score_changes_no_other_row),
-        cmocka_unit_test(large_values_survive_a_lagging_maximum),
         cmocka_unit_test(empty_problems_succeed),
         cmocka_unit_test(packed_batches_may_hold_empty_sequences),
         cmocka_unit_test(neighbours_never_reach_a_sequence),

@@ -1,6 +1,7 @@
 // The kernels before and after the backward sweeps. Each warp takes strips of the workspace.
-//% include "ptx/mma.cuh"
 //% include "common/mask.cuh"
+//% include "common/row_products.cuh"
+//% include "common/visible.cuh"
 
 constexpr int ROW_WARPS = $(row_threads) / 32;
 
@@ -9,6 +10,8 @@ struct Strip {
     int row; // its first
     i64 slot;
     int index; // within the slot
+
+    DEVICE u64 find(const fg_view &view, int r) const { return slice.find(view, row + own_row(r)); }
 };
 
 // Calls visit(strip) for this warp's share. The last come first: the sweep starts at the front and
@@ -37,62 +40,22 @@ template <class Visit> DEVICE void for_each_strip(const fg_params &params, Visit
     }
 }
 
-// Columns 32c to 32c + 31 of a row, dealt to its quad as two steps of a product.
-DEVICE Words4 load_steps(const fg_view &view, Slice slice, int row, int c, int width = D_V) {
-    const int column = 32 * c + lane_id() % 4 * 8;
-    if (!slice.has(row) || column >= width) return {};
-    return load_global<Words4>(slice.address(view, row) + 2 * column);
-}
-
-DEVICE void deal_steps(Words4 &x) {
-    const bool second = lane_id() & 2;
-    UNROLL for (int i = 0; i < 2; i++) {
-        const u32 got = shuffle_xor(second ? x.word[i] : x.word[2 + i], 2);
-        x.word[i] = second ? got : x.word[i];
-        x.word[2 + i] = second ? x.word[2 + i] : got;
-    }
-}
-
 // rowsum(dO * O), as the diagonal of a tensor-core product. That rounds just as dP does, so the
 // two cancel exactly in a row that attends a single key. Lane 4g + g / 2 gets rows g and g + 8.
 DEVICE void row_dots(const fg_params &params, const Strip &strip, float (&dot)[2]) {
     constexpr int GROUPS = (D_V + 31) / 32;
     Words4 d_o[GROUPS][2], o[GROUPS][2];
     UNROLL for (int i = 0; i < 2 * GROUPS; i++) {
-        const int row = strip.row + own_row(i % 2);
-        d_o[i / 2][i % 2] = load_steps(params.d_o, strip.slice, row, i / 2);
-        o[i / 2][i % 2] = load_steps(params.o, strip.slice, row, i / 2);
+        d_o[i / 2][i % 2] = load_steps<D_V>(strip.find(params.d_o, i % 2), i / 2);
+        o[i / 2][i % 2] = load_steps<D_V>(strip.find(params.o, i % 2), i / 2);
     }
     float sums[2][4] = {};
     UNROLL for (int c = 0; c < GROUPS; c++) {
         UNROLL for (int r = 0; r < 2; r++) deal_steps(d_o[c][r]), deal_steps(o[c][r]);
-        UNROLL for (int w = 0; w < 4; w += 2) {
-            const u32 a[4] = {d_o[c][0].word[w], d_o[c][1].word[w], d_o[c][0].word[w + 1],
-                              d_o[c][1].word[w + 1]};
-            UNROLL for (int r = 0; r < 2; r++) {
-                const u32 b[2] = {o[c][r].word[w], o[c][r].word[w + 1]};
-                mma_sync(sums[r], a, b);
-            }
-        }
+        UNROLL for (int r = 0; r < 2; r++) multiply_steps(sums[r], d_o[c], o[c][r]);
     }
     UNROLL for (int r = 0; r < 2; r++) dot[r] =
         own_row(0) % 2 ? sums[r][2 * r + 1] : sums[r][2 * r];
-}
-
-// The products of a strip's rows with the first 8 of `keys`.
-template <int WIDTH>
-DEVICE void multiply_first_keys(float (&sums)[4], const fg_view &left, const Strip &strip,
-                                const fg_view &right, Slice keys) {
-    ROLLED for (int c = 0; c < (WIDTH + 31) / 32; c++) {
-        Words4 x[3] = {load_steps(left, strip.slice, strip.row + own_row(0), c, WIDTH),
-                       load_steps(left, strip.slice, strip.row + own_row(1), c, WIDTH),
-                       load_steps(right, keys, own_row(0), c, WIDTH)};
-        UNROLL for (int i = 0; i < 3; i++) deal_steps(x[i]);
-        UNROLL for (int w = 0; w < 4; w += 2) {
-            mma_sync(sums, {x[0].word[w], x[1].word[w], x[0].word[w + 1], x[1].word[w + 1]},
-                     {x[2].word[w], x[2].word[w + 1]});
-        }
-    }
 }
 
 // The same sum as rowsum(P * dP). Among very few keys one often takes nearly all the weight, and
@@ -101,8 +64,10 @@ DEVICE void few_key_dots(const fg_params &params, const Strip &strip, Span span,
     const Slice keys = {strip.slice.batch, strip.slice.head / params.group, span};
     const Mask mask(params, strip.slice.span.length, span.length);
     float s[4] = {}, dp[4] = {};
-    multiply_first_keys<D_QK>(s, params.q, strip, params.k, keys);
-    multiply_first_keys<D_V>(dp, params.d_o, strip, params.v, keys);
+    multiply_rows<D_QK>(s, {strip.find(params.q, 0), strip.find(params.q, 1)},
+                        keys.find(params.k, own_row(0)));
+    multiply_rows<D_V>(dp, {strip.find(params.d_o, 0), strip.find(params.d_o, 1)},
+                       keys.find(params.v, own_row(0)));
     UNROLL for (int i = 0; i < 4; i++) s[i] = params.scale < 0 ? -s[i] : s[i];
     hide_from(s, mask.key_end(strip.row + own_row(0)), mask.key_end(strip.row + own_row(1)), -INF);
     UNROLL for (int r = 0; r < 2; r++) {
@@ -117,8 +82,47 @@ DEVICE void few_key_dots(const fg_params &params, const Strip &strip, Span span,
     }
 }
 
+// Calls visit(site, first, open) for each 8 keys, from `first` on, that a strip may see. If `open`,
+// it sees them all.
+template <class Visit>
+DEVICE void for_each_key_step(const fg_params &params, const Strip &strip, const Place &place,
+                              Visit visit) {
+    const Passing<false, 16, FG_MAP_CELL> tiles = {place, strip.row};
+    TileWalk walk = {tiles.tiles()};
+    int tile;
+    for (bool open; walk.next(params, tiles, tile, open);) {
+        const int end = min((tile + 1) * FG_MAP_CELL, place.len_k);
+        ROLLED for (int first = tile * FG_MAP_CELL; first < end; first += 8)
+            visit(Site<false>::at(place, strip.row, first), first, open);
+    }
+}
+
+// The factors of Stats::correction, from the sum of P over all keys.
+DEVICE void find_corrections(const fg_params &params, const Strip &strip, Span span,
+                             const float (&lse)[2], float (&correction)[2]) {
+    const Slice keys = {strip.slice.batch, strip.slice.head / params.group, span};
+    const Place place = place_of(params, keys.batch, strip.slice.head, strip.slice.span, span);
+    const HeldRows<D_QK> q({strip.find(params.q, 0), strip.find(params.q, 1)});
+    float sums[2] = {};
+    for_each_key_step(params, strip, place, [&](const Site<false> &site, int first, bool open) {
+        float s[4] = {}, slope;
+        q.multiply(s, keys.find(params.k, first + own_row(0)));
+        UNROLL for (int i = 0; i < 4; i++) {
+            const float p = probability_of(site.score(params, i, s[i], slope), lse[row_of(i)]);
+            sums[row_of(i)] += open || site.sees(params, i) ? p : 0;
+        }
+    });
+    const float sink = SINKS ? load_global<float>(params.sinks + 4ull * place.head) : -INF;
+    UNROLL for (int r = 0; r < 2; r++) {
+        const float total = row_sum(sums[r]) + sink_probability(sink, lse[r]);
+        // What LSE's rounding cannot explain is the weight of other keys, as in ring attention.
+        const bool complete = fast_log2(total) * LN_2 >= -0x1p-22f * fabsf(lse[r]) && total > 0;
+        correction[r] = complete ? fast_reciprocal(total) : 1;
+    }
+}
+
 // Writes the row statistics, and zeroes the tile counters and the sums of dQ.
-extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
+extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 1)
     fg_backward_prepare(const __grid_constant__ fg_params params) {
     if (blockIdx.x == 0 && threadIdx.x < 2 * FG_COUNTERS) {
         store_global(params.counters + 4 * threadIdx.x, 0u);
@@ -128,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
         float lse[2], d_lse[2], dot[2];
         UNROLL for (int r = 0; r < 2; r++) {
             const int row = strip.row + own_row(r);
-            const bool wanted = owner && strip.slice.has(row);
+            const bool wanted = strip.slice.has(row);
             lse[r] = wanted ? load_global<float>(strip.slice.address(params.lse, row)) : -INF;
             d_lse[r] = wanted && params.d_lse.address
                            ? load_global<float>(strip.slice.address(params.d_lse, row))
@@ -142,18 +146,21 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
         }
 
         const u64 stats = params.row_stats + strip.slot * Stats::BYTES;
-        bool large = false;
+        float correction[2];
+        const bool large = vote_any(is_large(lse[0]) | is_large(lse[1]));
+        if (__builtin_expect(large, 0)) find_corrections(params, strip, keys, lse, correction);
         UNROLL for (int r = 0; r < 2; r++) {
             const bool empty = lse[r] == -INF;
             const u64 at = stats + Stats::place(16 * strip.index + own_row(r));
-            large |= !empty && !(fabsf(lse[r] * LOG2_E) <= FUSED_LIMIT);
             if (!owner) continue;
-            store_global(at + Stats::OFFSET, empty ? INF : lse[r] * LOG2_E);
+            const float offset =
+                is_large(lse[r]) ? Stats::in_offset(correction[r]) : lse[r] * LOG2_E;
+            store_global(at + Stats::OFFSET, empty ? INF : offset);
             store_global(at + Stats::DELTA, empty ? 0 : dot[r] - d_lse[r]);
             store_global(at + Stats::LSE, empty ? INF : lse[r]);
         }
-        large = vote_any(large || !(fabsf(params.scale_log2) < INF));
-        if (lane_id() == 0) store_global(stats + Stats::LARGE + 4 * strip.index, (u32)large);
+        const u32 flag = large || !is_finite(params.scale_log2);
+        if (lane_id() == 0) store_global(stats + Stats::LARGE + 4 * strip.index, flag);
         //% if tiling.fused then
 
         const u64 sums = params.dq_sums + (strip.slot * STRIPS + strip.index) * STRIP_SUM_BYTES;
@@ -178,6 +185,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS)
                 load_global<float>(sums + word_offset(i));
             //% end
         }
+        check_gradient(params, dq);
         store_rows(params.dq, strip.slice, strip.row, dq, {params.scale, params.scale});
     });
 }

@@ -18,6 +18,8 @@ function M.around(sweeps, t)
     launches[#launches + 1] = { name = "fg_backward_gather", grid = "all", role = "gather",
       threads = M.THREADS, per_processor = 8 }
   end
+  launches[#launches + 1] = { name = "fg_backward_repair", grid = "all", threads = M.THREADS,
+    per_processor = 4 }
   return launches
 end
 

@@ -42,6 +42,15 @@ template <int N> DEVICE void scale_rows(float (&x)[N], const float (&factor)[2])
     UNROLL for (int i = 0; i < N; i++) x[i] *= factor[row_of(i)];
 }
 
+// A number for each row that is not finite if one of this lane's elements is not, or if they are so
+// large that their products overflow. Taking two at a time halves the cost.
+template <int N> DEVICE void check_rows(const float (&x)[N], float (&checks)[2]) {
+    float chains[4] = {};
+    UNROLL for (int i = 0; i < N; i += 2) chains[i / 2 % 4] =
+        fmaf(x[i], x[i + 1], chains[i / 2 % 4]);
+    UNROLL for (int r = 0; r < 2; r++) checks[r] = chains[r] + chains[r + 2];
+}
+
 // Writes row r of a fragment, times `factor`, to the first `columns` elements at `address`.
 // Each quad transposes 4 x 4 pairs, so that every lane stores 16 bytes straight from registers.
 template <int N>

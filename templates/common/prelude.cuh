@@ -42,5 +42,12 @@ constexpr int round_up(int x, int step) { return (x + step - 1) / step * step; }
 //% include "ptx/memory.cuh"
 
 #define INF as_float(0x7f800000)
+#define QUIET_NAN as_float(0x7fffffff) // its halves and its bytes are NaN too, in every type
+
+DEVICE bool is_finite(float x) { return fabsf(x) < INF; }
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
+
+DEVICE u64 shuffle_wide(u64 x, int lane) {
+    return (u64)shuffle(x >> 32, lane) << 32 | shuffle(x, lane);
+}

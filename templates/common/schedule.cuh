@@ -56,7 +56,7 @@ template <class Sweep> struct Schedule {
         }
         u64 ticket = 0;
         if (lane_id() == 0) ticket = count_up(counter());
-        return gridDim.x + ((u64)shuffle(ticket >> 32, 0) << 32 | shuffle(ticket, 0));
+        return gridDim.x + shuffle_wide(ticket, 0);
     }
 
     // These two move on to the run that holds `ticket`, and return its number of sequences.

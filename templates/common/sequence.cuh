@@ -24,6 +24,19 @@ template <bool PEEK = false> DEVICE Span key_span(const fg_params &params, int s
     return {0, keys.offsets ? offset_of<PEEK>(keys, sequence) : keys.rows};
 }
 
+// Whether a sequence claims rows that its tensor or its cache does not have. Its results are NaN.
+DEVICE bool overruns(const fg_params &params, int sequence) {
+    auto outside = [&](const fg_side &side) {
+        const u32 start = load_global<u32>(side.offsets + 4ull * sequence),
+                  end = load_global<u32>(side.offsets + 4ull * sequence + 4);
+        return (start > end) | (end > (u32)side.rows);
+    };
+    const fg_side &keys = params.keys;
+    if (!CACHED) return PACKED && outside(params.queries) | outside(keys);
+    return (PACKED && outside(params.queries)) |
+           (keys.offsets && load_global<int>(keys.offsets + 4ull * sequence) > keys.rows);
+}
+
 // One head of one sequence.
 struct Slice {
     int batch, head;
@@ -35,6 +48,11 @@ struct Slice {
     }
 
     DEVICE bool has(int row) const { return (u32)row < (u32)span.length; }
+
+    // 0 if there is no such row.
+    DEVICE u64 find(const fg_view &view, int row) const {
+        return has(row) ? address(view, row) : 0;
+    }
 };
 
 // Writes a warp's fragment, each row times its factor, to the rows of a slice from `first` on.
@@ -47,13 +65,13 @@ DEVICE void store_rows(const fg_view &view, Slice slice, int first, const float 
     }
 }
 
-// Zeroes the rows of a slice from `first` on, `count` at most, with one warp.
+// Fills the rows of a slice from `first` on, `count` at most, with one warp.
 template <int WIDTH>
-DEVICE void clear_rows(const fg_view &view, Slice slice, int first, int count) {
+DEVICE void clear_rows(const fg_view &view, Slice slice, int first, int count, u32 pair = 0) {
     ROLLED for (int row = first + lane_id() / 4; row < first + count; row += 8) {
         if (!slice.has(row)) continue;
         ROLLED for (int column = lane_id() % 4 * 8; column < WIDTH; column += 32) {
-            store_global(slice.address(view, row) + 2 * column, Words4{});
+            store_global(slice.address(view, row) + 2 * column, Words4{{pair, pair, pair, pair}});
         }
     }
 }
@@ -74,9 +92,9 @@ template <class Clear> DEVICE void clear_padding(const fg_side &side, int batch,
     }
 }
 
-// Forward's results for rows that see no key, and for those in no sequence.
+// Forward's results for rows that see no key, and for those in no sequence. A NaN goes into O too.
 DEVICE void clear_results(const fg_params &params, Slice slice, int first, int count, float lse) {
-    clear_rows<D_V>(params.o, slice, first, count);
+    clear_rows<D_V>(params.o, slice, first, count, lse == lse ? 0 : as_bits(QUIET_NAN));
     ROLLED for (int row = first + lane_id(); row < first + count; row += 32) {
         if (params.lse.address && slice.has(row)) store_global(slice.address(params.lse, row), lse);
     }

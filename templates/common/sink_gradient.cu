@@ -17,11 +17,10 @@ extern "C" __global__ void __launch_bounds__($(sink_threads))
         float sum = 0;
         ROLLED for (i64 i = threadIdx.x; i < rows; i += BLOCK) {
             const int row = i % SLOT_ROWS;
-            if (!QueryTile<SLOT_ROWS>(params, i / SLOT_ROWS).has(row)) continue;
-            const i64 slot = i / SLOT_ROWS * params.queries.heads + head;
-            const u64 at = params.row_stats + slot * Stats::BYTES + Stats::place(row);
-            sum -= fast_exp2((sink - load_global<float>(at + Stats::LSE)) * LOG2_E) *
-                   load_global<float>(at + Stats::DELTA);
+            const QueryTile<SLOT_ROWS> tile(params, i / SLOT_ROWS);
+            if (!tile.has(row)) continue;
+            const RowStats stats(params, {tile.batch, (int)head, tile.span}, tile.first + row);
+            sum -= sink_probability(sink, stats.lse) * stats.correction * stats.delta;
         }
         sum = warp_total(sum);
         if (lane_id() == 0) store_shared1(shared_base() + threadIdx.x / 32 * 4, as_bits(sum));

@@ -2,7 +2,8 @@
 //
 // Each row keeps a reference score and the sum of exp(scale * (score - reference)). The reference
 // is the running maximum, but lags behind it by up to 2^SLACK in weight, so that most tiles need
-// no exchange between lanes and no rescaling. Rows decide alone: none changes another's bits.
+// no exchange between lanes and no rescaling. A huge one does not lag. Rows decide alone: none
+// changes another's bits.
 constexpr int USUAL_SLACK = 8;
 
 // The largest of the elements FIRST to END - 1 in each of this lane's rows.
@@ -86,10 +87,11 @@ template <int SLACK = USUAL_SLACK> struct Softmax {
         UNROLL for (int r = 0; r < 2; r++) {
             top[r] = row_max(top[r]);
             const float rise = (top[r] - rows.reference[r]) * scale_log2;
-            factor[r] = rise > SLACK ? fast_exp2(-rise) : 1;
+            const bool lags = rise > (fabsf(offset[r]) <= FUSED_LIMIT ? SLACK : 0);
+            factor[r] = lags ? fast_exp2(-rise) : 1;
             correction[r] = moved ? correction[r] * factor[r] : factor[r];
             rows.sum[r] *= factor[r];
-            if (rise > SLACK) rows.reference[r] = top[r];
+            if (lags) rows.reference[r] = top[r];
 
             const float base = rows.reference[r] == -INF ? 0 : rows.reference[r];
             const bool fused = fabsf(base * scale_log2) <= FUSED_LIMIT;

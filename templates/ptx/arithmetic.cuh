@@ -41,7 +41,7 @@ template <bool BRAIN = BF16> DEVICE float widen(u32 pair) {
     return x;
 }
 
-// Bytes FIRST and SECOND of a word of e4m3, as an fp16 pair. What NaN becomes is not defined.
+// Bytes FIRST and SECOND of a word of e4m3, as an fp16 pair.
 template <int FIRST, int SECOND> DEVICE u32 widen_e4m3(u32 word) {
     u32 pair;
     //% if spec.capability >= 89 then
@@ -51,7 +51,9 @@ template <int FIRST, int SECOND> DEVICE u32 widen_e4m3(u32 word) {
     //% else
     // The same bits in an fp16's places are 1 / 256 of the value, even if that is subnormal.
     const u32 high = __byte_perm(word, 0, SECOND << 12 | FIRST << 4 | 0x404);
-    pair = (high >> 1 & 0x3f803f80) | (high & 0x80008000);
+    const u32 size =
+        high >> 1 & 0x3f803f80; // all ones for NaN, which alone carries to the next bit
+    pair = size | (size + 0x00800080 & 0x40004000) | (high & 0x80008000);
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
     //% end
     return pair;

@@ -77,6 +77,12 @@ template <class T> DEVICE void store_global(u64 address, T x) {
     *(T *)__cvta_global_to_generic(address) = x;
 }
 
+// Sets a word to 1 if `wanted`. Here too, a branch has made NVRTC 13.0 spin for good.
+DEVICE void raise_flag(u64 address, bool wanted) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global.u32 [%0], 1; }" ::"l"(address),
+                 "r"((u32)wanted));
+}
+
 // For data that L2 should evict first.
 DEVICE void store_global_once(u64 address, Words4 x) {
     asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(x.word[0]),

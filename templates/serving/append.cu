@@ -19,14 +19,18 @@ DEVICE unsigned char narrow_to_e4m3(float x) {
 }
 
 // Each lane moves whole pairs, so a row may be turned where it lies. The first `pairs` are turned.
+// A position outside the tables makes the row NaN. Zeros stay zeros, even with a scale of 0.
 template <int WIDTH, bool FP8>
 DEVICE void move_row(const fg_rotary &rotary, int pairs, int position, u64 from, u64 to,
                      float scale) {
+    const bool known = (u32)position < (u32)rotary.rows;
     ROLLED for (int pair = lane_id(); pair < WIDTH / 2; pair += 32) {
         const bool halves = pair < pairs && !rotary.interleaved;
         const int column[2] = {halves ? pair : 2 * pair, halves ? pair + pairs : 2 * pair + 1};
         float x[2] = {load_half(from, column[0]), load_half(from, column[1])};
-        if (pair < pairs) {
+        if (pairs && !known) {
+            x[0] = x[1] = QUIET_NAN;
+        } else if (pair < pairs) {
             const u64 i = (u64)position * pairs + pair;
             const float cos = rotary.wide ? load_global<float>(rotary.cos + 4 * i)
                                           : load_half(rotary.cos + 2 * i, 0);
@@ -36,7 +40,7 @@ DEVICE void move_row(const fg_rotary &rotary, int pairs, int position, u64 from,
             x[1] = x[0] * sin + x[1] * cos, x[0] = first;
         }
         UNROLL for (int i = 0; i < 2; i++) {
-            if (FP8) store_global(to + column[i], narrow_to_e4m3(x[i] / scale));
+            if (FP8) store_global(to + column[i], narrow_to_e4m3(x[i] == 0 ? x[i] : x[i] / scale));
             if (!FP8) store_global(to + 2 * column[i], (unsigned short)pack_pair(x[i], 0));
         }
     }
@@ -73,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         const i64 key = length - span.length + (row - span.start);
         const u64 token = (u64)slice.batch * params.queries.rows + row;
         const i64 wanted = rotary.positions ? load_global<int>(rotary.positions + 4 * token) : key;
-        const int position = max(min(wanted, (i64)rotary.rows - 1), (i64)0);
+        const int position = max(min(wanted, (i64)rotary.rows), (i64)-1);
         if (params.q_rotated.address) {
             move_row<D_QK, false>(rotary, rotary.pairs, position, slice.address(params.q, row),
                                   slice.address(params.q_rotated, row), 1);

@@ -1,10 +1,6 @@
 // Where a request's keys lie in a KV cache.
 //% include "common/sequence.cuh"
 
-DEVICE u64 shuffle_wide(u64 x, int lane) {
-    return (u64)shuffle(x >> 32, lane) << 32 | shuffle(x, lane);
-}
-
 struct Slot {
     int page, row;
 

@@ -3,8 +3,7 @@
 //% include "ptx/copy.cuh"
 //% include "ptx/launch.cuh"
 //% include "ptx/mma.cuh"
-//% include "common/visible.cuh"
-//% include "common/softmax.cuh"
+//% include "common/forward_repair.cuh"
 //% include "serving/cache.cuh"
 
 // Attention for a few queries against a KV cache, which memory bounds on every GPU.
@@ -39,13 +38,15 @@ struct Feeder {
     Sight sight;
     Slot slot;
     bool live;
+    bool seen; // the lane's key may be. Others arrive as zeros, whatever their pages hold.
 
     DEVICE void look_up(const fg_params &params, Warp self) {
         live = walk.more && sight.judge(params, walk, walk.key(self.crew)).some;
+        if (!live) return;
         const int key = walk.key(self.crew) + Stage::OWN * self.member + lane_id();
-        if (live)
-            slot = slot_of(params.cache, walk.request.number, key,
-                           lane_id() < Stage::OWN && key < walk.request.keys);
+        seen = lane_id() < Stage::OWN && key < walk.request.keys &&
+               (!MASKED || sight.judge(params, walk, key, 1).some);
+        slot = slot_of(params.cache, walk.request.number, key, seen);
     }
 
     DEVICE void start(const fg_params &params, const Walk &from, Warp self) {
@@ -57,13 +58,13 @@ struct Feeder {
     DEVICE void feed(const fg_params &params, int stage, Warp self) {
         const Slot due = slot;
         const int head = walk.head;
-        const bool wanted = live;
+        const bool wanted = live, stray = live && seen && !due.exists(params.cache);
         if (walk.more) {
             walk.next(params);
             if (walk.more && walk.tile == 0) sight = Sight(params, walk);
             look_up(params, self);
         }
-        if (wanted) Warp::stage(self.crew, stage).fill(params.cache, due, head, self.member);
+        if (wanted) Warp::stage(self.crew, stage).fill(params.cache, due, stray, head, self.member);
         copy_commit();
     }
 };
@@ -77,11 +78,13 @@ struct Queries {
     float factor[2]; // e4m3: what the scores are still to be multiplied by
     Site<false> site;
     int count; // of the rows that exist
+    bool overrun;
 
     DEVICE void load(const fg_params &params, const Walk &walk, Warp self) {
         const Request &request = walk.request;
         const u32 first = walk.row + 16 * self.member, last = request.rows(params) - 1;
         count = last + 1 - first;
+        overrun = overruns(params, request.number);
         UNROLL for (int r = 0; r < 2; r++) {
             const Row row(params, request.number, request.queries, walk.head,
                           min(first + own_row(r), last));
@@ -106,6 +109,7 @@ struct Queries {
             UNROLL for (int i = 0; i < 4 * STEPS; i++) fragment[i / 4][i % 4] =
                 multiply_pairs(fragment[i / 4][i % 4], factors);
         }
+        if (overrun) fragment[0][0] = fragment[0][1] = as_bits(QUIET_NAN);
     }
 
     DEVICE void put_away(Warp self) {
@@ -140,8 +144,9 @@ struct Queries {
 
 // The crews pool their sums in the stage that they have just read. Each then finishes some columns,
 // into O if the piece is `whole`.
-DEVICE void pool(const fg_params &params, const Walk &walk, const float (&o)[8 * GROUPS],
-                 const RowSums &rows, int count, bool whole, Piece piece, int stage, Warp self) {
+DEVICE ClosedRows pool(const fg_params &params, const Walk &walk, const float (&o)[8 * GROUPS],
+                       const RowSums &rows, int count, bool whole, Piece piece, int stage,
+                       Warp self) {
     auto sums_of = [&](int crew, int r) {
         return shared_base() + $(decode.sums_at) +
                16 * (16 * (crew * CREW_WARPS + self.member) + own_row(r));
@@ -162,6 +167,7 @@ DEVICE void pool(const fg_params &params, const Walk &walk, const float (&o)[8 *
     }
     sync_block();
 
+    ClosedRows closed = {};
     ROLLED for (int r = 0; r < 2 && own_row(r) < count; r++) {
         Words4 sums[CREWS];
         float weights[CREWS], top = -INF, total = 0;
@@ -180,6 +186,7 @@ DEVICE void pool(const fg_params &params, const Walk &walk, const float (&o)[8 *
         const float factor = whole ? row.close(params, walk.head, top, total, speaks) : 1;
         if (!whole && speaks) store_global(piece.row(index) + Piece::SUMS, Floats2{top, total});
 
+        float check = 0;
         ROLLED for (int c = self.crew; c < GROUPS; c += CREWS) {
             float x[4] = {};
             UNROLL for (int i = 0; i < CREWS; i++) {
@@ -190,14 +197,17 @@ DEVICE void pool(const fg_params &params, const Walk &walk, const float (&o)[8 *
                 const int column = 16 * c + pair_column(half);
                 const Floats2 two = {x[2 * half] * factor, x[2 * half + 1] * factor};
                 if (column >= D_V) continue;
+                check = fmaf(x[2 * half], x[2 * half + 1], check);
                 if (whole)
                     store_global(row.slice.address(params.o, row.query) + 2 * column,
                                  pack_pair(two.x, two.y));
                 if (!whole) store_global(piece.row(index) + 4 * column, two);
             }
         }
+        closed.set(r, top, factor, whole && !is_finite(check));
     }
     sync_block();
+    return closed;
 }
 
 // Where a piece that begins at this tile goes.
@@ -285,8 +295,14 @@ DEVICE void sweep(const fg_params &params) {
                     Cut{pieces, done.request.number, done.head, done.row, done.request.queries}
                         .write(piece);
                 }
-                pool(params, done, o, softmax.rows, count, first_tile == 0 && rest == 0, piece,
-                     stage, self);
+                const ClosedRows closed = pool(params, done, o, softmax.rows, count,
+                                               first_tile == 0 && rest == 0, piece, stage, self);
+                if (__builtin_expect(vote_any(closed.spoilt[0] | closed.spoilt[1]), 0)) {
+                    repair<16>(params, done.request.number, done.head, done.row + 16 * self.member,
+                               closed, 16 * self.crew, 16 * CREWS);
+                    queries = {}; // which lends the repair their registers
+                    if (Queries::HELD && walk.more) queries.load(params, walk, self);
+                }
             } else {
                 walk.left--, walk.tile++;
             }

@@ -47,10 +47,17 @@ struct Stage {
         }
     }
 
-    DEVICE void fill(const fg_cache &cache, Slot slot, int head, int member) const {
-        const u32 to = address + 128 * OWN * member;
+    // A `stray` key is wanted from a page outside the cache, and becomes NaN. That is rare enough
+    // to wait for the copies.
+    DEVICE void fill(const fg_cache &cache, Slot slot, bool stray, int head, int member) const {
+        const u32 to = address + 128 * OWN * member, row = lane_id();
         copy_rows<D_QK>(to, slot.exists(cache) ? slot.address(cache.k, head) : 0);
         copy_rows<D_V>(to + VALUES, slot.exists(cache) ? slot.address(cache.v, head) : 0);
+        if (__builtin_expect(!vote_any(stray), 1)) return;
+        copy_commit();
+        copy_wait<0>();
+        sync_warp();
+        if (stray) store_shared1(to + 128 * row + row % 8 * 16, as_bits(QUIET_NAN));
     }
 
     // This lane's row of the 16 keys from `key` on, in the two chunks from 2 * pair on.

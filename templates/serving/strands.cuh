@@ -178,9 +178,10 @@ struct Sight {
         queries = {(int)((u32)walk.row / params.group), (int)(last / params.group)};
     }
 
-    DEVICE Verdict judge(const fg_params &params, const Walk &walk, int key) const {
-        Range q = queries, k = {key, key + KEYS - 1};
+    DEVICE Verdict judge(const fg_params &params, const Walk &walk, int key,
+                         int count = KEYS) const {
+        Range q = queries, k = {key, key + count - 1};
         const Verdict verdict = judge_by_bounds(params, walk.request.place(params, 0), heads, q, k);
-        return {verdict.some, verdict.all && key + KEYS <= walk.request.keys};
+        return {verdict.some, verdict.all && key + count <= walk.request.keys};
     }
 };

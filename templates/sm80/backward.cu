@@ -2,7 +2,7 @@
 //% include "sm80/sweep.cuh"
 //% include "common/weights.cuh"
 
-// Backward attention with mma.sync, in three launches. The first prepares row statistics. The
+// Backward attention with mma.sync, in three main launches. The first prepares row statistics. The
 // second sweeps over key tiles and gives dK and dV.
 //% if tiling.fused then
 // It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
@@ -30,3 +30,5 @@ extern "C" __global__ void __launch_bounds__(QueryGradients::THREADS, 1)
     if (Work::take(sweep)) sweep.accumulate();
 }
 //% end
+
+//% include "common/backward_repair.cu"

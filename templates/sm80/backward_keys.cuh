@@ -116,9 +116,7 @@ struct KeyGradients {
             }
             return x;
         }
-        DEVICE float operator[](int i) const {
-            return as_float(of_strip[i / 8].word[i % 8 / 4 * 2 + i % 2]);
-        }
+        DEVICE float operator[](int i) const { return Stats::of_element(of_strip[i / 8], i); }
     };
 
     DEVICE Site<true> site(const Work &w, Turn turn, int strip, int query_strip) const {
@@ -155,6 +153,9 @@ struct KeyGradients {
         };
         multiply<KTile::STEPS>(s, k_tile().left(16 * key_strip()), q_tile(stage).along(16 * first));
 
+        auto any_large = [&] {
+            return vote_any(load_shared1(stats(stage) + Stats::LARGE + own.lane() % STRIPS * 4));
+        };
         if constexpr (REWEIGHED) {
             find_dp();
             UNROLL for (int strip = 0; strip < KEY_STRIPS; strip++) {
@@ -162,6 +163,11 @@ struct KeyGradients {
                 const Columns lse = columns(Stats::LSE);
                 UNROLL for (int i = 0; i < SCORES; i++)
                     weights.take(s[strip], p.words[strip], i, lse[i]);
+                if (__builtin_expect(any_large(), 0)) {
+                    const Columns offset = columns(Stats::OFFSET);
+                    UNROLL for (int k = 0; k < PART_STRIPS; k++)
+                        weights.correct(s[strip], p.words[strip], k, offset.of_strip[k]);
+                }
                 if (!turn.step.open) weights.hide(s[strip], p.words[strip]);
                 const Columns delta = columns(Stats::DELTA);
                 UNROLL for (int i = 0; i < SCORES; i++) {
@@ -172,15 +178,16 @@ struct KeyGradients {
         } else {
             // Rare tiles get their exponents here, so that no branch comes between the exponentials
             // and the product that hides them.
-            const bool large =
-                vote_any(load_shared1(stats(stage) + Stats::LARGE + own.lane() % STRIPS * 4));
+            const bool large = any_large();
             Columns offset = columns(Stats::OFFSET);
             float scale = params.scale_log2;
             if (__builtin_expect(large || !turn.step.open, 0)) {
                 if (large) {
                     const Columns lse = columns(Stats::LSE);
-                    for_each(s,
-                             [&](float &x, int, int i) { x = large_exponent(params, x, lse[i]); });
+                    for_each(s, [&](float &x, int, int i) {
+                        x = large_exponent(params, x, lse[i]) +
+                            fast_log2(Stats::correction(offset[i]));
+                    });
                 } else {
                     for_each(s, [&](float &x, int, int i) { x = exponent(params, x, offset[i]); });
                 }
@@ -228,6 +235,7 @@ struct KeyGradients {
         const Work w = work();
         const int first = member() * 2 * N,
                   columns = TEAM * 2 * N > WIDTH ? min(WIDTH - first, 2 * N) : 2 * N;
+        UNROLL for (int strip = 0; strip < KEY_STRIPS; strip++) check_gradient(params, x[strip]);
         UNROLL for (int i = 0; i < 2 * KEY_STRIPS; i++) {
             const int row = w.row + 16 * (key_strip() + i / 2) + own_row(i % 2);
             const int stored = w.key_slice().has(row) ? columns : 0;

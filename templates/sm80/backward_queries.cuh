@@ -22,17 +22,11 @@ struct QueryGradients
         bool large;
 
         DEVICE Rows(const fg_params &params, const Work &w) {
-            const Slice slice = w.query_slice();
-            large = !(fabsf(params.scale_log2) < INF);
+            large = !is_finite(params.scale_log2);
             UNROLL for (int i = 0; i < 2 * WARP_STRIPS; i++) {
-                const u32 row = first_row(w, i / 2) + own_row(i % 2);
-                const u64 at = params.row_stats +
-                               slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
-                               Stats::place(row % SLOT_ROWS);
-                const float value = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
-                lse[i / 2][i % 2] = value;
-                delta[i / 2][i % 2] = slice.has(row) ? load_global<float>(at + Stats::DELTA) : 0;
-                large |= value != INF && !(fabsf(value * LOG2_E) <= FUSED_LIMIT);
+                const RowStats row(params, w.query_slice(), first_row(w, i / 2) + own_row(i % 2));
+                lse[i / 2][i % 2] = row.lse, delta[i / 2][i % 2] = row.delta;
+                large |= is_large(row.lse);
             }
             large = vote_any(large);
         }
@@ -99,8 +93,10 @@ struct QueryGradients
 
         w = work();
         UNROLL for (int i = 0; i < WARP_STRIPS; i++) {
-            store_rows(params.dq, w.query_slice(), first_row(w, i), dq[i],
-                       {params.scale, params.scale});
+            float factor[2];
+            dq_factors(params, w.query_slice(), first_row(w, i), rows.large, factor);
+            check_gradient(params, dq[i]);
+            store_rows(params.dq, w.query_slice(), first_row(w, i), dq[i], factor);
         }
     }
 };

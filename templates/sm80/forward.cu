@@ -1,8 +1,7 @@
 //% include "common/prelude.cuh"
 //% include "sm80/query_sweep.cuh"
-//% include "common/softmax.cuh"
+//% include "common/forward_repair.cuh"
 //% if spec.cached then
-//% include "serving/cache.cuh"
 
 // The keys or the values of one head of one request. A page that does not exist reads as zeros.
 struct CacheSource {
@@ -44,13 +43,27 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
         sync_block();
     }
 
-    DEVICE void store(const Work &w, int strip, const float (&o)[D_V / 2],
-                      const RowSums &rows) const {
-        float lse[2], factor[2];
-        UNROLL for (int r = 0; r < 2; r++) {
-            factor[r] = rows.finish(r, natural_scale(params), lse[r]);
-            factor[r] *= close_row(params, w.head, lse[r]);
+    //% if spec.cached then
+    // Makes NaN of the scores of keys whose page is outside the cache.
+    DEVICE void spoil_strays(float (&s)[WARP_STRIPS][SCORES], int first) const {
+        const Slice keys = work().key_slice();
+        UNROLL for (int run = 0; run < (BN + 31) / 32; run++) {
+            const int key = first + 32 * run + lane_id();
+            const Slot slot = slot_of(params.cache, keys.batch, key, keys.has(key));
+            const u32 strays = vote_bits(keys.has(key) && !slot.exists(params.cache));
+            if (__builtin_expect(!strays, 1)) continue;
+            for_each(s, [&](float &x, int, int i) {
+                if (i / 16 == run && strays >> (column_of(i) % 32 + first_column()) & 1)
+                    x = QUIET_NAN;
+            });
         }
+    }
+
+    //% end
+    DEVICE void store(const Work &w, int strip, float (&o)[D_V / 2], RowSums rows) const {
+        float lse[2], factor[2];
+        if (overruns(params, w.batch)) rows.add({QUIET_NAN, QUIET_NAN});
+        close_rows(params, w.place(params), first_row(w, strip), rows, o, factor, lse);
         store_rows(params.o, w.query_slice(), first_row(w, strip), o, factor);
         const int r = lane_id() % 4, row = first_row(w, strip) + own_row(r);
         if (params.lse.address && r < 2 && w.query_slice().has(row)) {
@@ -81,6 +94,9 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
             const float scale = binary_scale(params);
             const Work w = SCORED || DROPOUT ? work() : Work{};
             const int key = step.tile * BN;
+            //% if spec.cached then
+            spoil_strays(s, key);
+            //% end
             UNROLL for (int i = 0; i < WARP_STRIPS; i++) site(w, i, key).rescore(params, s[i]);
             hide(s, step);
             UNROLL for (int i = 0; i < WARP_STRIPS; i++) {

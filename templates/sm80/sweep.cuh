@@ -10,6 +10,16 @@
 // The shuffle tells the compiler that this is the same in all lanes.
 DEVICE int warp_id() { return shuffle(threadIdx.x / 32, 0); }
 
+// NVRTC has its own only from 12.3 on.
+template <class To, class From> DEVICE To bit_cast(const From &from) {
+    static_assert(sizeof(To) == sizeof(From));
+    const union {
+        From from;
+        To to;
+    } both = {from};
+    return both.to;
+}
+
 // A block's resident tile. It is kept in shared memory, which leaves the registers to the main
 // loop, and read wherever a part of it is needed.
 struct alignas(16) Work {
@@ -41,7 +51,7 @@ struct alignas(16) Work {
                   span_of(params.queries, at.batch),
                   key_span(params, at.batch)};
         sweep.locate(w);
-        const Chunks chunks = __builtin_bit_cast(Chunks, w);
+        const Chunks chunks = bit_cast<Chunks>(w);
         UNROLL for (int i = 0; i < CHUNKS; i++) {
             if (threadIdx.x == 0) store_shared4(shared_base() + Sweep::WORK + 16 * i, chunks.of[i]);
         }
@@ -53,7 +63,7 @@ struct alignas(16) Work {
         Chunks chunks;
         UNROLL for (int i = 0; i < CHUNKS; i++) chunks.of[i] =
             load_shared4(shared_base() + offset + 16 * i);
-        Work w = __builtin_bit_cast(Work, chunks);
+        Work w = bit_cast<Work>(chunks);
         if (!PACKED) w.queries = span_of(params.queries, 0);
         if (!PACKED && !CACHED) w.keys = span_of(params.keys, 0);
         return w;

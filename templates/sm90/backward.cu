@@ -2,8 +2,8 @@
 //% include "sm90/pipeline.cuh"
 //% include "common/weights.cuh"
 
-// Backward attention on Hopper, in three launches. The first prepares row statistics. The second
-// sweeps over key tiles and gives dK and dV.
+// Backward attention on Hopper, in three main launches. The first prepares row statistics. The
+// second sweeps over key tiles and gives dK and dV.
 //% if tiling.fused then
 // It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
 //% else
@@ -44,3 +44,5 @@ extern "C" __global__ void __launch_bounds__($(saved.threads), 1)
     run_sweep<SavedGradients>(params);
 }
 //% end
+
+//% include "common/backward_repair.cu"

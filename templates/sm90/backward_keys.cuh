@@ -82,7 +82,7 @@ struct KeyGradients : KeySweep {
 
         for (Work work; (work = queue.wait_by_warp()).steps;) {
             const Reach reach(params, work, work.row + 64 * self.group, self);
-            float dk[D_QK / 2], dv[D_V / 2];
+            float dk[D_QK / 2] = {}, dv[D_V / 2] = {};
             bool started = false;
             //% if tiling.fused then
             i64 slot = 0; // of the step before

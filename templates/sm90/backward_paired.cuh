@@ -19,7 +19,7 @@ struct KeyGradients : KeySweep {
 
         for (Work work; (work = queue.wait_by_warp()).steps;) {
             const Reach reach(params, work, work.row, self);
-            float gradient[(VALUES ? D_V : D_QK) / 2];
+            float gradient[(VALUES ? D_V : D_QK) / 2] = {};
             bool started = false;
             resident.wait_full();
 

@@ -72,23 +72,18 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
         float lse[2], delta[2];
 
         DEVICE Rows(const fg_params &params, const Work &work, int first) {
-            const Slice slice = {work.batch, work.head, work.queries};
             UNROLL for (int r = 0; r < 2; r++) {
-                const u32 row = first + own_row(r);
-                const u64 at = params.row_stats +
-                               slot_of(params, slice, row / SLOT_ROWS) * Stats::BYTES +
-                               Stats::place(row % SLOT_ROWS);
-                lse[r] = slice.has(row) ? load_global<float>(at + Stats::LSE) : INF;
-                delta[r] = slice.has(row) ? load_global<float>(at + Stats::DELTA) : 0;
+                const RowStats row(params, {work.batch, work.head, work.queries},
+                                   first + own_row(r));
+                lse[r] = row.lse, delta[r] = row.delta;
             }
         }
 
+        DEVICE bool large() const { return is_large(lse[0]) | is_large(lse[1]); }
+
         template <int N> DEVICE void exponentiate(const fg_params &params, float (&s)[N]) const {
             const float offset[2] = {lse[0] * LOG2_E, lse[1] * LOG2_E};
-            bool large = !(fabsf(params.scale_log2) < INF);
-            UNROLL for (int r = 0; r < 2; r++) large |=
-                lse[r] != INF && !(fabsf(offset[r]) <= FUSED_LIMIT);
-            if (vote_any(large)) {
+            if (vote_any(large() | !is_finite(params.scale_log2))) {
                 UNROLL for (int i = 0; i < N; i++) s[i] =
                     large_probability(params, s[i], lse[row_of(i)]);
             } else {
@@ -108,7 +103,7 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
         for (Work work; (work = queue.wait_by_warp()).steps;) {
             const Reach reach(params, work, self);
             const Rows rows(params, work, work.row + 64 * self.group + self.warp_row);
-            float dq[D_QK / 2];
+            float dq[D_QK / 2] = {};
             int j = work.steps - 1;
             ROLLED for (; j >= reach.tiles; j--) { // key tiles that only other warpgroups see
                 k.skip(self);
@@ -160,9 +155,12 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
             }
 
             work = queue.read();
-            Out().store(params.dq, params.map_out[0], {work.batch, work.head, work.queries},
-                        work.row + 64 * self.group + self.warp_row, dq,
-                        {params.scale, params.scale}, self);
+            const Slice queries = {work.batch, work.head, work.queries};
+            const int first = work.row + 64 * self.group + self.warp_row;
+            float factor[2];
+            dq_factors(params, queries, first, rows.large(), factor);
+            check_gradient(params, dq);
+            Out().store(params.dq, params.map_out[0], queries, first, dq, factor, self);
             queue.release_by_warp();
         }
     }

@@ -77,6 +77,7 @@ struct SavedGradients : QuerySweep<$(saved.threads) / 128 - 1, SavedBlock::SIDE,
                 ring.release(self.leader);
             }
 
+            check_gradient(params, dq);
             Out().store(params.dq, params.map_out[0], {work.batch, work.head, work.queries},
                         work.row + SIDE * self.group + self.warp_row, dq,
                         {params.scale, params.scale}, self);

@@ -1,7 +1,7 @@
 //% include "common/prelude.cuh"
 //% include "sm90/pipeline.cuh"
 //% include "sm90/query_sweep.cuh"
-//% include "common/softmax.cuh"
+//% include "common/forward_repair.cuh"
 //% if spec.cached then include "sm90/paged.cuh" end
 
 // Forward attention on Hopper. Queries stay resident; keys and values stream past, last tile first.
@@ -39,10 +39,15 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
         VRing::init(1, GROUPS);
     }
 
+    DEVICE static void place(const fg_params &params, Position at, Work &work) {
+        QuerySweep::place(params, at, work);
+        if (overruns(params, work.batch)) work.steps = 0;
+    }
+
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
         float lse = -INF;
         close_row(params, slice.head, lse);
-        clear_results(params, slice, first, count, lse);
+        clear_results(params, slice, first, count, overruns(params, slice.batch) ? QUIET_NAN : lse);
     }
 
     DEVICE static void clear_all_padding(const fg_params &params) { clear_result_padding(params); }
@@ -82,11 +87,11 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
                 if (warp == 0 && j == min(work.steps - 1, 2)) Queue::ask_for_more();
                 const Step step = next_step(params, work, walk, j);
                 if (warp == 0)
-                    load_pages(k_tile(k), k, params.cache, params.cache.k, params.map_k, keys,
-                               step);
+                    load_pages<true>(k_tile(k), k, params.cache, params.cache.k, params.map_k, keys,
+                                     step);
                 if (warp != 0)
-                    load_pages(v_tile(v), v, params.cache, params.cache.v, params.map_v, keys,
-                               step);
+                    load_pages<false>(v_tile(v), v, params.cache, params.cache.v, params.map_v,
+                                      keys, step);
             }
         }
     }
@@ -155,10 +160,7 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
         const Slice slice = {work.batch, work.head, work.queries};
         const int first = work.row + 64 * self.group + self.warp_row;
         float lse[2], normaliser[2];
-        UNROLL for (int r = 0; r < 2; r++) {
-            normaliser[r] = rows.finish(r, natural_scale(params), lse[r]);
-            normaliser[r] *= close_row(params, work.head, lse[r]);
-        }
+        close_rows(params, work.place(params, work.head), first, rows, o, normaliser, lse);
         Out().store(params.o, params.map_out[0], slice, first, o, normaliser, self);
         const int r = lane_id() % 4, row = first + own_row(r);
         if (params.lse.address && r < 2 && slice.has(row)) {

@@ -19,8 +19,11 @@ struct Forward : ForwardSweep {
         Hope hope;
         const float scale = binary_scale(params);
         RowSums closed; // of the closing item, once the next has begun
-        float o[D_V / 2];
-        u32 p[BN / 4], q_fragment[DEPTH / 4];
+
+        // Before 12.9, ptxas serialises every wgmma if one has an operand that may be unset.
+        float o[D_V / 2] = {};
+        u32 p[BN / 4] = {}, q_fragment[DEPTH / 4] = {};
+        float sums[2] = {};   // of the weights in p
         int j = 0;            // key tiles that await their QK
         bool pv = false;      // p holds weights
         bool started = false; // o holds a sum
@@ -43,8 +46,10 @@ struct Forward : ForwardSweep {
                 turns.pass();
             };
             //% if tiling.hope then
-            bool failed = false;
-            for (; !failed & (j > 0) & (j <= reach.open_tiles); j--, started = true) {
+            bool failed = !Hope::below(sums, DOMINANT);
+            bool hoped =
+                false; // for the weights in p. If it failed, their sums and K are still held.
+            for (; !failed & (j > 0) & (j <= reach.open_tiles); j--, started = hoped = true) {
                 begin_short_round();
                 bool blind[2] = {}, cut = false; // a row is hidden from this lane, or a part of one
                 UNROLL for (int r = 0; SURVEYS && r < 2; r++) {
@@ -59,7 +64,7 @@ struct Forward : ForwardSweep {
                 if (!hopeful) goto scored;
                 if (cut) sight.hide(s, -INF);
 
-                float sums[2] = {};
+                sums[0] = sums[1] = 0;
                 softmax.exponentiate<0, EARLY>(s, scale, sums);
                 pin(sums);
                 closing.ring.wait_full(); // passes at once, and is that branch
@@ -74,15 +79,22 @@ struct Forward : ForwardSweep {
                 pack_fragment(p, s);
 
                 // With no branch before the loop's own, p needs no copying.
-                failed = !hope.held(sums);
+                failed = !Hope::below(sums, DOMINANT);
                 softmax.rows.add({failed ? 0 : sums[0], failed ? 0 : sums[1]});
                 k.release(!failed & (lane_id() == 0));
             }
             if (failed) {
-                j++, k.back();
-                score_again(s, q, q_fragment, k, self);
-                holds_v = false;
-                goto scored;
+                if (hoped) k.back();
+                if (hoped && !hope.held(sums)) {
+                    j++;
+                    score_again(s, q, q_fragment, k, self);
+                    holds_v = false;
+                    goto scored;
+                }
+                if (hoped) softmax.rows.add(sums), release_k(k, self);
+                wgmma_wait<0>(); // nothing is pending, but ptxas cannot tell
+                pin(o);
+                catch_up(softmax.rows, sums, p, o, scale);
             }
             //% else
             for (; j > 0 && j <= reach.open_tiles; j--, started = true) {
@@ -151,7 +163,7 @@ struct Forward : ForwardSweep {
                     reach.hide(params, s, step, -INF);
                 }
                 softmax.follow<0, SCORES, false>(s, scale);
-                float sums[2] = {}; // as a short round adds them up
+                sums[0] = sums[1] = 0; // as a short round adds them up
                 softmax.exponentiate<0, SCORES>(s, scale, sums);
                 softmax.rows.add(sums);
                 if constexpr (DROPOUT) reach.site(step).drop(params, s);
@@ -159,6 +171,7 @@ struct Forward : ForwardSweep {
             } else {
                 issue_values(o, p, v, started);
                 UNROLL for (int i = 0; i < SCORES; i++) s[i] = 0; // or they would stay live
+                sums[0] = sums[1] = 0;
             }
 
             wgmma_wait<0>();

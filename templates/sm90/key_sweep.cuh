@@ -54,6 +54,7 @@ struct KeySweep {
                              Out &out, Consumer self) {
         const Slice keys = {work.batch, work.head, work.keys};
         const float factor = VALUES ? 1 : params.scale;
+        check_gradient(params, x);
         if (shares(params) == 1) {
             return out.store(VALUES ? params.dv : params.dk, params.map_out[VALUES], keys, row, x,
                              {factor, factor}, self);
@@ -204,7 +205,7 @@ struct KeySweep {
                 const Words4 values = ahead[strip % AHEAD];
                 if (strip + AHEAD < END) ahead[strip % AHEAD] = read(strip + AHEAD);
                 UNROLL for (int i = 0; i < 8; i++)
-                    visit(8 * (strip - first) + i, as_float(values.word[i / 4 * 2 + i % 2]));
+                    visit(8 * (strip - first) + i, Stats::of_element(values, i));
             }
         }
     };
@@ -219,14 +220,24 @@ struct KeySweep {
     DEVICE static void weigh(const fg_params &params, float (&s)[BM / 2], u32 (&p)[BM / 4],
                              Weights<true, BM / 2> &weights, Columns<END> &columns, u32 large,
                              const Reach &reach, Step step) {
+        auto read = [&](u32 array, int strip) {
+            return load_shared4(columns.stats + array + 64 * strip + lane_id() % 4 * 16);
+        };
         if constexpr (REWEIGHED) {
             columns.take(0, [&](int i, float lse) { weights.take(s, p, i, lse); });
+            if (__builtin_expect(vote_any(large), 0)) {
+                UNROLL for (int strip = 0; strip < STRIPS; strip++)
+                    weights.correct(s, p, strip, read(Stats::OFFSET, strip));
+            }
         } else if (__builtin_expect(vote_any(large && s[0] != INF), 0)) {
             // Mentioning a score keeps the vote, which waits for the flags, from among the
             // products.
-            Columns<STRIPS> lse{columns.stats + Stats::LSE};
-            lse.start(0);
-            lse.take(0, [&](int i, float x) { s[i] = large_probability(params, s[i], x); });
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                const Words4 lse = read(Stats::LSE, strip);
+                UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i++) s[i] =
+                    large_probability(params, s[i], Stats::of_element(lse, i));
+                weights.correct(s, p, strip, read(Stats::OFFSET, strip));
+            }
             columns.start(STRIPS);
         } else {
             columns.take(0, [&](int i, float offset) { s[i] = probability(params, s[i], offset); });

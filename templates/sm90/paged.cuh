@@ -3,13 +3,17 @@
 //% include "serving/cache.cuh"
 
 // Rows one by one, for pages too small for TMA, and for the tile that a request ends in: what
-// follows there must arrive as zeros. `slot` is that of the lane's first row.
+// follows there must arrive as zeros. `slot` is that of the lane's first row. Returns whether
+// a page was outside the cache.
 template <int ROWS, int WIDTH>
-DEVICE void copy_rows(Tile<ROWS, WIDTH> tile, const fg_cache &cache, const fg_view &view,
+DEVICE bool copy_rows(Tile<ROWS, WIDTH> tile, const fg_cache &cache, const fg_view &view,
                       Slice slice, int first, Slot slot) {
     constexpr int CHUNKS = WIDTH / 8;
     const u32 chunk = lane_id() % 8;
+    bool strays = false;
     ROLLED for (int base = 0; base < ROWS; base += 32) {
+        strays |=
+            !slot.exists(cache) & (base + lane_id() < ROWS) & slice.has(first + base + lane_id());
         const u64 own = slot.exists(cache) ? slot.address(view, slice.head) : 0;
         const int next = base + 32 + lane_id();
         slot = slot_of(cache, slice.batch, first + next, next < ROWS && slice.has(first + next));
@@ -28,18 +32,37 @@ DEVICE void copy_rows(Tile<ROWS, WIDTH> tile, const fg_cache &cache, const fg_vi
     copy_wait<0>();
     fence_async();
     sync_warp();
+    return vote_any(strays);
+}
+
+// Makes NaN of the keys whose page is outside the cache, once their zeros have arrived.
+template <int ROWS, int WIDTH>
+DEVICE void spoil_strays(Tile<ROWS, WIDTH> tile, const fg_cache &cache, Slice slice, int first) {
+    ROLLED for (int row = lane_id(); row < ROWS; row += 32) {
+        const bool wanted = slice.has(first + row);
+        if (wanted && !slot_of(cache, slice.batch, first + row, wanted).exists(cache))
+            store_shared1(tile.address + row * BOX_ROW_BYTES + row % 8 * 16, as_bits(QUIET_NAN));
+    }
+    fence_async();
+    sync_warp();
 }
 
 // The pages are looked up while the ring's buffer is still in use.
-template <int ROWS, int WIDTH, class Ring>
+template <bool KEYS, int ROWS, int WIDTH, class Ring>
 DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache,
                        const fg_view &view, const fg_tensor_map &map, Slice slice, Step step) {
     const int first = step.tile * ROWS;
-    const bool by_boxes = cache.box_rows && slice.has(first + ROWS - 1);
+    bool by_boxes = cache.box_rows && slice.has(first + ROWS - 1);
+    auto look_up = [&](int at) {
+        return slot_of(cache, slice.batch, first + at, at < ROWS && slice.has(first + at));
+    };
     const int at = lane_id() * (by_boxes ? cache.box_rows : 1);
-    const Slot slot = slot_of(cache, slice.batch, first + at, at < ROWS && slice.has(first + at));
+    Slot slot = look_up(at);
+    ring.claim(step);
+    if (KEYS && vote_any(by_boxes && at < ROWS && !slot.exists(cache)))
+        by_boxes = false, slot = look_up(lane_id());
     if (by_boxes) {
-        ring.reserve(tile.BYTES, step);
+        if (leads_loader()) mbarrier_expect(ring.full(), tile.BYTES);
         // One lane issues all copies, which is quicker than lanes that take turns.
         const int head = shuffle(slice.head, 0), own_page = slot.exists(cache) ? slot.page : -1;
         ROLLED for (int lane = 0; lane * cache.box_rows < ROWS; lane++) {
@@ -52,8 +75,8 @@ DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache
             }
         }
     } else {
-        ring.claim(step);
-        copy_rows(tile, cache, view, slice, first, slot);
+        if (copy_rows(tile, cache, view, slice, first, slot) && KEYS)
+            spoil_strays(tile, cache, slice, first);
         if (leads_loader()) mbarrier_arrive(ring.full());
     }
     ring.next();

@@ -62,6 +62,49 @@ static void a_full_request_loses_no_earlier_key(void **state) {
                         64 * sizeof(float));
 }
 
+static fg_case rotary(const int32_t *used) {
+    fg_case c = simple_case(FG_PASS_APPEND, 2, 16);
+    c.used_k = used, c.page_size = 8, c.rotary = FG_ROTARY_HALVES, c.rotary_dim = 32;
+    return c;
+}
+
+// The new rows stand at 8 and 9, and the tables are cut short between them.
+static void a_position_outside_the_rotary_tables_gives_nan(void **state) {
+    const int32_t used[] = {10};
+    const fg_tensor_id turned[] = {FG_Q_ROTATED, FG_K_CACHE};
+    for (int fp8 = 0; fp8 < 2; fp8++) {
+        fg_case c = rotary(used);
+        c.problem.kv_dtype = fp8 ? FG_DTYPE_E4M3 : 0;
+        begin(&c);
+        trial.args.rotary_rows = 9;
+        assert_ok(fg_trial_run(&trial));
+        for (int i = 0; i < 2 * 128; i++)
+            assert_true(isfinite(trial.tensors[turned[i % 2]].values[i / 2]) == (i < 128));
+    }
+}
+
+static void slips_with_rotary_are_named(void **state) {
+    const fg_case c = rotary(NULL);
+    begin(&c);
+    trial.args.rotary_rows = 15;
+    assert_refused(fg_trial_run(&trial), FG_ERROR_INVALID, "position is 15, but the rotary tables");
+    trial.args.rotary_rows = 16, trial.args.q_rotated = NULL;
+    assert_refused(fg_trial_run(&trial), FG_ERROR_INVALID, "q_rotated is NULL");
+    trial.args.q = NULL;
+    assert_ok(fg_trial_run(&trial));
+}
+
+// Such a scale comes from the largest of keys that are all zero.
+static void zeros_may_have_a_scale_of_zero(void **state) {
+    fg_case c = simple_case(FG_PASS_APPEND, 2, 2);
+    c.problem.kv_dtype = FG_DTYPE_E4M3;
+    begin(&c);
+    fill(&trial, FG_K, 0);
+    assert_ok(FG_CU(trial.driver, cuMemcpyHtoD, (uintptr_t)trial.args.k_scale, &(float){0}, 4));
+    assert_ok(fg_trial_run(&trial));
+    assert_rows(&trial, FG_K_CACHE, 0, 2, 0);
+}
+
 static void merges_match_and_accept_empty_parts(void **state) {
     fg_case c = simple_case(FG_PASS_MERGE, 9, 0);
     c.problem.batch = 2, c.problem.heads = 3, c.problem.head_dim = 200;
@@ -88,6 +131,9 @@ int main(void) {
         cmocka_unit_test(new_rows_land_in_their_slots_and_nowhere_else),
         cmocka_unit_test(every_half_rounds_to_the_nearest_e4m3),
         cmocka_unit_test(a_full_request_loses_no_earlier_key),
+        cmocka_unit_test(a_position_outside_the_rotary_tables_gives_nan),
+        cmocka_unit_test(slips_with_rotary_are_named),
+        cmocka_unit_test(zeros_may_have_a_scale_of_zero),
         cmocka_unit_test(merges_match_and_accept_empty_parts),
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);

@@ -58,31 +58,103 @@ static void neither_pages_nor_unused_slots_change_a_bit(void **state) {
     }
 }
 
-static void lengths_are_clamped_to_the_table(void **state) {
+static void assert_nan_rows(int64_t first, int64_t end) {
+    for (int64_t i = 2 * first; i < 2 * end; i++) {
+        assert_true(isnan(trial.tensors[FG_LSE].values[i]));
+        for (int c = 0; c < 64; c++) assert_true(isnan(trial.tensors[FG_O].values[64 * i + c]));
+    }
+}
+
+static void a_request_longer_than_its_table_is_nan(void **state) {
     const int32_t used[] = {256, 0}, bad[][2] = {{257, -1}, {INT32_MAX, INT32_MIN}};
     const fg_case c = cached(2, 256, used, 256);
     begin(&c);
     assert_true(trial_passes(&trial));
-    const uint64_t full = hash_outputs(&trial);
     for (size_t i = 0; i < FG_COUNT(bad); i++) {
         overwrite(trial.args.seqused_k, bad[i], sizeof used);
-        assert_int_equal(rerun(), full);
+        rerun();
+        assert_nan_rows(0, queries);
+        assert_rows(&trial, FG_O, queries, 2 * queries, 0);
     }
     trial.args.len_k = 257;
     assert_refused(fg_trial_launch(&trial, FG_PASS_FORWARD), FG_ERROR_INVALID,
                    "block_table holds 256");
 }
 
-static void pages_outside_the_cache_read_as_zeros(void **state) {
-    const fg_case c = cached(1, 100, NULL, 16);
+// Pages of 16 come by TMA where there is any, and those of 5 row by row.
+static void a_page_outside_the_cache_makes_nan_of_the_rows_that_see_it(void **state) {
+    for (int i = 0; i < 3; i++) {
+        fg_case c = cached(1, 160, NULL, i == 1 ? 5 : 16);
+        c.problem.kv_dtype = i == 2 ? FG_DTYPE_E4M3 : 0;
+        begin(&c);
+        fill(&trial, FG_Q, 0), fill(&trial, FG_V, 0);
+        assert_ok(fg_trial_upload(&trial));
+        const int32_t bad[] = {-1, INT32_MIN, (int32_t)trial.args.pages};
+        overwrite(trial.args.block_table + 80 / c.page_size, bad + i, sizeof *bad);
+        rerun();
+        const int64_t blind = queries > 80 ? queries - 80 : 0;
+        assert_rows(&trial, FG_O, 0, blind, 0);
+        assert_nan_rows(blind, queries);
+    }
+}
+
+static void assert_meets(const fg_standard *standard) {
+    const fg_check_report report = fg_standard_apply(standard, &trial);
+    if (!report.passed) fail_msg("%s", report.detail);
+}
+
+static void pages_behind_a_window_may_be_freed(void **state) {
+    fg_case c = cached(1, 176 + queries + 31, NULL, 16);
+    c.problem.features = FG_WINDOW;
     begin(&c);
-    for (int i = 16 * 64; i < 64 * 64; i++)
-        trial.tensors[FG_K].values[i] = trial.tensors[FG_V].values[i] = 0;
-    assert_true(trial_passes(&trial));
-    const uint64_t zeroed = hash_outputs(&trial);
-    const int32_t bad[] = {-1, INT32_MIN, (int32_t)trial.args.pages};
-    overwrite(trial.args.block_table + 1, bad, sizeof bad);
-    assert_int_equal(rerun(), zeroed);
+    fg_trial_input(&trial, ".window_left")->scalar = 28; // the first query sees key 179
+    fg_standard clean;
+    assert_ok(fg_trial_run(&trial));
+    assert_ok(fg_standard_compute(&trial, &clean));
+    const uint64_t live = hash_outputs(&trial);
+
+    for (int i = 0; i < 179 * 64; i++)
+        trial.tensors[FG_K].values[i] = trial.tensors[FG_V].values[i] = NAN;
+    assert_ok(fg_trial_run(&trial));
+    assert_meets(&clean);
+    if (queries == 1) assert_int_equal(hash_outputs(&trial), live);
+
+    int32_t freed[11];
+    memset(freed, 0xff, sizeof freed);
+    overwrite(trial.args.block_table, freed, sizeof freed);
+    rerun();
+    assert_meets(&clean);
+    fg_results_release(&clean.exact);
+}
+
+// With 40 keys a block has the whole request, and with 900 its pieces are joined.
+static void a_draft_does_not_see_the_garbage_of_the_next(void **state) {
+    for (int i = 0; i < 4; i++) {
+        fg_case c = cached(1, queries + (i % 2 ? 900 : 40), NULL, 16);
+        c.problem.len_q = queries + 2, c.problem.kv_dtype = i / 2 ? FG_DTYPE_E4M3 : 0;
+        begin(&c);
+        fg_standard clean;
+        assert_ok(fg_trial_upload(&trial));
+        assert_ok(fg_standard_compute(&trial, &clean));
+        trial.tensors[FG_V].values[64 * c.problem.len_k - 9] = NAN;
+        assert_ok(fg_trial_run(&trial));
+        for (size_t at = 128 * (size_t)(queries + 2) - 9, head = 0; head < 2; head++, at -= 64) {
+            assert_true(isnan(trial.tensors[FG_O].values[at]));
+            trial.tensors[FG_O].values[at] = (float)clean.exact.tensors[FG_O][at];
+        }
+        assert_meets(&clean);
+        fg_results_release(&clean.exact);
+    }
+}
+
+static void the_largest_values_do_not_overflow(void **state) {
+    for (int i = 0; i < 2; i++) {
+        const fg_case c = cached(1, queries + (i ? 600 : 10), NULL, 16);
+        begin(&c);
+        fill(&trial, FG_V, 0x1.fep127F);
+        assert_ok(fg_trial_run(&trial));
+        assert_rows(&trial, FG_O, 0, queries, 0x1.fep127F);
+    }
 }
 
 static void a_graph_replays_at_new_lengths(void **state) {
@@ -194,6 +266,8 @@ static void mistakes_are_named(void **state) {
     REFUSED(cu_seqlens_k = good.block_table, FG_ERROR_INVALID, "seqused_k");
     REFUSED(k_scale = good.lse, FG_ERROR_INVALID, "kv_dtype is not e4m3");
     REFUSED(workspace = NULL, FG_ERROR_INVALID, "workspace is NULL");
+    trial.args = good, trial.args.rotary = FG_ROTARY_HALVES, trial.args.q_rotated = good.o;
+    assert_refused(fg_trial_launch(&trial, FG_PASS_FORWARD), FG_ERROR_INVALID, "attention reads q");
     trial.args = good;
     fg_problem p = c.problem;
     p.pass = FG_PASS_BACKWARD;
@@ -206,8 +280,11 @@ int main(void) {
     require_device();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(neither_pages_nor_unused_slots_change_a_bit),
-        cmocka_unit_test(lengths_are_clamped_to_the_table),
-        cmocka_unit_test(pages_outside_the_cache_read_as_zeros),
+        cmocka_unit_test(a_request_longer_than_its_table_is_nan),
+        cmocka_unit_test(a_page_outside_the_cache_makes_nan_of_the_rows_that_see_it),
+        cmocka_unit_test(pages_behind_a_window_may_be_freed),
+        cmocka_unit_test(a_draft_does_not_see_the_garbage_of_the_next),
+        cmocka_unit_test(the_largest_values_do_not_overflow),
         cmocka_unit_test(a_graph_replays_at_new_lengths),
         cmocka_unit_test(scores_and_scales_of_any_size_are_right),
         cmocka_unit_test(nothing_at_all_is_fine),

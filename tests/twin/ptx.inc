@@ -94,6 +94,9 @@ DEVICE u64 load_optional(u64 address) { return address ? load_global<u64>(addres
 template <class T> DEVICE void store_global(u64 address, T x) {
     twin::store_global(address, &x, sizeof x);
 }
+DEVICE void raise_flag(u64 address, bool wanted) {
+    if (wanted) store_global(address, 1u);
+}
 DEVICE void store_global_once(u64 address, Words4 x) { store_global(address, x); }
 
 // barrier.cuh

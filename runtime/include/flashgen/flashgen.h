@@ -214,13 +214,14 @@ typedef struct fg_args {
 
     /* Append. k and v have a row for each query, and become the last rows of their request, so
      * seqused_k counts them already. Rotary embedding turns the first rotary_dim elements of k on
-     * the way, and those of q into q_rotated, which may be q. Any of k, v and q may be NULL. */
+     * the way, and those of q into q_rotated, which may be q. Any of k, v and q may be NULL, but
+     * with rotary, q needs q_rotated. Attention reads q, never q_rotated. */
     void *q_rotated;
     const int64_t *q_rotated_strides;
     int32_t rotary;
     int32_t rotary_dim;                  /* even; 0: head_dim */
     const void *rotary_cos, *rotary_sin; /* contiguous [rotary_rows, rotary_dim / 2] */
-    int64_t rotary_rows;                 /* positions are clamped to these */
+    int64_t rotary_rows;                 /* a row at any other position turns into NaN */
     const int32_t *positions; /* contiguous, one for each query; NULL: its row in the cache */
     int32_t rotary_dtype;     /* of the tables: the plan's dtype, or 0 or FG_DTYPE_F32 for fp32 */
 

@@ -1,0 +1,83 @@
+// Forward's slow path. Its weights are normalised before they meet V, so it also serves rows whose
+// sums have overflowed.
+//% include "common/slow_path.cuh"
+//% include "common/softmax.cuh"
+//% if spec.cached then include "serving/cache.cuh" end
+
+DEVICE u64 find_key(const fg_params &params, bool values, Slice keys, int key) {
+    //% if spec.cached then
+    const Slot slot = slot_of(params.cache, keys.batch, key, keys.has(key));
+    const fg_view &view = values ? params.cache.v : params.cache.k;
+    return slot.exists(params.cache) ? slot.address(view, keys.head) : 0;
+    //% else
+    return keys.find(values ? params.v : params.k, key);
+    //% end
+}
+
+// How the softmax has left a thread's two rows.
+struct ClosedRows {
+    float reference[2];
+    float factor[2]; // for the sum of values
+    bool spoilt[2];  // that sum is not finite, although the weights are
+
+    // r need not be a constant.
+    DEVICE void set(int r, float its_reference, float its_factor, bool not_finite) {
+        UNROLL for (int i = 0; i < 2; i++) {
+            if (i != r) continue;
+            reference[i] = its_reference, factor[i] = its_factor;
+            spoilt[i] = not_finite & is_finite(its_factor);
+        }
+    }
+};
+
+// Replaces the spoilt rows of a fragment by those of O, from column `first` on.
+template <int N>
+DEVICE void recompute_values(const fg_params &params, float (&o)[N], int first,
+                             const Site<false> &site, const ClosedRows &rows) {
+    constexpr bool E4M3 = $(spec.fp8);
+    const Place &place = site.place[0];
+    const Slice keys = {
+        place.batch, (int)((u32)place.head / params.group), {place.first_k, place.len_k}};
+    u64 q[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+        const Slice queries = {place.batch, site.place[r].head, {place.first_q, place.len_q}};
+        q[r] = queries.find(params.q, site.row[r]);
+    }
+    UNROLL for (int i = 0; i < N; i++) o[i] = rows.spoilt[row_of(i)] ? 0 : o[i];
+    auto weigh = [&](const Site<false> &at, int key, float(&s)[4]) {
+        const u64 k = find_key(params, false, keys, key + own_row(0));
+        multiply_rows<D_QK, E4M3>(s, q, k, E4M3 ? 1 : params.q_factor);
+        //% if spec.fp8 then
+        const float k_scale = cache_scale(params.cache.k_scale, keys.batch, keys.head);
+        UNROLL for (int i = 0; i < 4; i++) s[i] *= k_scale * params.q_factor;
+        //% end
+        at.rescore(params, s);
+        UNROLL for (int i = 0; i < 4; i++) s[i] =
+            fast_exp2((s[i] - rows.reference[row_of(i)]) * binary_scale(params)) *
+            rows.factor[row_of(i)];
+        at.drop(params, s);
+        return find_key(params, true, keys, key + own_row(0)) + (E4M3 ? 1 : 2) * first;
+    };
+    add_seen_rows<E4M3>(params, o, min(D_V - first, 2 * N), site, rows.spoilt, weigh);
+}
+
+// Closes a warp's rows of one head, from `first` on. O is then `o` times `factor`.
+DEVICE void close_rows(const fg_params &params, const Place &place, int first, const RowSums &sums,
+                       float (&o)[D_V / 2], float (&factor)[2], float (&lse)[2]) {
+    ClosedRows rows;
+    float checks[2];
+    check_rows(o, checks);
+    UNROLL for (int r = 0; r < 2; r++) {
+        factor[r] = sums.finish(r, natural_scale(params), lse[r]);
+        factor[r] *= close_row(params, place.head, lse[r]);
+    }
+    if (__builtin_expect(!vote_any(!is_finite(checks[0] + checks[1])), 1)) return;
+
+    UNROLL for (int r = 0; r < 2; r++) {
+        const bool exists = (u32)(first + own_row(r)) < (u32)place.len_q;
+        rows.set(r, sums.reference[r], factor[r], !is_finite(row_sum(checks[r])) & exists);
+        if (rows.spoilt[r]) factor[r] = 1;
+    }
+    if (vote_any(rows.spoilt[0] | rows.spoilt[1]))
+        recompute_values(params, o, 0, Site<false>::at(place, first, 0), rows);
+}
