@@ -111,7 +111,7 @@ fg_status fg_manifest_clean(const char *text, size_t size, const char *name, cha
         return FG_FAIL(FG_ERROR_INVALID,
                        "%s: it is not UTF-8 text; if it is UTF-16, save it as UTF-8", name);
     }
-    char *to = *clean = malloc(size + 1);
+    char *to = *clean = calloc(size + 1, 1);
     if (!to) return FG_OUT_OF_MEMORY();
     for (const char *at = text, *end = text + size; at < end; at++) {
         // Files that were joined have a byte order mark each.
@@ -120,7 +120,6 @@ fg_status fg_manifest_clean(const char *text, size_t size, const char *name, cha
         else if (*at != '\r' || at + 1 == end || at[1] != '\n')
             *to++ = (char)(*at == '\r' ? '\n' : *at);
     }
-    *to = '\0';
     const fg_status status = scan(*clean, name);
     if (status != FG_OK) free(*clean);
     return status;

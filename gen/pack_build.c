@@ -52,6 +52,7 @@ fg_status fg_pack_build(fg_engine *engine, const fg_manifest *manifest, const ch
     build b = {.engine = engine};
     fg_status status = fg_pack_choose(engine, manifest, gpu, &b.choice);
     if (status == FG_OK) status = compile_all(&b);
+    if (status == FG_OK) fg_pack_mark_fallbacks(b.choice.entries, b.choice.count);
     size_t written = 0;
     if (status == FG_OK) status = fg_pack_write(b.choice.entries, b.choice.count, bytes, &written);
     *size = written;

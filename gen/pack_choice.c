@@ -100,29 +100,6 @@ static fg_status choose(chooser *c, kind *k, int bucket) {
     return FG_OK;
 }
 
-static int weight(const fg_pack_entry *entry) {
-    int claims = 0;
-    for (int i = 0; i < FG_BUCKETS; i++) claims += entry->claims[i];
-    return claims;
-}
-
-// The kernel that most buckets chose serves the others too. If there are none, it needs no list.
-static void mark_fallbacks(fg_pack_choice *all) {
-    for (size_t i = 0; i < all->count; i++) {
-        bool heaviest = true;
-        int claimed = 0;
-        for (size_t j = 0; j < all->count; j++) {
-            if (!same_kernel(&all->requests[i], &all->requests[j])) continue;
-            const int lead = weight(&all->entries[j]) - weight(&all->entries[i]);
-            heaviest &= !all->entries[j].fallback && (lead < 0 || (lead == 0 && j >= i));
-            claimed += weight(&all->entries[j]);
-        }
-        all->entries[i].fallback = heaviest;
-        if (heaviest && claimed == bucket_count(&all->requests[i]))
-            memset(all->entries[i].claims, 0, sizeof all->entries[i].claims);
-    }
-}
-
 // Fails with the reason if the record is for a kernel of the pack, and was not used.
 static fg_status account_for(const chooser *c, const fg_record *record) {
     const kind *k = NULL;
@@ -179,7 +156,6 @@ static fg_status choose_all(chooser *c, const fg_manifest *manifest, const char 
             if (c->kinds[i].wanted[bucket]) FG_TRY(choose(c, &c->kinds[i], bucket));
         }
     }
-    mark_fallbacks(c->choice);
     return warn_of_unused_records(c);
 }
 

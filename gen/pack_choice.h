@@ -8,7 +8,7 @@
 
 typedef struct fg_pack_choice {
     fg_request *requests;   // with their tilings in full; they point into the manifest
-    fg_pack_entry *entries; // beside them, without kernels
+    fg_pack_entry *entries; // beside them, without kernels or fallbacks
     size_t count;
 } fg_pack_choice;
 

@@ -88,12 +88,13 @@ static fg_status read_field(const field *f, json_t *value, fg_record *record) {
     static const char *const wanted[] = {"a short string", "a whole number", "a number",
                                          "true or false"};
     void *to = (char *)record + f->offset;
+    const double number = json_is_number(value) ? json_number_value(value) : -1;
+    if (json_is_null(value) && !f->required) return FG_OK; // as tools for tables write a gap
     if (f->type == TEXT && json_is_string(value) && json_string_length(value) < f->size) {
         snprintf(to, f->size, "%s", json_string_value(value));
         fg_tidy_spaces(to);
-    } else if (f->type == NUMBER && json_is_integer(value) &&
-               (uint64_t)json_integer_value(value) <= INT32_MAX) {
-        *(int *)to = (int)json_integer_value(value);
+    } else if (f->type == NUMBER && number >= 0 && number <= INT32_MAX && number == (int)number) {
+        *(int *)to = (int)number;
     } else if (f->type == REAL && json_is_number(value)) {
         *(double *)to = json_number_value(value);
     } else if (f->type == FLAG && json_is_boolean(value)) {
@@ -107,13 +108,13 @@ static fg_status read_field(const field *f, json_t *value, fg_record *record) {
 static fg_status read_object(json_t *object, fg_record *record) {
     const char *key;
     json_t *value;
-    json_int_t schema = 0;
+    double schema = 0;
     json_object_foreach(object, key, value) {
-        if (strcasecmp(key, "schema") == 0) schema = json_integer_value(value);
+        if (strcasecmp(key, "schema") == 0) schema = json_number_value(value);
     }
     if (schema > SCHEMA) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED,
-                       "the record has schema %lld, and this flashgen reads %d", schema, SCHEMA);
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "the record has schema %g, and this flashgen reads %d",
+                       schema, SCHEMA);
     }
     bool seen[FG_COUNT(FIELDS)] = {false};
     json_object_foreach(object, key, value) {

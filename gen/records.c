@@ -83,7 +83,12 @@ static bool find(search s, const fg_request *request, fg_record *best) {
             if (!fg_record_same_problem(&r, &wanted)) continue;
             if (!s.path) r.pinned = true, r.line = 0;
             if (found && (!fg_record_same_key(&r, best) || r.pinned < best->pinned)) continue;
-            if (!s.any_gpu && !fg_record_same_key(&r, &wanted)) continue;
+            if (!s.any_gpu && !fg_record_same_key(&r, &wanted)) {
+                if (!s.log) continue;
+                fg_log(s.log, FG_LOG_DEBUG, "passing over %s:%d: it is for the GPU '%s', not '%s'",
+                       s.path, lines.number, r.gpu, wanted.gpu);
+                continue;
+            }
             status = candidates++ < MOST_CANDIDATES
                          ? fg_record_check(&r, request)
                          : FG_FAIL(FG_ERROR_INVALID, "a plan tries at most %d records for its key",

@@ -254,6 +254,35 @@ long fg_pack_select(const fg_pack *pack, const fg_request *request, const char *
     return best;
 }
 
+int fg_pack_bucket_count(const fg_kernel *kernel) {
+    const char *spec = kernel->spec;
+    const bool cached = strncmp(spec, "decode", 6) == 0 || strncmp(spec, "append", 6) == 0 ||
+                        strstr(spec, "-cache");
+    return cached ? FG_BUCKETS : FG_PLAIN_BUCKETS;
+}
+
+static int weight(const fg_pack_entry *entry) {
+    int count = 0;
+    for (int b = 0; b < FG_BUCKETS; b++) count += entry->claims[b];
+    return count;
+}
+
+void fg_pack_mark_fallbacks(fg_pack_entry *entries, size_t count) {
+    for (fg_pack_entry *e = entries; e < entries + count; e++) {
+        int claimed = 0;
+        e->fallback = true;
+        for (const fg_pack_entry *other = entries; other < entries + count; other++) {
+            if (strcmp(other->kernel->spec, e->kernel->spec) != 0 ||
+                strcmp(other->kernel->arch, e->kernel->arch) != 0)
+                continue;
+            if (other < e ? other->fallback : weight(other) > weight(e)) e->fallback = false;
+            claimed += weight(other);
+        }
+        if (e->fallback && claimed == fg_pack_bucket_count(e->kernel))
+            memset(e->claims, 0, sizeof e->claims);
+    }
+}
+
 // NULL if memory runs out.
 static json_t *describe_entry(const fg_pack_entry *entry, const unsigned char *cubins,
                               size_t offset, size_t stored) {

@@ -51,6 +51,13 @@ typedef struct fg_pack_entry {
 // What the index says of a kernel's use. `entry` gets no kernel.
 void fg_pack_describe(const fg_pack *pack, size_t i, fg_pack_entry *entry);
 
+// How many buckets the kernel's plans can have: the first so many of fg_bucket_number.
+int fg_pack_bucket_count(const fg_kernel *kernel);
+
+// Of each spec, the kernel that claims the most buckets becomes the fallback. It keeps its list
+// only if some bucket is in none.
+void fg_pack_mark_fallbacks(fg_pack_entry *entries, size_t count);
+
 // The caller frees `bytes`.
 fg_status fg_pack_write(const fg_pack_entry *entries, size_t count, void **bytes, size_t *size);
 

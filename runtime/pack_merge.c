@@ -10,6 +10,22 @@ typedef struct merger {
     size_t count;
 } merger;
 
+static bool same_spec(const fg_pack_item *item, const fg_kernel *kernel) {
+    return strcmp(item->spec, kernel->spec) == 0 && strcmp(item->arch, kernel->arch) == 0;
+}
+
+// A fallback that lists no shapes was chosen for all that its pack's other kernels do not list.
+static void list_all_shapes(const fg_pack *pack, fg_pack_entry *entry) {
+    if (!entry->fallback || memchr(entry->claims, true, sizeof entry->claims)) return;
+    memset(entry->claims, true, (size_t)fg_pack_bucket_count(entry->kernel));
+    for (size_t i = 0; i < pack->count; i++) {
+        if (!same_spec(&pack->items[i], entry->kernel)) continue;
+        fg_pack_entry other;
+        fg_pack_describe(pack, i, &other);
+        for (int b = 0; b < FG_BUCKETS; b++) entry->claims[b] &= !other.claims[b];
+    }
+}
+
 // What an earlier kernel serves, a later one of its spec does not.
 static fg_status take_in(merger *m, const fg_pack *pack, size_t i) {
     fg_kernel *kernel = &m->kernels[m->count];
@@ -17,11 +33,9 @@ static fg_status take_in(merger *m, const fg_pack *pack, size_t i) {
     FG_TRY(fg_pack_read(pack, i, kernel));
     fg_pack_describe(pack, i, entry);
     entry->kernel = kernel;
+    list_all_shapes(pack, entry);
     for (fg_pack_entry *earlier = m->entries; earlier < entry; earlier++) {
-        if (strcmp(earlier->kernel->spec, kernel->spec) != 0 ||
-            strcmp(earlier->kernel->arch, kernel->arch) != 0)
-            continue;
-        entry->fallback &= !earlier->fallback;
+        if (!same_spec(&pack->items[i], earlier->kernel)) continue;
         for (int b = 0; b < FG_BUCKETS; b++) entry->claims[b] &= !earlier->claims[b];
         if (strcmp(earlier->kernel->key, kernel->key) == 0) twin = earlier;
     }
@@ -29,7 +43,6 @@ static fg_status take_in(merger *m, const fg_pack *pack, size_t i) {
         m->count++;
         return FG_OK;
     }
-    twin->fallback |= entry->fallback;
     if (entry->tuned > twin->tuned) twin->tuned = entry->tuned;
     for (int b = 0; b < FG_BUCKETS; b++) twin->claims[b] |= entry->claims[b];
     fg_kernel_release(kernel);
@@ -43,6 +56,7 @@ static fg_status merge(const fg_pack packs[2], void **bytes, uint64_t *size) {
     for (const fg_pack *pack = packs; pack < packs + 2; pack++) {
         for (size_t i = 0; status == FG_OK && i < pack->count; i++) status = take_in(&m, pack, i);
     }
+    fg_pack_mark_fallbacks(m.entries, m.count);
     size_t written = 0;
     if (status == FG_OK) status = fg_pack_write(m.entries, m.count, bytes, &written);
     *size = written;

@@ -83,14 +83,27 @@ def test_inspect_shows_what_decides_deployment(cli, tmp_path):
 
 def test_packs_merge_and_each_shape_keeps_its_tiling(cli, tmp_path):
     for name, n in ("short", 64), ("long", 4096):
-        cli(f"pack -o {name}.fgpack --d 8 --n {n}")
+        cli(f"pack -o {name}.fgpack --d 8 --n {n} --arch sm_90a")
     cli(f"pack -o short.fgpack short.fgpack long.fgpack long.fgpack {STORED}")
     assert specs(cli, "short.fgpack") == 2 * ["forward-bf16-d8"] + specs(cli, STORED)
+    both = "compile --d 8 --n 64,4096 --arch sm_90a --json"
     packed = {"FLASHGEN_PACKS": "short.fgpack", "FLASHGEN_PACKS_ONLY": "1"}
-    runs = [cli("compile --d 8 --n 64,4096 --json", **how).splitlines() for how in ({}, packed)]
+    runs = [cli(both, **how).splitlines() for how in ({}, packed)]
     compiled, served = ([json.loads(line)["tiling"] for line in run] for run in runs)
     assert compiled == served
     assert len(set(served)) == 2
+
+    # Of a pack for every shape and one for a single shape, the earlier has its way.
+    cli("pack -o every.fgpack --d 8 --arch sm_90a")
+    cli("records pin --d 8 --n 4096 --tile 64x48", twins=True)
+    cli("pack -o pinned.fgpack --d 8 --n 4096 --arch sm_90a")
+    for order, tile in (("every", "pinned"), served[1]), (("pinned", "every"), "64x48"):
+        cli("pack -o short.fgpack {}.fgpack {}.fgpack".format(*order))
+        lines = cli(both, **packed).splitlines()
+        short, long = (json.loads(line)["tiling"] for line in lines)
+        assert short == served[0]
+        assert long.startswith(tile)
+
     (tmp_path / "m.lua").write_text("kernels {}")
     assert "not both" in cli("pack -o x.fgpack long.fgpack m.lua", 2)
     assert "it is a pack, not a manifest" in cli("compile long.fgpack", 2)

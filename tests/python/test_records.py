@@ -15,6 +15,7 @@ ODD = [
     {"gpu": "\ufeffCPU\u202ftwin\u200b"},
     {"spec": "\u00a0Forward-BF16-d8-causal "},
     {"tiling": " 64x48\u00a0"},
+    {"schema": 1.0, "len_q": 512.0, "digest": None, "microseconds": None},
 ]
 USELESS = [
     ({"arch": "hopper"}, "arch is 'hopper'"),
@@ -148,6 +149,12 @@ def test_plans_warn_of_a_store_that_they_cannot_read(cli, store):
     store.unlink()
     store.mkdir()
     assert "Is a directory" in cli(f"emit {PROBLEM}", twins=True, FLASHGEN_LOG="warning")
+
+
+def test_the_debug_log_names_another_gpus_record(cli, store):
+    store.write_text(lines(PIN | {"gpu": "CPU"}))
+    log = cli(f"emit {PROBLEM}", twins=True, FLASHGEN_LOG="debug")
+    assert f"{store}:1: it is for the GPU 'CPU', not 'CPU twin'" in log
 
 
 def test_of_two_stored_records_plans_take_the_one_that_an_import_would(cli, store):

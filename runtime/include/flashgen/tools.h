@@ -148,8 +148,8 @@ FG_API const fg_problem *fg_manifest_problem(const fg_manifest *manifest, uint64
 FG_API fg_status fg_pack_build(fg_engine *engine, const fg_manifest *manifest, const char *gpu,
                                void **bytes, uint64_t *size);
 
-/* One pack with the kernels of two. Where both list a kernel for a shape, the first's serves it.
- * The caller releases `bytes` with fg_free. */
+/* One pack with the kernels of two. Where both were built for a shape, the first's kernel serves
+ * it. The caller releases `bytes` with fg_free. */
 FG_API fg_status fg_pack_merge(const void *first, uint64_t first_size, const void *second,
                                uint64_t second_size, void **bytes, uint64_t *size);
 
