@@ -1,7 +1,7 @@
 """flash_attn_with_kvcache's ways to address a cache, as block tables and lengths.
 
-An index that is out of range on the device becomes a page or a length of -1, which the kernels
-answer with NaN.
+An index that is out of range on the device becomes a page of -1 or a length that no cache has,
+which the kernels answer with NaN.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from flashgen import _options, _shapes
 from flashgen._serving import append
+
+_TOO_LONG = 2**31 - 1
 
 
 class Cache(NamedTuple):
@@ -88,7 +90,7 @@ def append_and_rotate(
 ) -> tuple[Tensor, Tensor]:
     """Returns the queries, and the lengths afterwards."""
     rows, queries = k.shape[1], q.shape[1]
-    after = torch.threshold(before + rows, rows - 1, -1)  # a negative length stays negative
+    after = torch.threshold(before + rows, rows - 1, _TOO_LONG)  # where `before` is negative
     keywords: dict[str, Any] = {"seqused_k": after, "block_table": cache.table}
     if rotary is None:
         append(cache.k, cache.v, k, v, **keywords)
@@ -113,5 +115,5 @@ def past_padding(cache: Cache, used: Tensor | None, padding: Tensor) -> tuple[Ca
     exists = (entries >= 0) & (entries < count) & (places < rows)
     table = torch.where(exists, entries * rows + places, -1)
     end = torch.full_like(padding, rows) if used is None else used
-    left = torch.where((padding >= 0) & (padding <= end), end - padding, -1)
+    left = torch.where((padding >= 0) & (padding <= end), end - padding, _TOO_LONG)
     return Cache(cache.k.flatten(0, 1)[:, None], cache.v.flatten(0, 1)[:, None], table), left

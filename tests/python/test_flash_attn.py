@@ -124,6 +124,30 @@ def a_step(**keywords):
     return o, (caches[0] != before).flatten(1).any(1).tolist()
 
 
+@pytest.mark.parametrize(
+    "indices",
+    [
+        {"cache_seqlens": [-1, 20]},
+        {"cache_seqlens": [32, 20]},
+        {"cache_seqlens": [2**32 + 10, 20]},
+        {"cache_batch_idx": [3, 1]},
+        {"cache_batch_idx": [-1, 1]},
+        {"cache_batch_idx": [2**32, 1]},
+        {"cache_leftpad": [-1, 0]},
+        {"cache_leftpad": [33, 0]},
+        {"cache_leftpad": [2**32, 0]},
+        {"cache_leftpad": [4, 0], "cache_seqlens": [32, 20]},
+        {"cache_leftpad": [0, 0], "cache_batch_idx": [2**59, 1]},
+    ],
+    ids=str,
+)
+def test_an_index_out_of_range_gives_nan_and_writes_nothing(indices):
+    o, changed = a_step(**{name: torch.tensor(x, device=DEVICE) for name, x in indices.items()})
+    assert o[0].isnan().all()
+    torch.testing.assert_close(o[1], a_step()[0][1])
+    assert changed == [False, True, False]
+
+
 def test_mistakes_that_the_host_can_see_are_named():
     (angles,) = draw((12, 16))
     rotary = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}

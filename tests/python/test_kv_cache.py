@@ -156,6 +156,16 @@ def test_a_graph_replays_at_new_lengths():
     assert torch.equal(got, flashgen.attention_with_cache(q, k, v, seqused_k=used))
 
 
+def test_an_int64_index_does_not_wrap_round():
+    q, k, v = draw((3, 1, 4, 64), *[(3, 48, 2, 64)] * 2)
+    for name in ("seqused_k", "block_table"):
+        where = {"seqused_k": ints(USED).long(), "block_table": ints(TABLE).long()}
+        where[name][0] += 2**32
+        o = flashgen.attention_with_cache(q, paged(k), paged(v), causal=True, **where)
+        assert o[0].isnan().all()
+        assert torch.equal(o[1:], from_pages(q, k, v, causal=True)[1:])
+
+
 def test_mistakes_are_named():
     q, cache, angles = draw((3, 1, 2, 64), (3, 48, 2, 64), (48, 33))
     lse = torch.zeros(3, 2, 1, device=DEVICE)
