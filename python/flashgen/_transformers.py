@@ -98,6 +98,7 @@ def _packing_despite_an_empty_cache(prepare: Callable[..., Any]) -> Callable[...
         cache, positions = past_key_values, position_ids
         if (
             config._attn_implementation == NAME
+            and hasattr(config, "use_cache")  # or it always has a cache, and eager never packs
             and attention_mask is None
             and cache is not None
             and positions is not None

@@ -49,16 +49,17 @@ def _read_mask(mask: LazyMask | Tensor, q: Tensor, k: Tensor) -> tuple[Pattern, 
     return Pattern(allowed=mask.bool()), None
 
 
-def _chosen_keys(module: Any, q: Tensor, k: Tensor, others: dict[str, Any]) -> Tensor | None:
+def _keep_chosen_keys(module: Any, mask: Any, q: Tensor, k: Tensor, others: dict[str, Any]) -> Any:
     """Sparse models fold their choice into the mask for eager, and pass it apart for the rest."""
-    queries, keys = q.shape[2], k.shape[2]
-    if (indices := others.get("indices")) is not None:
-        none = torch.zeros(q.shape[0], queries, keys, dtype=torch.bool, device=q.device)
-        return none.scatter(-1, indices.long(), True)[:, None]
     if (blocks := others.get("block_indices")) is not None:
-        every = torch.ones((), dtype=torch.bool, device=q.device)
-        return module.indexer.build_block_mask(blocks, every, keys, q.dtype, q.device, None) == 0
-    return None
+        return module.indexer.build_block_mask(blocks, mask, k.shape[2], q.dtype, q.device, None)
+    if (indices := others.get("indices")) is None:
+        return mask
+    chosen = torch.zeros(q.shape[0], 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+    chosen = chosen.scatter(-1, indices[:, None].long(), True)
+    if mask.dtype == torch.bool:
+        return mask & chosen
+    return mask.masked_fill(~chosen, torch.finfo(mask.dtype).min)
 
 
 def _attend_dense(
@@ -115,14 +116,13 @@ def _attend(
         q, k = q.to(v.dtype), k.to(v.dtype)
 
     if attention_mask is None:
+        if others.get("indices") is not None or others.get("block_indices") is not None:
+            raise ValueError("it gives sparse indices without a mask")
         pattern, bias = _without_mask(module, q.shape[2], is_causal), None
     else:
-        pattern, bias = _read_mask(attention_mask, q, k)
+        pattern, bias = _read_mask(_keep_chosen_keys(module, attention_mask, q, k, others), q, k)
     if position_bias is not None:
         bias = position_bias if bias is None else bias + position_bias
-    if (chosen := _chosen_keys(module, q, k, others)) is not None:
-        allowed = chosen if pattern.allowed is None else chosen & pattern.allowed
-        pattern = Pattern(*pattern[:3], allowed, pattern.blind)
     features = {
         "dropout": dropout if dropout and module.training else None,
         "softcap": softcap,

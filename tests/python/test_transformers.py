@@ -116,6 +116,19 @@ def test_images():
     compare(*(logits_and_gradients(m, ..., pixel_values=pixels.to(m.dtype)) for m in build("vit")))
 
 
+def generate(model, ids, real, **options):
+    steps = model.generate(
+        input_ids=ids,
+        attention_mask=real.long(),
+        max_new_tokens=4,
+        prefix_allowed_tokens_fn=lambda row, so_far: [len(so_far) + row],  # one text for all
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return torch.stack(steps.logits)
+
+
 @pytest.mark.parametrize(
     ("padding", "cache"), [(None, None), ("left", None), ("right", None), ("left", "static")]
 )
@@ -124,17 +137,8 @@ def test_cached_generation(name, padding, cache):
     ids, real = tokens(padding)
 
     def logits(model):
-        steps = model.generate(
-            input_ids=ids,
-            attention_mask=real.long(),
-            max_new_tokens=4,
-            prefix_allowed_tokens_fn=lambda row, so_far: [len(so_far) + row],  # one text for all
-            cache_implementation=cache,
-            disable_compile=True,
-            output_logits=True,
-            return_dict_in_generate=True,
-        ).logits
-        return torch.stack(steps[padding == "right" :])
+        steps = generate(model, ids, real, cache_implementation=cache, disable_compile=True)
+        return steps[int(padding == "right") :]
 
     assert_at_most_twice("generation", *map(logits, build(name)))
 
@@ -164,6 +168,38 @@ def test_a_model_compiles_whole(padding):
     compare(*(logits_and_gradients(model, real, **inputs) for model in (ours, *eager)))
 
 
+def test_an_encoder_compiles_whole():
+    ours, *eager = build("bert")
+    ours.compile(fullgraph=True, backend="aot_eager")
+    compare(*(logits_and_gradients(x, ..., input_ids=tokens(None)[0]) for x in (ours, *eager)))
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
+@pytest.mark.parametrize("way", ["padded", "packed"])
+def test_masks_compile_for_any_length(way, whole):
+    ours, *eager = build("llama")
+    torch.compiler.reset()
+    for part in [ours] if whole else ours.model.layers:
+        part.compile(fullgraph=True, dynamic=True, backend="eager")
+    for length in (LENGTH, 33):
+        ids, real = (x[1:2, -length:] for x in tokens("left"))
+        positions = torch.arange(length, device=DEVICE)[None] % 25
+        inputs = {"attention_mask": real} if way == "padded" else {"position_ids": positions}
+        with torch.no_grad():
+            rough, exact = (model(ids, **inputs, use_cache=False).logits for model in eager)
+            assert_at_most_twice(way, ours(ids, **inputs).logits, rough, exact)
+
+
+def test_compiled_steps_on_a_static_cache():
+    ids, real = tokens("left")
+    ours, *eager = build("gemma2")
+    torch.compiler.reset()
+    compiling = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
+    compiling._compile_all_devices = True
+    logits = generate(ours, ids, real, cache_implementation="static", compile_config=compiling)
+    assert_at_most_twice("generation", logits, *(generate(x, ids, real) for x in eager))
+
+
 def test_a_mask_of_the_callers_own():
     ids, (noise,) = tokens(None)[0], draw((3, 1, LENGTH, LENGTH))
     compare(
@@ -179,5 +215,5 @@ def test_what_is_not_honoured_is_named():
     with pytest.raises(ValueError, match="cannot honour output_attentions"):
         model(tokens(None)[0], output_attentions=True)
     config = transformers.BloomConfig(n_layer=1, vocab_size=WORDS)
-    with pytest.raises(ValueError, match="does not use AttentionInterface"):
+    with pytest.raises(ValueError, match=r"flashgen cannot serve BloomModel \(bloom\)"):
         transformers.AutoModel.from_config(config, attn_implementation="flashgen")

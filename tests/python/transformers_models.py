@@ -29,8 +29,12 @@ LIMITS = {
     r"(.*_)?(n|num)_(\w+_)?experts|(.*_)?experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 4,
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers|max_window_layers": 1,
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": WINDOW,
-    r"mamba_d_state|mamba_chunk_size|state_size": 16,
-    r"max_source_positions": 48,
+    r"mamba_d_state|mamba_chunk_size|(ssm_)?state_size": 16,
+    r"max_source_positions|max_length": 48,
+    r"num_queries|num_denoising|num_filters|encoder_hash_byte_group_vocab": 16,
+    r"base_channels|(.*_)?codebook_size|upsample_initial_channel": 64,
+    r"linear_num_(key_|value_)?heads|index_n_heads|mm_tokens_per_image": 4,
+    r"(linear_(key_|value_)?|index_)head_dim|qk_nope_head_dim": 64,
     r"max_position_embeddings": 1024,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
@@ -45,8 +49,10 @@ DEFAULTS = {
     "num_experts": 4,
     "top_k_experts": 2,
     "vocab_size": WORDS,
+    "image_token_index": 99,
+    "video_token_index": 98,
     "prediction_length": 4,
-    "vocabulary_map": {"<image>": 99, "<|extra_200|>": 98},
+    "vocabulary_map": {"<image>": 99, "<|extra_200|>": 98, "IMGIMGAZ": 97},
 }
 RESNET = {
     "model_type": "resnet",
@@ -55,9 +61,20 @@ RESNET = {
     "out_indices": [2, 3, 4],
 }
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64}
+ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [10, 10, 12]}
 SPARSE = {"indexer_budget": 8, "indexer_compress_ratio": 2, "indexer_head_dim": 64}
 # What the rules get wrong, by model type.
 SETTINGS = {
+    "align_vision_model": {"depth_coefficient": 0.2},
+    "aria": {"projector_patch_to_query_dict": {16: 4}},
+    "blt_global_transformer": {"encoder_cross_output_size": 256},
+    "chameleon_vqgan": {"resolution": 64},
+    "clap_audio_model": {"hidden_size": 128, "patch_embeds_hidden_size": 16},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROTARY}},
+    "fun_asr_nano_adaptor": {"intermediate_size": 32},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None, "L_cycles": 1},
+    "hunyuan_vl_text": {"rope_parameters": ROTARY},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
@@ -69,6 +86,8 @@ SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mimi": {"upsample_groups": 128, "num_filters": 8, "codebook_dim": 128},
     "mllama_text_model": {"cross_attention_layers": [1]},
+    "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 256},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 32, "chunk_size": 16},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64},
     "qwen4_exp_text": SPARSE | {"indexer_n_heads": 2, "indexer_kv_heads": 1},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 128, "attention_window_size": WINDOW},
@@ -80,9 +99,13 @@ SETTINGS = {
 BERT, VIT = {"model_type": "bert"}, {"model_type": "vit"}
 DECODER = BERT | {"is_decoder": True, "add_cross_attention": True}
 MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
+ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 PARTS = {
     "encoder-decoder": {"encoder": BERT, "decoder": DECODER},
-    "gemma4_assistant": {"text_config": {"model_type": "gemma4_text"}},
+    "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision"}},
+    "gemma4": {"vision_config": {}},
+    "gemma4_assistant": {"text_config": ASSISTANT | {"model_type": "gemma4_text"}},
+    "gemma4_unified": {"vision_config": {}},
     "granite4_vision": {"text_config": {"model_type": "granite4_vision_text"}},
     "musicgen": MUSIC | {"decoder": {}},
     "musicgen_melody": MUSIC | {"decoder": {}},
@@ -157,7 +180,7 @@ def _shrink(config, head_dim, special):
             small[key] = 4 * patch if type(patch) is int and "depths" not in settings else 64
         for pattern, most in LIMITS.items():
             if type(value) is int and re.fullmatch(pattern, key):
-                small[key] = min(value, most)
+                small[key] = min(small.get(key, value), value, most)
     if settings.pop("per_layer_config", None):
         small["global_head_dim"] = 128
     for key in ("_name_or_path", "output_attentions"):

@@ -23,7 +23,7 @@ def _side(size):
 
 
 def _words(*shape):
-    return torch.randint(10, 90, shape)
+    return torch.randint(10, 60, shape)
 
 
 def _real(length, side):
@@ -85,6 +85,8 @@ def _pictures(model):
     frames = _setting(vision, "num_frames", "frames_per_clip", default=2)
     for shape in ((2,), (2, frames), (2, 1), (2, 5)):
         pixels = {name: torch.randn(*shape, colours, side, side)}
+        if "image_attention_mask" in taken and len(shape) == 2:
+            yield pixels | {"image_attention_mask": torch.randint(2, (2, LENGTH, shape[1]))}
         if "image_sizes" in taken:
             yield pixels | {"image_sizes": torch.tensor([[side, side], [side // 2, side]])}
         yield pixels
@@ -103,9 +105,24 @@ def _signals(model):
     bins = _setting(audio, *names, "feature_size", "input_size", default=80)
     for name in taken & {"input_features", "input_values"}:
         frames = _setting(audio, "max_source_positions", "max_length", default=48)
-        for shape in ((96, bins), (bins, 96), (bins, 2 * frames), (frames, bins)):
-            yield {name: torch.randn(BATCH, *shape)}
-    if "past_values" in taken:
+        shapes = (96, bins), (bins, 96), (bins, 2 * frames), (frames, bins), (96, 128), (96, 320)
+        for shape in (*shapes, (1, 96, bins)):
+            sound = {name: torch.randn(BATCH, *shape)}
+            yield sound
+            for mask in taken & {"input_features_mask", "audio_mel_mask"}:
+                yield from (sound | {mask: _real(length, "right").bool()} for length in shape)
+            if "feature_lens" in taken:
+                yield {name: torch.randn(bins, 160), "feature_lens": torch.tensor([100, 60])}
+    if "past_time_features" in taken:
+        past, future = config.context_length + max(config.lags_sequence), config.prediction_length
+        yield {
+            "past_values": torch.randn(BATCH, past),
+            "past_time_features": torch.zeros(BATCH, past, 0),
+            "past_observed_mask": torch.ones(BATCH, past),
+            "future_values": torch.randn(BATCH, future),
+            "future_time_features": torch.zeros(BATCH, future, 0),
+        }
+    elif "past_values" in taken:
         length = _setting(config, "context_length", default=32)
         for shape in ((length, 1), (length,)):
             series = {"past_values": torch.randn(BATCH, *shape)}
@@ -122,6 +139,8 @@ def _sources(model):
     taken = _parameters(model)
     if "input_ids" in taken:
         text = {"input_ids": _words(BATCH, LENGTH)}
+        if "qformer_input_ids" in taken:
+            text["qformer_input_ids"] = _words(BATCH, 6)
         yield text
         yield from (text | other for other in _pictures(model))
         yield from (text | other for other in _signals(model))

@@ -131,7 +131,7 @@ def redraw(inputs, seed):
     inputs = dict(inputs)
     for name, x in inputs.items():
         if name.endswith("input_ids"):
-            inputs[name] = torch.where((x >= 10) & (x < 90), torch.randint_like(x, 10, 90), x)
+            inputs[name] = torch.where((x >= 10) & (x < 60), torch.randint_like(x, 10, 60), x)
         elif isinstance(x, torch.Tensor) and x.is_floating_point() and "mask" not in name:
             inputs[name] = torch.randn_like(x) * x.std()
     return inputs
