@@ -95,34 +95,58 @@ static void the_largest_values_do_not_overflow(void **state) {
 }
 
 // One key's score stands out by `margin` in every row.
-static void assert_right_with_a_dominant_key(const fg_case *c, int64_t key, float margin) {
+static void run_with_a_dominant_key(const fg_case *c, int64_t key, float margin) {
     begin(c);
     trial.setup.scale = trial.args.scale = 0.125;
     for (int64_t row = 0; row < c->problem.len_q; row++) *row_of(FG_Q, row) = 8;
     for (int64_t row = 0; row < c->problem.len_k; row++) *row_of(FG_K, row) = 0;
     *row_of(FG_K, key) = margin;
-    fg_standard standard;
     assert_ok(fg_trial_run(&trial));
-    assert_ok(fg_standard_compute(&trial, &standard));
+}
 
-    // The true gradients vanish, so they are held to a thousandth of their usual size.
+// The true gradients vanish, so these are held to a thousandth of their usual size.
+static void assert_small_gradients(void) {
+    fg_standard standard;
+    assert_ok(fg_standard_compute(&trial, &standard));
     standard.allowed[FG_DQ] += 1e-3, standard.allowed[FG_DK] += 1e-3;
     const fg_check_report report = fg_standard_apply(&standard, &trial);
     fg_results_release(&standard.exact);
-    if (!report.passed) fail_msg("key %d, margin %g: %s", (int)key, margin, report.detail);
+    if (!report.passed) fail_msg("%s", report.detail);
 }
 
-static void a_dominant_key_has_small_gradients(void **state) {
-    const float margins[] = {7, 10, 13, 16, 20, 27, 60};
+static void a_key_with_all_the_weight_has_small_gradients(void **state) {
+    const float margins[] = {17, 20, 23, 27, 33, 60};
     const fg_case c = both_passes(130, 400, 0);
-    for (size_t i = 0; i < FG_COUNT(margins); i++)
-        assert_right_with_a_dominant_key(&c, 10 + 130 * (int64_t)(i % 3), margins[i]);
+    for (size_t i = 0; i < FG_COUNT(margins); i++) {
+        run_with_a_dominant_key(&c, 10 + 130 * (int64_t)(i % 3), margins[i]);
+        assert_small_gradients();
+    }
 }
 
 static void dropout_keeps_them_small(void **state) {
     fg_case c = both_passes(70, 200, 0);
     c.problem.features = FG_DROPOUT;
-    assert_right_with_a_dominant_key(&c, 30, 20);
+    run_with_a_dominant_key(&c, 30, 20);
+    assert_small_gradients();
+}
+
+// Rounding then matters about as much as the other keys do. All rows' errors meet in one row of dK,
+// which is a single draw, so this compares dQ.
+static void a_key_with_most_of_the_weight_is_as_accurate_as_unfused(void **state) {
+    const fg_case c = both_passes(130, 400, 0);
+    for (int margin = 7; margin <= 15; margin += 2) {
+        run_with_a_dominant_key(&c, 10 + 130 * (margin % 3), (float)margin);
+        fg_results exact, unfused;
+        assert_ok(fg_reference(&trial, false, &exact));
+        assert_ok(fg_reference(&trial, true, &unfused));
+        double ours = 0, theirs = 0;
+        for (size_t i = 0; i < fg_trial_count(&trial.tensors[FG_DQ]); i++) {
+            ours = hypot(ours, trial.tensors[FG_DQ].values[i] - exact.tensors[FG_DQ][i]);
+            theirs = hypot(theirs, unfused.tensors[FG_DQ][i] - exact.tensors[FG_DQ][i]);
+        }
+        fg_results_release(&exact), fg_results_release(&unfused);
+        if (!(ours <= 2 * theirs)) fail_msg("margin %d: %g, unfused %g", margin, ours, theirs);
+    }
 }
 
 static void assert_accurate(void) {
@@ -216,7 +240,8 @@ int main(void) {
         cmocka_unit_test(garbage_that_nobody_sees_changes_nothing),
         cmocka_unit_test(garbage_reaches_just_the_rows_that_see_it),
         cmocka_unit_test(the_largest_values_do_not_overflow),
-        cmocka_unit_test(a_dominant_key_has_small_gradients),
+        cmocka_unit_test(a_key_with_all_the_weight_has_small_gradients),
+        cmocka_unit_test(a_key_with_most_of_the_weight_is_as_accurate_as_unfused),
         cmocka_unit_test(dropout_keeps_them_small),
         cmocka_unit_test(huge_ties_share_their_weight),
         cmocka_unit_test(rows_under_a_huge_negative_bias_are_uniform),

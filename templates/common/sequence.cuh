@@ -5,10 +5,14 @@ struct Span {
     int start, length;
 };
 
+template <bool PEEK> DEVICE int given_offset(const fg_side &side, int sequence) {
+    const u64 address = side.offsets + 4ull * sequence;
+    return PEEK ? peek_global(address) : load_global<int>(address);
+}
+
 // Offsets are clamped to the tensor, so that bad ones cannot cause a stray access.
 template <bool PEEK = false> DEVICE int offset_of(const fg_side &side, int sequence) {
-    const u64 address = side.offsets + 4ull * sequence;
-    return min(max(PEEK ? peek_global(address) : load_global<int>(address), 0), side.rows);
+    return min(max(given_offset<PEEK>(side, sequence), 0), side.rows);
 }
 
 template <bool PEEK = false> DEVICE Span span_of(const fg_side &side, int sequence) {
@@ -25,16 +29,16 @@ template <bool PEEK = false> DEVICE Span key_span(const fg_params &params, int s
 }
 
 // Whether a sequence claims rows that its tensor or its cache does not have. Its results are NaN.
-DEVICE bool overruns(const fg_params &params, int sequence) {
+template <bool PEEK = false> DEVICE bool overruns(const fg_params &params, int sequence) {
     auto outside = [&](const fg_side &side) {
-        const u32 start = load_global<u32>(side.offsets + 4ull * sequence),
-                  end = load_global<u32>(side.offsets + 4ull * sequence + 4);
+        const u32 start = given_offset<PEEK>(side, sequence),
+                  end = given_offset<PEEK>(side, sequence + 1);
         return (start > end) | (end > (u32)side.rows);
     };
     const fg_side &keys = params.keys;
     if (!CACHED) return PACKED && outside(params.queries) | outside(keys);
     return (PACKED && outside(params.queries)) |
-           (keys.offsets && load_global<int>(keys.offsets + 4ull * sequence) > keys.rows);
+           (keys.offsets && (u32)given_offset<PEEK>(keys, sequence) > (u32)keys.rows);
 }
 
 // One head of one sequence.

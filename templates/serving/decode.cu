@@ -78,13 +78,11 @@ struct Queries {
     float factor[2]; // e4m3: what the scores are still to be multiplied by
     Site<false> site;
     int count; // of the rows that exist
-    bool overrun;
 
     DEVICE void load(const fg_params &params, const Walk &walk, Warp self) {
         const Request &request = walk.request;
         const u32 first = walk.row + 16 * self.member, last = request.rows(params) - 1;
         count = last + 1 - first;
-        overrun = overruns(params, request.number);
         UNROLL for (int r = 0; r < 2; r++) {
             const Row row(params, request.number, request.queries, walk.head,
                           min(first + own_row(r), last));
@@ -109,7 +107,6 @@ struct Queries {
             UNROLL for (int i = 0; i < 4 * STEPS; i++) fragment[i / 4][i % 4] =
                 multiply_pairs(fragment[i / 4][i % 4], factors);
         }
-        if (overrun) fragment[0][0] = fragment[0][1] = as_bits(QUIET_NAN);
     }
 
     DEVICE void put_away(Warp self) {
@@ -324,4 +321,5 @@ extern "C" __global__ void __launch_bounds__($(decode.join_threads), 1)
     let_later_kernels_start();
     wait_for_earlier_kernels();
     decode::join_all(params);
+    decode::spoil_overruns(params);
 }

@@ -171,3 +171,19 @@ DEVICE void join_all(const fg_params &params) {
             join(params, cut, i, first, second, step);
     }
 }
+
+// The last warps of the grid look at 32 requests each.
+DEVICE void spoil_overruns(const fg_params &params) {
+    constexpr u32 BLOCK = $(decode.join_threads);
+    ROLLED for (u64 first = (gridDim.x - 1 - blockIdx.x) * BLOCK + threadIdx.x / 32 * 32;
+                first < (u64)params.batch; first += gridDim.x * BLOCK) {
+        const int own = first + lane_id();
+        ROLLED for (u32 found = vote_bits(own < params.batch && overruns(params, own)); found;
+                    found ^= 1u << highest_bit(found)) {
+            const int request = first + highest_bit(found);
+            const Span span = span_of(params.queries, request);
+            ROLLED for (int head = 0; head < params.queries.heads; head++)
+                clear_results(params, {request, head, span}, 0, span.length, QUIET_NAN);
+        }
+    }
+}

@@ -16,7 +16,9 @@ struct Sizes {
 
     template <bool PEEK = false> DEVICE static Sizes of(const fg_params &params, int i) {
         if (i >= params.batch) return {};
-        return {span_of<PEEK>(params.queries, i), key_span<PEEK>(params, i).length};
+        Sizes sizes = {span_of<PEEK>(params.queries, i), key_span<PEEK>(params, i).length};
+        if (overruns<PEEK>(params, i)) sizes.queries.length = 0; // left to spoil_overruns
+        return sizes;
     }
 
     DEVICE Sizes of_lane(int lane) const {

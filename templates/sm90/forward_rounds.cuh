@@ -5,6 +5,14 @@ constexpr bool INTEGER_MAX = $(tiling.imax);
 // How many of its scores a thread exponentiates before it waits for PV.
 constexpr int EARLY = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
 
+// Before 12.3, ptxas serialises every wgmma if paths join while PV is pending.
+DEVICE void before_joining(float (&o)[D_V / 2]) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 3
+    wgmma_wait<0>();
+    pin(o);
+#endif
+}
+
 struct Forward : ForwardSweep {
     // One loop serves all work items. A round issues QK for the next key tile and PV for the one
     // before. An item's first round has no PV and its last no QK, unless CHAIN merges the two.
@@ -47,8 +55,7 @@ struct Forward : ForwardSweep {
             };
             //% if tiling.hope then
             bool failed = !Hope::below(sums, DOMINANT);
-            bool hoped =
-                false; // for the weights in p. If it failed, their sums and K are still held.
+            bool hoped = false; // p is a short round's, which on failing keeps its sums and K
             for (; !failed & (j > 0) & (j <= reach.open_tiles); j--, started = hoped = true) {
                 begin_short_round();
                 bool blind[2] = {}, cut = false; // a row is hidden from this lane, or a part of one
@@ -61,7 +68,10 @@ struct Forward : ForwardSweep {
                                      (Q_IN_REGISTERS | (j > 1));
                 wgmma_wait<1>();
                 pin(s);
-                if (!hopeful) goto scored;
+                if (!hopeful) {
+                    before_joining(o);
+                    goto scored;
+                }
                 if (cut) sight.hide(s, -INF);
 
                 sums[0] = sums[1] = 0;
@@ -148,6 +158,7 @@ struct Forward : ForwardSweep {
                     issue_values(o, p, v, started);
                     turns.pass();
                     wgmma_wait<1>();
+                    before_joining(o);
                 } else {
                     wgmma_wait<0>();
                 }
@@ -170,6 +181,7 @@ struct Forward : ForwardSweep {
                 pin(softmax.rows.sum); // or the exponentials sink below the wait
             } else {
                 issue_values(o, p, v, started);
+                before_joining(o);
                 UNROLL for (int i = 0; i < SCORES; i++) s[i] = 0; // or they would stay live
                 sums[0] = sums[1] = 0;
             }

@@ -65,7 +65,7 @@ static void assert_nan_rows(int64_t first, int64_t end) {
     }
 }
 
-static void a_request_longer_than_its_table_is_nan(void **state) {
+static void a_length_outside_the_table_gives_nan(void **state) {
     const int32_t used[] = {256, 0}, bad[][2] = {{257, -1}, {INT32_MAX, INT32_MIN}};
     const fg_case c = cached(2, 256, used, 256);
     begin(&c);
@@ -73,8 +73,7 @@ static void a_request_longer_than_its_table_is_nan(void **state) {
     for (size_t i = 0; i < FG_COUNT(bad); i++) {
         overwrite(trial.args.seqused_k, bad[i], sizeof used);
         rerun();
-        assert_nan_rows(0, queries);
-        assert_rows(&trial, FG_O, queries, 2 * queries, 0);
+        assert_nan_rows(0, 2 * queries);
     }
     trial.args.len_k = 257;
     assert_refused(fg_trial_launch(&trial, FG_PASS_FORWARD), FG_ERROR_INVALID,
@@ -280,7 +279,7 @@ int main(void) {
     require_device();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(neither_pages_nor_unused_slots_change_a_bit),
-        cmocka_unit_test(a_request_longer_than_its_table_is_nan),
+        cmocka_unit_test(a_length_outside_the_table_gives_nan),
         cmocka_unit_test(a_page_outside_the_cache_makes_nan_of_the_rows_that_see_it),
         cmocka_unit_test(pages_behind_a_window_may_be_freed),
         cmocka_unit_test(a_draft_does_not_see_the_garbage_of_the_next),
