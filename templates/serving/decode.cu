@@ -36,17 +36,17 @@ struct Warp {
 struct Feeder {
     Walk walk;
     Sight sight;
-    Slot slot;
+    Slot slot; // its row is negative for a key that nobody sees, which arrives as zeros
     bool live;
-    bool seen; // the lane's key may be. Others arrive as zeros, whatever their pages hold.
 
     DEVICE void look_up(const fg_params &params, Warp self) {
         live = walk.more && sight.judge(params, walk, walk.key(self.crew)).some;
         if (!live) return;
         const int key = walk.key(self.crew) + Stage::OWN * self.member + lane_id();
-        seen = lane_id() < Stage::OWN && key < walk.request.keys &&
-               (!MASKED || sight.judge(params, walk, key, 1).some);
+        const bool seen = lane_id() < Stage::OWN && key < walk.request.keys &&
+                          (!MASKED || sight.judge(params, walk, key, 1).some);
         slot = slot_of(params.cache, walk.request.number, key, seen);
+        if (!seen) slot.row = -1;
     }
 
     DEVICE void start(const fg_params &params, const Walk &from, Warp self) {
@@ -58,7 +58,7 @@ struct Feeder {
     DEVICE void feed(const fg_params &params, int stage, Warp self) {
         const Slot due = slot;
         const int head = walk.head;
-        const bool wanted = live, stray = live && seen && !due.exists(params.cache);
+        const bool wanted = live, stray = live && due.row >= 0 && !due.exists(params.cache);
         if (walk.more) {
             walk.next(params);
             if (walk.more && walk.tile == 0) sight = Sight(params, walk);
@@ -241,7 +241,7 @@ DEVICE void sweep(const fg_params &params) {
     Walk walk;
     Feeder feeder;
     Queries queries;
-    const u64 quota = begin(params, walk, feeder, queries, self);
+    const u32 quota = min(begin(params, walk, feeder, queries, self), (u64)1 << 31); // or any more
     ROLLED for (int stage = 0; walk.more && stage < STAGES; stage++)
         feeder.feed(params, stage, self);
     if (!INVARIANT && threadIdx.x == 0) Cut{}.write(Piece(params, 2 * blockIdx.x + 1));
@@ -288,7 +288,7 @@ DEVICE void sweep(const fg_params &params) {
                 const int rest = done.request.tiles - 1 - done.tile;
                 const Piece piece = piece_of(params, done, first_tile);
                 if (!INVARIANT && first_tile == 0 && rest > 0 && threadIdx.x == 0) {
-                    const int pieces = 2 + (rest - 1u) / (u32)min(quota, (u64)rest);
+                    const int pieces = 2 + (rest - 1u) / quota;
                     Cut{pieces, done.request.number, done.head, done.row, done.request.queries}
                         .write(piece);
                 }
