@@ -14,7 +14,7 @@
     VARIABLES(X) X(score) X(const) X(param) X(extent) X(read) X(where)                             \
     X(add) X(sub) X(mul) X(min) X(max) X(abs) X(idiv) X(mod) X(band) X(bor) X(bxor) X(shl) X(shr)  \
     X(toint) X(tofloat) X(div) X(pow) X(neg) X(floor) X(exp) X(log) X(sqrt) X(tanh) X(sin) X(cos)  \
-    X(lt) X(le) X(eq) X(not) X(and) X(or)
+    X(exp2) X(log2) X(log1p) X(erf) X(sigmoid) X(softplus) X(lt) X(le) X(eq) X(not) X(and) X(or)
 // clang-format on
 
 #define CODE(name) OP_##name,
@@ -160,6 +160,12 @@ static double on_reals(int op, double a, double b) {
     case OP_tanh: return tanh(a);
     case OP_sin: return sin(a);
     case OP_cos: return cos(a);
+    case OP_exp2: return exp2(a);
+    case OP_log2: return log2(a);
+    case OP_log1p: return log1p(a);
+    case OP_erf: return erf(a);
+    case OP_sigmoid: return 1 / (1 + exp(-a));
+    case OP_softplus: return fmax(a, 0) + log1p(exp(-fabs(a)));
     case OP_lt: return a < b;
     case OP_le: return a <= b;
     case OP_eq: return a == b;

@@ -11,6 +11,7 @@
 
 #include "gen/sources.h"
 #include "runtime/file.h"
+#include "runtime/text.h"
 
 enum { MEMORY_LIMIT = 64 << 20, STEP_LIMIT = 50000000, LARGEST_SOURCE = 1 << 20 };
 
@@ -75,6 +76,15 @@ static int read_source(lua_State *state) {
     return 1;
 }
 
+// name_character(text) gives words for its first character.
+static int name_character(lua_State *state) {
+    const fg_lua *lua = job_of(state)->lua;
+    size_t size;
+    const char *text = lua->luaL_checklstring(state, 1, &size);
+    lua->lua_pushstring(state, fg_name_character(text, size).text);
+    return 1;
+}
+
 static double thread_seconds(void) {
     struct timespec now = {0};
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
@@ -114,6 +124,8 @@ static int run(lua_State *state) {
     lua->luaL_requiref(state, LUA_MATHLIBNAME, lua->luaopen_math, 1);
     lua->lua_pushcclosure(state, read_source, 0);
     lua->lua_setglobal(state, "read_source");
+    lua->lua_pushcclosure(state, name_character, 0);
+    lua->lua_setglobal(state, "name_character");
     lua->lua_pushcclosure(state, confine, 0);
     lua->lua_setglobal(state, "confine");
 

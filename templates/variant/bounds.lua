@@ -1,6 +1,8 @@
 -- Spells a mask over ranges of queries and keys, by interval arithmetic. All else, the head
 -- included, has one value.
 
+local BUDGETS = require("variant/budgets")
+local costs = require("variant/costs")
 local cuda = require("variant/cuda")
 local graph = require("variant/graph")
 
@@ -12,8 +14,10 @@ local RULES = {
     abs = "size", where = "choice", idiv = "quotients", mod = "remainders", toint = "to_ints" },
   float = { add = "sum", sub = "difference", mul = "product", div = "ratio", min = "least",
     max = "greatest", abs = "size", neg = "opposite", where = "choice", floor = "floors",
-    sqrt = "roots", exp = "exponentials", log = "logarithms", tanh = "tangents",
-    tofloat = "to_floats" },
+    sqrt = "roots", exp = "rising<exponential>", log = "rising<logarithm>",
+    tanh = "rising<fast_tanh>", exp2 = "rising<fast_exp2>", log2 = "rising<fast_log2>",
+    log1p = "rising<log_1_plus>", erf = "rising<error_function>", sigmoid = "rising<sigmoid>",
+    softplus = "rising<softplus>", tofloat = "to_floats" },
 }
 
 --- A function that adds a condition's statements to `body`, and names its Verdict.
@@ -31,9 +35,23 @@ return function(body, axes)
     return node.type == "bool" and "Verdict" or ("Interval<%s>"):format(cuda.type_of(node))
   end
 
+  -- Bounds are always inlined: the warps that judge tiles have too few registers for a call.
+  -- Of a condition that is too costly, they follow a few joins, in search of cheaper parts.
+  local bought, joins = {}, 0
+  local function affords(condition)
+    bought[#bought + 1] = condition
+    if costs.of(bought) <= BUDGETS.bounds then
+      return true
+    end
+    bought[#bought], joins = nil, joins + 1
+    return joins <= BUDGETS.joins and varies(condition) and condition[1].type == "bool"
+  end
+
   local function expression(node)
     local op, rule = node.op, RULES[node.type][node.op]
-    if not varies(node) then
+    if node.type == "bool" and not affords(node) then
+      return "{true, false}"
+    elseif not varies(node) then
       return ("{%s, %s}"):format(body.value(node), body.value(node))
     elseif op == "query" or op == "key" then
       return op == "query" and "{queries.low, queries.high}" or "{keys.low, keys.high}"

@@ -1,6 +1,8 @@
 -- From a problem's features and variant to one graph, and from that to CUDA or to JSON.
 
+local BUDGETS = require("variant/budgets")
 local BUILTINS = require("variant/builtins")
+local costs = require("variant/costs")
 local derive = require("variant/derive")
 local functions = require("variant/functions")
 local graph = require("variant/graph")
@@ -127,8 +129,10 @@ local function check_indices(formula, spec)
       or known[index.op] and covers and covers[axis] & index.uses ~= 0
   end
   formula.mask_strays = formula.mask and strays.find(formula.graph, formula.mask, fits)
-  local found = formula.score and strays.find(formula.graph, formula.score, fits)
-  if found and (found.spoiled.uses & graph.SCORE ~= 0 or reads_by(found.spoiled, graph.KEY)) then
+  local found = formula.score and spec.pass ~= "backward" -- which learns it from the LSE
+    and strays.find(formula.graph, formula.score, fits) or nil
+  if found and (found.spoiled.uses & graph.SCORE ~= 0 or reads_by(found.spoiled, graph.KEY)
+    or costs.of({ found.spoiled }) > BUDGETS.bounds) then
     formula.spoiled = found.spoiled -- bounds could never rule it out
   else
     formula.score_strays = found
@@ -154,7 +158,7 @@ function M.compile(spec)
     by_head = uses & graph.HEAD ~= 0,
     gradients = formula.gradients[1] ~= nil,
     inputs = formula.inputs[1] and formula.inputs,
-    code = functions(formula),
+    code = functions(formula, spec.pass == "backward"),
   }
 end
 

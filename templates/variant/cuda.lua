@@ -24,6 +24,8 @@ local VALUES = {
     min = "fminf($1, $2)", max = "fmaxf($1, $2)", floor = "floorf($1)", sqrt = "sqrtf($1)",
     exp = "exponential($1)", log = "logarithm($1)", tanh = "fast_tanh($1)",
     sin = "__sinf(angle($1))", cos = "__cosf(angle($1))", root = "root($1)",
+    exp2 = "fast_exp2($1)", log2 = "fast_log2($1)", log1p = "log_1_plus($1)",
+    erf = "error_function($1)", sigmoid = "sigmoid($1)", softplus = "softplus($1)",
     pow = "power($1, $2)", tofloat = "$1" },
 }
 local ELEMENTS = { int32 = "load_global<int>(%s)", int64 = "load_global<i64>(%s)",
@@ -78,6 +80,7 @@ end
 ---@class Body the statements of a function
 ---@field lines string[]
 ---@field uses integer the variables that they name
+---@field called boolean? it is too costly to inline
 ---@field value fun(node: Node): string computes a node, if that is still due, and names it
 local Body = {}
 Body.__index = Body
@@ -175,7 +178,9 @@ end
 function Body:close(signature, ...)
   local statements = table.concat(table.move({ ... }, 1, select("#", ...), #self.lines + 1,
     self.lines), "\n")
-  return ("DEVICE %s {\n    using namespace traced;\n    %s\n}\n"):format(signature,
+  signature = self.called and "__device__ __attribute__((noinline)) "
+    .. signature:gsub("const Place &", "Place ") or "DEVICE " .. signature
+  return ("%s {\n    using namespace traced;\n    %s\n}\n"):format(signature,
     (statements:gsub("\n", "\n    ")))
 end
 

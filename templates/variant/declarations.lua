@@ -48,16 +48,20 @@ return function(v, inputs, prefix, names)
     return copy
   end
 
-  local function parameter(type, name, given)
+  local function parameter(kind, name, given)
+    if type(given) == "table" and rawget(given, "gradient") then
+      fail('a parameter has no gradient; write tensor(name, "float32", 1, { gradient = true }), '
+        .. "and read it as t[0]")
+    end
     local input = options_of(math.type(given) and { default = given } or given,
       { default = true, min = true, max = true }, "number", "{ default = 8, min = 1, max = 64 }")
     for _, key in ipairs { "default", "min", "max" } do
       local value = input[key]
       if value then
-        input[key] = type == "float" and value + 0.0 or math.tointeger(value)
-        if not (input[key] and math.abs(value + 0.0) <= (type == "int" and INT or 3.4e38)) then
+        input[key] = kind == "float" and value + 0.0 or math.tointeger(value)
+        if not (input[key] and math.abs(value + 0.0) <= (kind == "int" and INT or 3.4e38)) then
           fail(format("`%s` must be %s of 32 bits", key,
-            type == "int" and "an integer" or "a finite float"))
+            kind == "int" and "an integer" or "a finite float"))
         end
       end
     end
@@ -65,8 +69,8 @@ return function(v, inputs, prefix, names)
     if low > (input.default or high) or (input.default or low) > high then
       fail("min, default and max must be in that order")
     end
-    input.type, input.rank = type .. "32", 0
-    return v:of(v.graph:enter({ op = "param", type = type, input = declare(name, input) }))
+    input.type, input.rank = kind .. "32", 0
+    return v:of(v.graph:enter({ op = "param", type = kind, input = declare(name, input) }))
   end
 
   function names.int(name, options) return parameter("int", name, options) end

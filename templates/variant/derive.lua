@@ -53,6 +53,11 @@ return function(g, root, by)
     max = function(_, a, b, da, db) return choose(below(a, b), db, da) end,
     exp = function(x, _, _, da) return times(da, x) end,
     log = function(_, a, _, da) return over(da, a) end,
+    exp2 = function(x, _, _, da) return times(da, f("mul", x, g:const(math.log(2)))) end,
+    log2 = function(_, a, _, da) return over(da, f("mul", a, g:const(math.log(2)))) end,
+    log1p = function(_, a, _, da) return over(da, f("add", one, a)) end,
+    sigmoid = function(x, _, _, da) return times(da, f("mul", x, f("sub", one, x))) end,
+    softplus = function(_, a, _, da) return times(da, f("sigmoid", a)) end,
     sqrt = function(x, _, _, da) return over(times(da, g:const(0.5)), x) end,
     tanh = function(x, _, _, da) return times(da, f("sub", one, f("mul", x, x))) end,
     sin = function(_, a, _, da) return times(da, f("cos", a)) end,
@@ -61,6 +66,9 @@ return function(g, root, by)
   }
   function rules.abs(_, a, _, da)
     return choose(below(a, zero), minus(da), choose(below(zero, a), da, nil))
+  end
+  function rules.erf(_, a, _, da)
+    return times(times(da, f("exp", f("neg", f("mul", a, a)))), g:const(2 / math.sqrt(math.pi)))
   end
   function rules.pow(x, a, b, da, db)
     local flat = test("eq", x, zero) -- where log(a) may be infinite

@@ -1,7 +1,9 @@
 -- The CUDA functions that common/variant.cuh asks of a variant.
 
+local BUDGETS = require("variant/budgets")
 local bounds = require("variant/bounds")
 local columns = require("variant/columns")
+local costs = require("variant/costs")
 local cuda = require("variant/cuda")
 local graph = require("variant/graph")
 local lowering = require("variant/lower")
@@ -13,12 +15,27 @@ local function included(name)
   return ('#line 1 "%s"\n%s'):format(name, (read_source(name):gsub("\r\n", "\n")))
 end
 
+--- For a function that computes these nodes.
+---@param roots Node[]
+---@return Body
+local function body_for(roots)
+  local body = cuda.body()
+  body.called = costs.of(roots) > BUDGETS.inlined
+  return body
+end
+
 ---@param formula Formula
 ---@param lower fun(node: Node): Node
-local function score_function(formula, lower)
-  local body = cuda.body()
+---@param backward boolean
+local function score_function(formula, lower, backward)
+  local also = backward and formula.slope or formula.spoiled
+  local body = body_for({ lower(formula.score), also and lower(also) })
   body.lines[1] = POSITION
-  local score, slope = body.value(lower(formula.score)), body.value(lower(formula.slope))
+  -- A function that is called would compute a slope that nobody uses. With the slope first, few of
+  -- the score's values have to wait for it.
+  local slope = body.called and (backward and body.value(lower(formula.slope)) or "1")
+  local score = body.value(lower(formula.score))
+  slope = slope or body.value(lower(formula.slope))
   if formula.spoiled then
     score = ("%s ? as_float(0x7fffffff) : %s"):format(body.value(lower(formula.spoiled)), score)
   end
@@ -30,7 +47,11 @@ end
 ---@param formula Formula
 ---@param lower fun(node: Node): Node
 local function gradient_function(formula, lower)
-  local body, additions = cuda.body(), {}
+  local roots = {}
+  for _, gradient in ipairs(formula.gradients) do
+    table.move({ gradient.read, lower(gradient.derivative) }, 1, 2, #roots + 1, roots)
+  end
+  local body, additions = body_for(roots), {}
   body.lines[1] = POSITION
   for i, gradient in ipairs(formula.gradients) do
     local read, element = lower(gradient.read), nil
@@ -67,9 +88,10 @@ end
 
 ---@param mask Node
 local function mask_function(mask)
-  local body = cuda.body()
+  local body = body_for({ mask })
   local last = ("return %s;"):format(body.value(mask))
-  return ("constexpr int MASK_OPERATIONS = %d;\n"):format(#body.lines)
+  local operations = math.max(#body.lines, costs.of({ mask }) // 3)
+  return ("constexpr int MASK_OPERATIONS = %d;\n"):format(operations)
     .. body:close("bool variant_mask" .. COMMON .. "int q, int k)", last)
 end
 
@@ -77,7 +99,10 @@ end
 ---@param mask Node
 ---@param by_keys boolean
 local function column_functions(mask, by_keys)
-  local first, stores, given = cuda.body(), {}, {}
+  local first, stores, given = body_for({ mask }), {}, {}
+  if first.called then
+    return nil
+  end
   local axis = by_keys and graph.QUERY or graph.KEY
   for _, part in ipairs(columns(mask, axis)) do
     local node, word = part.node, ("words[%d]"):format(#stores)
@@ -111,9 +136,11 @@ end
 ---@param strays Strays
 ---@param of_mask boolean
 local function stray_functions(strays, of_mask)
-  local roughly, exactly = cuda.body(), cuda.body()
-  local test = ("if (!%s) return false;"):format(roughly.value(strays.suspect))
-  table.insert(roughly.lines, test)
+  local roughly, exactly = cuda.body(), body_for({ strays.spoiled })
+  if costs.of({ strays.suspect }) <= BUDGETS.inlined then
+    local test = ("if (!%s) return false;"):format(roughly.value(strays.suspect))
+    table.insert(roughly.lines, test)
+  end
   return table.concat({
     ("template <> struct Reads<%s> {\n"):format(of_mask),
     "static constexpr bool UNCHECKED = true;\n",
@@ -154,13 +181,14 @@ local function bounds_function(mask, strays)
 end
 
 ---@param formula Formula
+---@param backward boolean
 ---@return string
-return function(formula)
+return function(formula, backward)
   local lower = lowering(formula.graph)
   local parts = { included("variant/values.cuh") }
   parts[#parts + 1] = (formula.mask or formula.score_strays) and included("variant/intervals.cuh")
   parts[#parts + 1] = '#line 1 "variant"'
-  parts[#parts + 1] = formula.score and score_function(formula, lower)
+  parts[#parts + 1] = formula.score and score_function(formula, lower, backward)
   parts[#parts + 1] = formula.gradients[1] and gradient_function(formula, lower)
   parts[#parts + 1] = formula.gradients[1] and sharing_function(formula)
   parts[#parts + 1] = formula.mask and mask_function(formula.mask)

@@ -113,9 +113,9 @@ DEVICE Reals loosened(float low, float high) {
     return checked({low - (fabsf(low) * 0x1p-9f + 0x1p-20f), //
                     high + (fabsf(high) * 0x1p-9f + 0x1p-20f)});
 }
-DEVICE Reals exponentials(Reals a) { return loosened(exponential(a.low), exponential(a.high)); }
-DEVICE Reals logarithms(Reals a) { return loosened(logarithm(a.low), logarithm(a.high)); }
-DEVICE Reals tangents(Reals a) { return loosened(fast_tanh(a.low), fast_tanh(a.high)); }
+template <float (&FUNCTION)(float)> DEVICE Reals rising(Reals a) {
+    return loosened(FUNCTION(a.low), FUNCTION(a.high));
+}
 
 template <class T> DEVICE Reals to_floats(Interval<T> a) { return as<float>(a); }
 DEVICE Interval<int> to_ints(Reals a) {

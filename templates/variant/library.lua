@@ -2,8 +2,22 @@
 
 local VARIABLES = { "len_q", "len_k", "offset", "first_q", "first_k", "heads", "heads_kv" }
 
-local function tanh(x)
-  return 1 - 2 / (math.exp(2 * x) + 1)
+-- For plain numbers, what Lua's `math` lacks.
+local PLAIN = {}
+function PLAIN.tanh(x) return 1 - 2 / (math.exp(2 * x) + 1) end
+function PLAIN.sigmoid(x) return 1 / (1 + math.exp(-x)) end
+function PLAIN.exp2(x) return 2 ^ x end
+function PLAIN.log2(x) return math.log(x, 2) end
+function PLAIN.log1p(x) return math.abs(x) < 1e-5 and x - x * x / 2 or math.log(1 + x) end
+function PLAIN.softplus(x) return math.max(x, 0) + PLAIN.log1p(math.exp(-math.abs(x))) end
+
+function PLAIN.erf(x)
+  x = math.max(math.min(x, 6), -6) + 0.0
+  local sum, term = 0, x
+  for n = 1, 150 do
+    sum, term = sum + term, term * 2 * x * x / (2 * n + 1)
+  end
+  return sum * math.exp(-x * x) * 2 / math.sqrt(math.pi)
 end
 
 ---@param v Values
@@ -17,15 +31,18 @@ return function(v, hooks)
       if select("#", ...) > 0 then
         v.fail(name .. " takes one argument")
       end
-      return type(x) == "number" and (math[name] or tanh)(x) or v:of(trace(v:number(x)))
+      return type(x) == "number" and (PLAIN[name] or math[name])(x) or v:of(trace(v:number(x)))
     end
   end
-  for _, op in ipairs { "exp", "log", "sqrt", "tanh", "sin", "cos" } do
+  for _, op in ipairs { "exp", "log", "sqrt", "tanh", "sin", "cos", "exp2", "log2", "log1p", "erf",
+    "sigmoid", "softplus" } do
     unary(op, function(x) return g:make(op, "float", v:real(x)) end)
   end
   unary("abs", function(x) return g:make("abs", x.type, x) end)
   unary("floor", function(x) return v:round(x, 1) end)
   unary("ceil", function(x) return v:round(x, -1) end)
+
+  function L.logsigmoid(x) return -L.softplus(-x) end
 
   local natural_log = L.log
   function L.log(x, base)
@@ -59,7 +76,6 @@ return function(v, hooks)
   end
 
   function names.clamp(x, low, high) return names.min(names.max(x, low), high) end
-  function names.sigmoid(x) return 1 / (1 + names.exp(-x)) end
 
   function names.where(condition, x, y)
     if type(condition) == "boolean" then

@@ -4,6 +4,7 @@
 -- luacheck: read globals confine
 
 local add_declarations = require("variant/declarations")
+local explain_syntax = require("variant/syntax")
 local fault_in_signature = require("variant/signatures")
 local hooks_of = require("variant/hooks")
 local library_of = require("variant/library")
@@ -35,13 +36,18 @@ local function locate(message)
   return (current_line() or CHUNK .. ": ") .. string.gsub(message, "^[%w/_]+%.lua:%d+: ", "")
 end
 
+--- A control character, in a form that does nothing to a terminal.
+local function escaped(byte)
+  return format("\\u{%X}", string.byte(byte))
+end
+
 local function fail(message)
   error(message, 0)
 end
 
 -- Lua itself would drop further arguments without a word.
 local MOST_ARGUMENTS = { int = 2, float = 2, tensor = 4, where = 3, clamp = 3, log = 2,
-  sigmoid = 1 }
+  sigmoid = 1, logsigmoid = 1 }
 
 ---@param names table<string, any>
 local function limit_arguments(names)
@@ -91,12 +97,11 @@ end
 ---@return function
 local function load_rewritten(text, env)
   text = text:gsub("^\xef\xbb\xbf", ""):gsub("\r\n?", "\n")
-  local chunk, why = load(text, "=" .. CHUNK, "t", env)
+  local chunk, why = load(" " .. text, "=" .. CHUNK, "t", env) -- or an escape code means bytecode
   if chunk then
     chunk, why = load(rewrite(text, CHUNK), "=" .. CHUNK, "t", env)
   end
-  return chunk or fail(why:find("overflow") and why:gsub(" near .*", "")
-    .. "; split the expression with `local`" or why)
+  return chunk or fail(explain_syntax(text, why))
 end
 
 ---@class Traced
@@ -181,5 +186,6 @@ return function(graph, inputs, source, score)
     return result
   end
   local message = locate(result):gsub("not enough memory", "it needs too much memory")
+  message = message:gsub("\xc2([\x80-\x9f])", escaped):gsub("%c", escaped)
   return nil, source.name .. message:sub(#CHUNK + 1)
 end

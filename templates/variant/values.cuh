@@ -34,6 +34,25 @@ DEVICE float exponential(float x) { return fast_exp2(rounded_product(x, LOG2_E))
 DEVICE float logarithm(float x) { return rounded_product(fast_log2(x), LN_2); }
 DEVICE float root(float x) { return fast_exp2(0.5f * fast_log2(x)); }
 
+// Near 0 the fast logarithm's error would be all of the result, so this is 2 atanh(z) there.
+DEVICE float log_1_plus(float x) {
+    const float z = rounded_product(x, fast_reciprocal(2 + x)), z2 = rounded_product(z, z);
+    const float series = fmaf(fmaf(fmaf(z2, 2 / 7.0f, 0.4f), z2, 2 / 3.0f), z2, 2);
+    return fabsf(x) < 0.25f ? rounded_product(z, series) : logarithm(1 + x);
+}
+
+DEVICE float sigmoid(float x) { return fast_reciprocal(1 + exponential(-x)); }
+DEVICE float softplus(float x) { return fmaxf(x, 0) + log_1_plus(exponential(-fabsf(x))); }
+
+// Formula 7.1.26 of Abramowitz and Stegun, which errs by 1.5e-7.
+DEVICE float error_function(float x) {
+    const float t = fast_reciprocal(fmaf(fabsf(x), 0.3275911f, 1));
+    float sum = fmaf(fmaf(t, 1.061405429f, -1.453152027f), t, 1.421413741f);
+    sum = rounded_product(fmaf(fmaf(sum, t, -0.284496736f), t, 0.254829592f), t);
+    const float size = fmaf(-sum, exponential(rounded_product(x, -x)), 1);
+    return x == 0 ? x : x < 0 ? -size : size;
+}
+
 // Less whole turns, since the fast sine is accurate only from -pi to pi. 2 pi comes in two parts.
 DEVICE float angle(float x) {
     const float turns = floorf(fmaf(x, 0.159154943f, 0.5f));
@@ -41,10 +60,11 @@ DEVICE float angle(float x) {
 }
 
 DEVICE float power(float x, float y) {
-    if (y == 0 || x == 1) return 1;
     const float size = fast_exp2(rounded_product(y, fast_log2(fabsf(x))));
     const float odd = y - 2 * floorf(y * 0.5f);
-    return !(x < 0) || odd == 0 ? size : odd == 1 ? -size : as_float(0x7fffffff);
+    const float negative = odd == 1 ? -size : as_float(0x7fffffff);
+    const float result = !(x < 0) | (odd == 0) ? size : negative;
+    return (y == 0) | (x == 1) ? 1 : result;
 }
 
 // An index within an axis; the second, for one that is negative only where nothing counts.

@@ -137,6 +137,32 @@ def test_relative_bias():
     assert_matches(ours, theirs, *qkv(), *draw((HEADS, 32), dtype=torch.float32, seed=2))
 
 
+@pytest.mark.parametrize("scale", [1, 30])
+def test_attention_without_softmax(scale):
+    text = "function score(s, b, h, q, k) return logsigmoid(s - 2) end"
+
+    def ours(q, k, v):
+        o, lse = flashgen.attention(q, k, v, variant=text, return_lse=True)
+        return (o * lse.exp().transpose(1, 2)[..., None]).to(q.dtype)
+
+    def theirs(q, k, v):
+        k, v = (x.repeat_interleave(HEADS // 2, 2) for x in (k, v))
+        s = torch.einsum("bihd,bjhd->bhij", q, k) * D**-0.5
+        return torch.einsum("bhij,bjhd->bihd", (s - 2).sigmoid(), v)
+
+    q, k, v = qkv()
+    assert_matches(ours, theirs, q * scale, k, v)
+
+
+def test_a_score_of_minus_infinity_has_no_gradient():
+    text = "function score(s, b, h, q, k) return log(max(s, 0)) end"
+    assert_matches(
+        lambda *x: flashgen.attention(*x, variant=text),
+        lambda *x: plain(*x, lambda s, *_: s.relu().log()),
+        *qkv(),
+    )
+
+
 def test_tensors_of_every_type_and_stride():
     text = """
     local wide, flag = tensor("wide", "int64", 1), tensor("flag", "bool", 2)

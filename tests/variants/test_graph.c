@@ -24,6 +24,14 @@ static const char LIBRARY[] =
     "function where(c, x, y) if c then return x end return y end\n"
     "function tanh(x) return 1 - 2 / (exp(2 * x) + 1) end\n"
     "function sigmoid(x) return 1 / (1 + exp(-x)) end\n"
+    "function exp2(x) return 2 ^ x end function log2(x) return log(x, 2) end\n"
+    "function log1p(x) return log(1 + x) end\n"
+    "function softplus(x) return x > 40 and x or log(1 + exp(x)) end\n"
+    "function logsigmoid(x) return x - softplus(x) end\n"
+    "function erf(x) local sum, step = 0, max(min(x, 7), -7) / 4000 -- by Simpson's rule\n"
+    "  for i = 0, 4000 do\n"
+    "    sum = sum + exp(-(i * step) ^ 2) * (i % 4000 == 0 and 1 or 2 + i % 2 * 2) end\n"
+    "  return sum * step / 3 * 2 / sqrt(pi) end\n"
     "offset, len_k = 30, 330\n";
 
 static fg_value ids[ELEMENTS], table[ELEMENTS], values[MOST_NODES];
@@ -135,6 +143,8 @@ static void all_of_luas_syntax_survives_the_rewriting(void **state) {
         "return size'a<b' + size\"\\\"--\" + size[[x and\ny]] + size('a' .. 1 .. 'b') + size{ 1 }",
         "local function twice(x) local y y = x + x return y end\n"
         "return q < k and twice(s) or twice(q)",
+        "return erf(0.3) + erf(-2.5) + erf(9) + softplus(-3) + logsigmoid(2) + log1p(1e-6) + "
+        "log1p(4) + exp2(1.5) + log2(10) + sigmoid(1) + floor(log2(q + 1))",
         "return floor(q / 3) + ceil(k / 7) + floor(s * 2.5) + q // 2^3 + s // 0.3 + s % -0.3 + "
         "(q <= 2^7 and 1 or 0) + max(q, k, 100) + log(k + 1, 2) + (-s) ^ 5",
     };

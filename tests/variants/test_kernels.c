@@ -317,6 +317,30 @@ static void a_long_mask_is_mapped_too(void **state) {
     fg_trial_destroy(&trial);
 }
 
+// These are called, not inlined, from within the main loops, and bounds see a part of the mask.
+static void long_functions_pass_in_every_pass(void **state) {
+    fg_case c = grouped_case(0, FG_CAUSAL_NONE);
+    c.problem.batch = 1, c.problem.head_dim = 128;
+    c.problem.variant =
+        "local t, id = tensor('t', 'float32', 2, { gradient = true }), tensor('id', 'int32', 1)\n"
+        "function score(s, b, h, q, k) local x = s\n"
+        "  for i = 1, 12 do x = x + t[h][(q + i * k) % 7] * sin(s + i) / 16 end return x end\n"
+        "function mask(b, h, q, k) local x = q * 4000000000 + k\n"
+        "  for i = 1, 9 do x = x * 31 % (id[k + i] + 1000) end\n"
+        "  return abs(q + offset - k) < 150 and x % 4 > 0 end";
+    assert_true(case_passes(NULL, &c));
+    c.problem.pass = FG_PASS_DECODE, c.problem.len_q = 2, c.with_d_lse = false;
+    assert_true(case_passes(NULL, &c));
+}
+
+// Where the exponential of a score overflows, these functions and their slopes stay finite.
+static void saturating_functions_take_large_scores(void **state) {
+    fg_case c = simple_case(FG_PASS_BACKWARD, 100, 100);
+    c.scale = 8;
+    c.problem.variant = "function score(s) return logsigmoid(s) + sigmoid(s) + erf(s) end";
+    assert_true(case_passes(NULL, &c));
+}
+
 // A map that hides everything shows that the caller's is the one that is read.
 static void one_tile_map_serves_both_passes(void **state) {
     fg_case c = grouped_case(FG_MASK, FG_CAUSAL_NONE);
@@ -429,6 +453,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_learned_slope_is_as_accurate_as_unfused),
         cmocka_unit_test(masks_share_their_work_on_columns),
         cmocka_unit_test(a_long_mask_is_mapped_too),
+        cmocka_unit_test(long_functions_pass_in_every_pass),
+        cmocka_unit_test(saturating_functions_take_large_scores),
         cmocka_unit_test(one_tile_map_serves_both_passes),
         cmocka_unit_test(a_tile_map_is_exact_for_documents),
         cmocka_unit_test(bad_bindings_are_named),

@@ -65,7 +65,12 @@ static void mistakes_are_placed_and_explained(void **state) {
     assert_mistake("\nlocal function mask() return true end", 2, "write `function mask(");
     assert_mistake("\n\nfunction masc() return true end", 3, "write `local` before 'masc'");
     assert_mistake(MASK("return true") "\n" MASK("return false"), 4, "defined once");
-    assert_mistake(MASK("return q != k"), 2, "near '!'");
+    assert_mistake(MASK("return q != k"), 2, "near '!'; write `~=`");
+    assert_mistake(MASK("return q > k && k > 0"), 2, "write `and`");
+    assert_mistake("variants/mine", 0, "a path that ends in .lua");
+    assert_mistake("-- caf\xc3\xa9\nint(\xe2\x80\x9cn\xe2\x80\x9d)", 2, "a curly quote (U+201C)");
+    assert_mistake(MASK("return q\xc2\xa0> k"), 2, "a no-break space (U+00A0)");
+    assert_mistake("error('\\27[2J\\n')", 1, "\\u{1B}[2J\\u{A}");
     assert_mistake(MASK("return q >= kv"), 2, "'kv' is not defined");
     assert_mistake(MASK("return math.random() < 0.5"), 2, "'math.random' is not defined");
     assert_mistake("\n" MASK("return q - k"), 2, "in what mask returns: expected a boolean");
@@ -139,6 +144,7 @@ static void declarations_are_checked(void **state) {
     assert_mistake("tensor('t', 'int32', 5)", 1, "rank is 1, 2, 3 or 4");
     assert_mistake("tensor('t', 'int32', 1, { gradient = true })", 1, "tensor of floats");
     assert_mistake("tensor('t', 'float32', 1, { grad = true })", 1, "{ gradient = true }");
+    assert_mistake("float('x', { gradient = true })", 1, "write tensor(name");
     assert_mistake("int('n', 1.5)", 1, "an integer of 32 bits");
     assert_mistake("int('n', 8, { min = 1 })", 1, "int is given 3 arguments");
     assert_mistake("float('x', inf)", 1, "a finite float");
@@ -148,11 +154,12 @@ static void declarations_are_checked(void **state) {
 }
 
 static void the_sandbox_has_no_doors(void **state) {
-    const char *const names[] = {"io",     "os",     "debug",        "package",       "require",
-                                 "load",   "dofile", "read_source",  "confine",       "_G",
-                                 "pcall",  "xpcall", "getmetatable", "setmetatable",  "rawequal",
-                                 "string", "table",  "coroutine",    "tostring",      "type",
-                                 "spec",   "pairs",  "print",        "collectgarbage"};
+    const char *const names[] = {
+        "io",       "os",     "debug",       "package",        "require",
+        "load",     "dofile", "read_source", "name_character", "confine",
+        "_G",       "pcall",  "xpcall",      "getmetatable",   "setmetatable",
+        "rawequal", "string", "table",       "coroutine",      "tostring",
+        "type",     "spec",   "pairs",       "print",          "collectgarbage"};
     for (size_t i = 0; i < FG_COUNT(names); i++) {
         char text[64];
         snprintf(text, sizeof text, "local x = %s", names[i]);
@@ -163,7 +170,7 @@ static void the_sandbox_has_no_doors(void **state) {
     assert_mistake("local x = ('x'):rep(1e9)", 1, "no methods");
     assert_mistake("local x = ('x')['find']", 1, "a tensor or a table");
     assert_mistake(MASK("return q.op"), 2, "no fields");
-    assert_mistake("\x1bLua", 0, "binary");
+    assert_mistake("\x1bLua", 1, "escape code");
 }
 
 static void runaway_variants_are_stopped(void **state) {
@@ -187,6 +194,31 @@ static void sharing_keeps_an_expression_small(void **state) {
     char *source = source_of(SCORE("local n = q - k\nfor i = 1, 90 do s, n = s * s, n + n end\n"
                                    "return s + n"));
     assert_true(strlen(source) < 300000);
+    fg_free(source);
+}
+
+static int occurrences(const char *text, const char *part) {
+    int count = 0;
+    for (; (text = strstr(text, part)); text++) count++;
+    return count;
+}
+
+// Inlined for each score, these would take the compiler many minutes.
+static void a_long_function_is_compiled_once(void **state) {
+    fg_problem p = problem_of(SCORE("for i = 1, 100 do s = sin(s) + i end return s") "\n" //
+                              MASK("local x = q * 0.5 for i = 1, 100 do x = (x + i) / (k + x) end "
+                                   "return q < k and x > 3"));
+    p.pass = FG_PASS_FORWARD;
+    char *ptx = NULL;
+    assert_ok(fg_emit(NULL, &p, FG_EMIT_PTX, &ptx));
+    assert_int_equal(occurrences(ptx, "sin.approx"), 100);
+    assert_int_equal(occurrences(ptx, "cos.approx"), 0);
+    assert_in_range(occurrences(ptx, "div.rn.f32"), 100, 150);
+    fg_free(ptx);
+
+    char *source = source_of(p.variant); // and the cheap half of the mask still skips tiles
+    assert_contains(source, " = below(");
+    assert_null(strstr(source, " = ratio("));
     fg_free(source);
 }
 
@@ -248,6 +280,7 @@ int main(void) {
         cmocka_unit_test(the_sandbox_has_no_doors),
         cmocka_unit_test(runaway_variants_are_stopped),
         cmocka_unit_test(sharing_keeps_an_expression_small),
+        cmocka_unit_test(a_long_function_is_compiled_once),
         cmocka_unit_test(names_cannot_break_the_source),
         cmocka_unit_test(the_source_depends_on_the_formula_alone),
         cmocka_unit_test(only_masks_that_read_by_position_need_a_map),
