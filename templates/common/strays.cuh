@@ -1,26 +1,34 @@
 // Finds the queries for which a variant reads outside a tensor. Their rows become NaN.
 //
-// A variant specialises Reads for its score or its mask, if an index there may be out of range.
-// `may_stray` judges a query and a range of keys cheaply, and `strays` one score exactly.
+// A variant specialises Reads for its score or its mask, if an index there may be out of range. Its
+// tests grow dearer and surer: `suspect` judges a whole head, `may_stray` a query and a range of
+// keys, and `strays` one score exactly.
 template <bool OF_MASK> struct Reads { static constexpr bool UNCHECKED = false; };
 
-// Whether `query` strays at a key before `end`, among COUNT pairs of keys that lie STEP apart. The
-// whole warp calls this.
+// A bit for each of two queries that strays at a key before its `end`, among COUNT pairs of keys
+// that lie STEP apart. The whole warp calls this.
 template <class Of, int COUNT, int STEP>
-DEVICE bool strays_among(const fg_params &params, const Place &place, int query, int first,
-                         int end) {
-    bool found = false;
+DEVICE u32 stray_rows(const fg_params &params, const Place (&place)[2], const int (&query)[2],
+                      int first, const int (&end)[2]) {
+    u32 rows = 0;
     if constexpr (Of::UNCHECKED) {
-        const Range keys = {first, min(first + STEP * (COUNT - 1) + 1, end - 1)};
-        const bool exists = ((u32)query < (u32)place.len_q) & (first < end);
-        if (__builtin_expect(vote_any(exists & Of::may_stray(params, place, query, keys)), 0)) {
-            ROLLED for (int i = 0; i < 2 * COUNT; i++) {
-                const int key = first + i / 2 * STEP + i % 2;
-                found |= exists & (key < end) & Of::strays(params, place, query, key);
+        if (!vote_any(Of::suspect(params, place[0]) | Of::suspect(params, place[1]))) return 0;
+        bool near[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            const Range keys = {first, min(first + STEP * (COUNT - 1) + 1, end[r] - 1)};
+            near[r] = ((u32)query[r] < (u32)place[r].len_q) & (first < end[r]) &
+                      Of::may_stray(params, place[r], query[r], keys);
+        }
+        if (__builtin_expect(!vote_any(near[0] | near[1]), 1)) return 0;
+        ROLLED for (int i = 0; i < 2 * COUNT; i++) {
+            const int key = first + i / 2 * STEP + i % 2;
+            UNROLL for (int r = 0; r < 2; r++) {
+                rows |= (near[r] & (key < end[r]) & Of::strays(params, place[r], query[r], key))
+                        << r;
             }
         }
     }
-    return found;
+    return rows;
 }
 
 // Puts a NaN into each row of a fragment whose bit is set.

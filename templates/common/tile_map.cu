@@ -37,14 +37,14 @@ DEVICE u32 try_two_kinds(const fg_params &params, const Place &place, Range q, R
 }
 
 DEVICE bool has_strays(const fg_params &params, const Place &place, Range q, Range k) {
-    bool found = false;
-    UNROLL for (int i = 0; i < FG_MAP_CELL; i += 32) {
-        const int query = q.low + i + lane_id();
-        const int last = CAUSAL ? min(k.high, min(query, q.high) + place.shift) : k.high;
-        found |=
-            strays_among<Reads<true>, FG_MAP_CELL / 2, 2>(params, place, query, k.low, last + 1);
+    int query[2], end[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+        query[r] = min(q.low + FG_MAP_CELL / 2 * r + lane_id(), q.high);
+        end[r] = 1 + (CAUSAL ? min(k.high, query[r] + place.shift) : k.high);
     }
-    return Reads<true>::UNCHECKED && vote_any(found);
+    const u32 rows =
+        stray_rows<Reads<true>, FG_MAP_CELL / 2, 2>(params, {place, place}, query, k.low, end);
+    return Reads<true>::UNCHECKED && vote_any(rows);
 }
 
 // Where the causal mask cuts a cell, it may be called mixed though nothing is left of it.

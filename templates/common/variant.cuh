@@ -156,14 +156,9 @@ template <bool BY_KEYS> struct Site {
     // A bit for each row in which this lane's elements FIRST to END - 1 stray. The whole warp calls
     // this. Backward need not look, since the LSE of such a row is NaN.
     template <bool OF_MASK, int FIRST, int END> DEVICE u32 strays(const fg_params &params) const {
-        constexpr bool BACKWARD = $(spec.pass == "backward");
-        u32 rows = 0;
-        UNROLL for (int r = 0; !BACKWARD && r < 2; r++) {
-            rows |= strays_among<Reads<OF_MASK>, (END - FIRST) / 4, 8>(
-                        params, place[r], row[r], column + column_of(FIRST), key_end(r))
-                    << r;
-        }
-        return rows;
+        if ($(spec.pass == "backward")) return 0;
+        return stray_rows<Reads<OF_MASK>, (END - FIRST) / 4, 8>(
+            params, place, row, column + column_of(FIRST), {key_end(0), key_end(1)});
     }
 
     // These three take elements FIRST to END - 1, or to the last.
@@ -181,8 +176,9 @@ template <bool BY_KEYS> struct Site {
 
     template <int FIRST = 0, int END = 0, int N>
     DEVICE void hide(const fg_params &params, float (&s)[N], float value) const {
+        const u32 rows = strays<true, FIRST, (END ? END : N)>(params); // later, it would spill
         look<FIRST, (END ? END : N)>(params, [&](int i, bool seen) { s[i] = seen ? s[i] : value; });
-        spoil<FIRST>(s, strays<true, FIRST, (END ? END : N)>(params));
+        spoil<FIRST>(s, rows);
     }
 
     // Forward's dropout, after the weights have been summed. close_row scales those that are kept.

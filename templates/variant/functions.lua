@@ -136,14 +136,13 @@ end
 ---@param strays Strays
 ---@param of_mask boolean
 local function stray_functions(strays, of_mask)
-  local roughly, exactly = cuda.body(), body_for({ strays.spoiled })
-  if costs.of({ strays.suspect }) <= BUDGETS.inlined then
-    local test = ("if (!%s) return false;"):format(roughly.value(strays.suspect))
-    table.insert(roughly.lines, test)
-  end
+  local first, roughly, exactly = cuda.body(), cuda.body(), body_for({ strays.spoiled })
+  local suspect = costs.of({ strays.suspect }) <= BUDGETS.inlined and first.value(strays.suspect)
   return table.concat({
     ("template <> struct Reads<%s> {\n"):format(of_mask),
     "static constexpr bool UNCHECKED = true;\n",
+    first:close("static bool suspect(const fg_params &params, const Place &place)",
+      ("return %s;"):format(suspect or "true")),
     roughly:close("static bool may_stray" .. COMMON .. "int q, Range keys)",
       ("return %s.some;"):format(bounds(roughly, graph.KEY)(strays.spoiled))),
     exactly:close("static bool strays" .. COMMON .. "int q, int k)",
