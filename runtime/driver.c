@@ -65,11 +65,12 @@ bool fg_driver_is_live(const fg_driver **driver) {
 
 fg_status fg_driver_accepts(const fg_driver *driver, const char *spec, int compiler_version) {
     if (compiler_version / 1000 <= driver->version / 1000) return FG_OK;
-    return FG_FAIL(FG_ERROR_DRIVER,
-                   "%s is compiled by NVRTC %d.%d, but the driver supports CUDA %d.%d; update the "
-                   "driver, or set FLASHGEN_NVRTC to an NVRTC %d",
-                   spec, compiler_version / 1000, compiler_version % 1000 / 10,
-                   driver->version / 1000, driver->version % 1000 / 10, driver->version / 1000);
+    return FG_FAIL(
+        FG_ERROR_DRIVER,
+        "%s is compiled by NVRTC %d.%d, but the driver supports CUDA %d.%d; update the "
+        "driver, or set FLASHGEN_NVRTC to an NVRTC %d, with which a pack must be built again",
+        spec, compiler_version / 1000, compiler_version % 1000 / 10, driver->version / 1000,
+        driver->version % 1000 / 10, driver->version / 1000);
 }
 
 fg_status fg_driver_status(const fg_driver *driver, CUresult result, const char *call) {

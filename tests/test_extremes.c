@@ -218,6 +218,19 @@ static void a_mask_hides_garbage_in_a_packed_batch(void **state) {
     }
 }
 
+static void a_bias_of_minus_infinity_hides_garbage(void **state) {
+    fg_case c = both_passes(40, 70, 0);
+    c.problem.features = FG_BIAS | FG_BIAS_GRADIENT | FG_SOFTCAP,
+    c.problem.bias_dtype = FG_DTYPE_F32;
+    for (fg_tensor_id id = FG_K; id <= FG_V; id++) {
+        begin(&c);
+        for (int i = 0; i < 40 * 70; i++) {
+            if (i % 70 >= 50) fg_trial_input(&trial, ".bias")->values[i].real = -INFINITY;
+        }
+        assert_unseen(id, 50, 70);
+    }
+}
+
 static void a_sequence_that_overruns_its_tensor_is_nan(void **state) {
     const int32_t offsets[] = {0, 9, 40}, beyond[] = {0, 9, 41};
     fg_case c = both_passes(40, 40, FG_CAUSAL_BOTTOM_RIGHT);
@@ -249,6 +262,7 @@ int main(void) {
     const struct CMUnitTest once[] = {
         cmocka_unit_test(an_infinite_sink_takes_all_the_weight),
         cmocka_unit_test(a_mask_hides_garbage_in_a_packed_batch),
+        cmocka_unit_test(a_bias_of_minus_infinity_hides_garbage),
         cmocka_unit_test(a_sequence_that_overruns_its_tensor_is_nan),
     };
     current = FORMS;

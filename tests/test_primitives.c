@@ -124,6 +124,8 @@ static void portable_primitives_agree(void **state) {
         for (int t = 0; t < THREADS; t++) {
             assert_true(fabs(x[THREADS + t] / tanh((double)x[t]) - 1) < 0x1p-11);
             assert_true(x[2 * THREADS + t] == 1 && x[3 * THREADS + t] == -1);
+            assert_true(isnan(x[4 * THREADS + t]));
+            assert_true(x[5 * THREADS + t] == (t % 3 ? 0x1p-149F : 0)); // a flag
         }
     }
     assert_int_equal(differences, 0);

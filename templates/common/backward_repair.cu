@@ -56,12 +56,7 @@ DEVICE void repair_rows(const fg_view &view, Slice slice, int first, int width, 
         if (!vote_any(spoilt[0] | spoilt[1])) continue;
         float sums[REPAIRED_COLUMNS / 2] = {};
         add(sums, column, columns, spoilt);
-        UNROLL for (int i = 0; i < REPAIRED_COLUMNS / 2; i += 2) {
-            if (spoilt[row_of(i)] && column_of(i) < columns) {
-                store_global(rows[row_of(i)] + 2 * (first_column() + column_of(i)),
-                             pack_pair(sums[i] * factor, sums[i + 1] * factor));
-            }
-        }
+        store_some_rows(rows, sums, factor, columns, spoilt);
     }
 }
 

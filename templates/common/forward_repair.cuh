@@ -18,35 +18,42 @@ DEVICE u64 find_key(const fg_params &params, bool values, Slice keys, int key) {
 struct ClosedRows {
     float reference[2];
     float factor[2]; // for the sum of values
-    bool spoilt[2];  // that sum is not finite, although the weights are
+    bool spoilt[2];  // that sum is not finite in this lane
+
+    DEVICE bool any_spoilt() const { return __builtin_expect(vote_any(spoilt[0] | spoilt[1]), 0); }
 
     // r need not be a constant.
     DEVICE void set(int r, float its_reference, float its_factor, bool not_finite) {
         UNROLL for (int i = 0; i < 2; i++) {
             if (i != r) continue;
             reference[i] = its_reference, factor[i] = its_factor;
-            spoilt[i] = not_finite & is_finite(its_factor);
+            spoilt[i] = not_finite;
         }
     }
 };
 
-// Replaces the spoilt rows of a fragment by those of O, from column `first` on.
+// Writes the spoilt rows of O again, from column `first` on. `o` is scratch for as many columns as
+// there shall be. A row whose weights are NaN stays as it is.
 template <int N>
-DEVICE void recompute_values(const fg_params &params, float (&o)[N], int first,
-                             const Site<false> &site, const ClosedRows &rows) {
+DEVICE void repair_values(const fg_params &params, float (&o)[N], int first,
+                          const Site<false> &site, ClosedRows rows) {
     constexpr bool E4M3 = $(spec.fp8);
     const Place &place = site.place[0];
     const Slice keys = {
         place.batch, (int)((u32)place.head / params.group), {place.first_k, place.len_k}};
-    u64 q[2];
-    UNROLL for (int r = 0; r < 2; r++) {
+    auto own = [&](const fg_view &view, int r) {
         const Slice queries = {place.batch, site.place[r].head, {place.first_q, place.len_q}};
-        q[r] = queries.find(params.q, site.row[r]);
-    }
-    UNROLL for (int i = 0; i < N; i++) o[i] = rows.spoilt[row_of(i)] ? 0 : o[i];
+        return queries.find(view, site.row[r]);
+    };
+    UNROLL for (int r = 0; r < 2; r++) rows.spoilt[r] =
+        (row_max(rows.spoilt[r]) != 0) & is_finite(rows.factor[r]) & (own(params.q, r) != 0);
+    if (!vote_any(rows.spoilt[0] | rows.spoilt[1])) return;
+
+    UNROLL for (int i = 0; i < N; i++) o[i] = 0;
     auto weigh = [&](const Site<false> &at, int key, float(&s)[4]) {
         const u64 k = find_key(params, false, keys, key + own_row(0));
-        multiply_rows<D_QK, E4M3>(s, q, k, E4M3 ? 1 : params.q_factor);
+        multiply_rows<D_QK, E4M3>(s, {own(params.q, 0), own(params.q, 1)}, k,
+                                  E4M3 ? 1 : params.q_factor);
         //% if spec.fp8 then
         const float k_scale = cache_scale(params.cache.k_scale, keys.batch, keys.head);
         UNROLL for (int i = 0; i < 4; i++) s[i] *= k_scale * params.q_factor;
@@ -58,26 +65,22 @@ DEVICE void recompute_values(const fg_params &params, float (&o)[N], int first,
         at.drop(params, s);
         return find_key(params, true, keys, key + own_row(0)) + (E4M3 ? 1 : 2) * first;
     };
-    add_seen_rows<E4M3>(params, o, min(D_V - first, 2 * N), site, rows.spoilt, weigh);
+    const int columns = min(D_V - first, 2 * N);
+    add_seen_rows<E4M3>(params, o, columns, site, rows.spoilt, weigh);
+    store_some_rows({own(params.o, 0) + 2 * first, own(params.o, 1) + 2 * first}, o, 1, columns,
+                    rows.spoilt);
 }
 
-// Closes a warp's rows of one head, from `first` on. O is then `o` times `factor`.
-DEVICE void close_rows(const fg_params &params, const Place &place, int first, const RowSums &sums,
-                       float (&o)[D_V / 2], float (&factor)[2], float (&lse)[2]) {
+// Closes a warp's rows of one head. O is then `o` times the factors.
+DEVICE ClosedRows close_rows(const fg_params &params, int head, const RowSums &sums,
+                             const float (&o)[D_V / 2], float (&lse)[2]) {
     ClosedRows rows;
     float checks[2];
     check_rows(o, checks);
     UNROLL for (int r = 0; r < 2; r++) {
-        factor[r] = sums.finish(r, natural_scale(params), lse[r]);
-        factor[r] *= close_row(params, place.head, lse[r]);
+        const float factor = sums.finish(r, natural_scale(params), lse[r]);
+        rows.set(r, sums.reference[r], factor * close_row(params, head, lse[r]),
+                 !is_finite(checks[r]));
     }
-    if (__builtin_expect(!vote_any(!is_finite(checks[0] + checks[1])), 1)) return;
-
-    UNROLL for (int r = 0; r < 2; r++) {
-        const bool exists = (u32)(first + own_row(r)) < (u32)place.len_q;
-        rows.set(r, sums.reference[r], factor[r], !is_finite(row_sum(checks[r])) & exists);
-        if (rows.spoilt[r]) factor[r] = 1;
-    }
-    if (vote_any(rows.spoilt[0] | rows.spoilt[1]))
-        recompute_values(params, o, 0, Site<false>::at(place, first, 0), rows);
+    return rows;
 }

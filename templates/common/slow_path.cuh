@@ -41,3 +41,17 @@ DEVICE void add_seen_rows(const fg_params &params, float (&sums)[N], int columns
         if (!vote_any(least < INF)) return;
     }
 }
+
+// Writes the first `columns` of a fragment's `wanted` rows, times `factor`, over what the warp has
+// written before.
+template <int N>
+DEVICE void store_some_rows(const u64 (&rows)[2], const float (&x)[N], float factor, int columns,
+                            const bool (&wanted)[2]) {
+    sync_warp();
+    UNROLL for (int i = 0; i < N; i += 2) {
+        if (wanted[row_of(i)] && column_of(i) < columns) {
+            store_global(rows[row_of(i)] + 2 * (first_column() + column_of(i)),
+                         pack_pair(x[i] * factor, x[i + 1] * factor));
+        }
+    }
+}

@@ -59,3 +59,6 @@ DEVICE void bulk_add(u64 to, u32 from, u32 bytes) {
 
 // Waits until this thread's stores and additions have read their shared memory.
 DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// And until they have written global memory.
+DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

@@ -280,6 +280,10 @@ DEVICE void sweep(const fg_params &params) {
 
             last = walk.ends_piece();
             if (last) {
+                // Wide heads have no registers for what the compiler would work out before the
+                // loop.
+                const int again = Queries::HELD ? warp : shuffle(warp, 0);
+                const Warp self = {again / CREW_WARPS, again % CREW_WARPS};
                 const Walk done = walk;
                 const int count = queries.count;
                 walk.next(params);
@@ -294,7 +298,7 @@ DEVICE void sweep(const fg_params &params) {
                 }
                 const ClosedRows closed = pool(params, done, o, softmax.rows, count,
                                                first_tile == 0 && rest == 0, piece, stage, self);
-                if (__builtin_expect(vote_any(closed.spoilt[0] | closed.spoilt[1]), 0)) {
+                if (closed.any_spoilt()) {
                     repair<16>(params, done.request.number, done.head, done.row + 16 * self.member,
                                closed, 16 * self.crew, 16 * CREWS);
                     queries = {}; // which lends the repair their registers

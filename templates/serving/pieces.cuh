@@ -25,29 +25,22 @@ struct Row {
 };
 
 // The slow path for the 16 rows of a key head from `first` on. It writes WIDTH columns of O from
-// `column` on, and again after each `step`. A lane that found a row spoilt speaks for its quad.
+// `column` on, and again after each `step`.
 // Inlined, this would take registers from the main loop.
 template <int WIDTH>
 __device__ __attribute__((noinline)) void repair(const fg_params &params, int number, int key_head,
                                                  u32 first, ClosedRows rows, int column, int step) {
     const Sizes sizes = Sizes::of(params, number);
     Site<false> site;
-    u64 address[2];
     UNROLL for (int r = 0; r < 2; r++) {
         const u32 last = sizes.queries.length * params.group - 1;
         const Row row(params, number, sizes.queries, key_head, min(first + own_row(r), last));
         site.place[r] = place_of(params, number, row.slice.head, sizes.queries, {0, sizes.keys});
-        site.row[r] = row.query, address[r] = row.slice.address(params.o, row.query);
-        rows.spoilt[r] = row_max(rows.spoilt[r]) != 0;
+        site.row[r] = row.query;
     }
     ROLLED for (; column < D_V; column += step) {
-        float o[WIDTH / 2] = {};
-        recompute_values(params, o, column, site, rows);
-        UNROLL for (int i = 0; i < WIDTH / 2; i += 2) {
-            const int at = column + first_column() + column_of(i);
-            if (rows.spoilt[row_of(i)] && at < D_V)
-                store_global(address[row_of(i)] + 2 * at, pack_pair(o[i], o[i + 1]));
-        }
+        float o[WIDTH / 2];
+        repair_values(params, o, column, site, rows);
     }
 }
 
@@ -137,10 +130,9 @@ DEVICE void join(const fg_params &params, const Cut &cut, int i, u64 first, u64 
     float check = 0;
     UNROLL for (int c = 0; c < 4 * PARTS; c += 2) check =
         fmaf(o[c / 4][c % 4], o[c / 4][c % 4 + 1], check);
-    if (__builtin_expect(!vote_any(!is_finite(check) & is_finite(factor)), 1)) return;
+    if (__builtin_expect(!vote_any(!is_finite(check)), 1)) return;
     ClosedRows closed = {};
     closed.set(0, top, factor, own_row(0) == 0);
-    sync_warp();
     repair<64>(params, cut.request, cut.head, cut.row + i, closed, 0, 64);
 }
 

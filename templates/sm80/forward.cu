@@ -61,14 +61,15 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
 
     //% end
     DEVICE void store(const Work &w, int strip, float (&o)[D_V / 2], RowSums rows) const {
-        float lse[2], factor[2];
+        float lse[2];
         if (overruns(params, w.batch)) rows.add({QUIET_NAN, QUIET_NAN});
-        close_rows(params, w.place(params), first_row(w, strip), rows, o, factor, lse);
-        store_rows(params.o, w.query_slice(), first_row(w, strip), o, factor);
+        const ClosedRows closed = close_rows(params, w.head, rows, o, lse);
+        store_rows(params.o, w.query_slice(), first_row(w, strip), o, closed.factor);
         const int r = lane_id() % 4, row = first_row(w, strip) + own_row(r);
         if (params.lse.address && r < 2 && w.query_slice().has(row)) {
             store_global(w.query_slice().address(params.lse, row), r ? lse[1] : lse[0]);
         }
+        if (closed.any_spoilt()) repair_values(params, o, 0, site(w, strip, 0), closed);
     }
 
     DEVICE void attend() const {

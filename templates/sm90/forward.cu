@@ -159,12 +159,17 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
                              const RowSums &rows, Consumer self) {
         const Slice slice = {work.batch, work.head, work.queries};
         const int first = work.row + 64 * self.group + self.warp_row;
-        float lse[2], normaliser[2];
-        close_rows(params, work.place(params, work.head), first, rows, o, normaliser, lse);
-        Out().store(params.o, params.map_out[0], slice, first, o, normaliser, self);
+        float lse[2];
+        const ClosedRows closed = close_rows(params, work.head, rows, o, lse);
+        Out().store(params.o, params.map_out[0], slice, first, o, closed.factor, self);
         const int r = lane_id() % 4, row = first + own_row(r);
         if (params.lse.address && r < 2 && slice.has(row)) {
             store_global(slice.address(params.lse, row), r ? lse[1] : lse[0]);
+        }
+        if (closed.any_spoilt()) {
+            if (lane_id() == 0) bulk_wait();
+            repair_values(params, o, 0, Site<false>::at(work.place(params, work.head), first, 0),
+                          closed);
         }
     }
 

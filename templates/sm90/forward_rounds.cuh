@@ -31,10 +31,11 @@ struct Forward : ForwardSweep {
         // Before 12.9, ptxas serialises every wgmma if one has an operand that may be unset.
         float o[D_V / 2] = {};
         u32 p[BN / 4] = {}, q_fragment[DEPTH / 4] = {};
-        float sums[2] = {};   // of the weights in p
-        int j = 0;            // key tiles that await their QK
-        bool pv = false;      // p holds weights
-        bool started = false; // o holds a sum
+        float sums[2] = {};    // of the weights in p
+        bool dominant = false; // one of them may be
+        int j = 0;             // key tiles that await their QK
+        bool pv = false;       // p holds weights
+        bool started = false;  // o holds a sum
 
         for (;;) {
             float s[SCORES];
@@ -54,9 +55,8 @@ struct Forward : ForwardSweep {
                 turns.pass();
             };
             //% if tiling.hope then
-            bool failed = !Hope::below(sums, DOMINANT);
-            bool hoped = false; // p is a short round's, which on failing keeps its sums and K
-            for (; !failed & (j > 0) & (j <= reach.open_tiles); j--, started = hoped = true) {
+            bool failed = false;
+            for (bool more = !dominant & (j > 0) & (j <= reach.open_tiles); more;) {
                 begin_short_round();
                 bool blind[2] = {}, cut = false; // a row is hidden from this lane, or a part of one
                 UNROLL for (int r = 0; SURVEYS && r < 2; r++) {
@@ -92,16 +92,20 @@ struct Forward : ForwardSweep {
                 failed = !Hope::below(sums, DOMINANT);
                 softmax.rows.add({failed ? 0 : sums[0], failed ? 0 : sums[1]});
                 k.release(!failed & (lane_id() == 0));
+                j--, started = true, more = !failed & (j > 0);
             }
             if (failed) {
-                if (hoped) k.back();
-                if (hoped && !hope.held(sums)) {
+                k.back();
+                if (!hope.held(sums)) {
                     j++;
                     score_again(s, q, q_fragment, k, self);
                     holds_v = false;
                     goto scored;
                 }
-                if (hoped) softmax.rows.add(sums), release_k(k, self);
+                softmax.rows.add(sums);
+                release_k(k, self);
+            }
+            if (__builtin_expect(failed | dominant, 0)) {
                 wgmma_wait<0>(); // nothing is pending, but ptxas cannot tell
                 pin(o);
                 catch_up(softmax.rows, sums, p, o, scale);
@@ -177,13 +181,14 @@ struct Forward : ForwardSweep {
                 sums[0] = sums[1] = 0; // as a short round adds them up
                 softmax.exponentiate<0, SCORES>(s, scale, sums);
                 softmax.rows.add(sums);
+                dominant = HOPEFUL && !Hope::below(sums, DOMINANT);
                 if constexpr (DROPOUT) reach.site(step).drop(params, s);
                 pin(softmax.rows.sum); // or the exponentials sink below the wait
             } else {
                 issue_values(o, p, v, started);
                 before_joining(o);
                 UNROLL for (int i = 0; i < SCORES; i++) s[i] = 0; // or they would stay live
-                sums[0] = sums[1] = 0;
+                sums[0] = sums[1] = 0, dominant = false;
             }
 
             wgmma_wait<0>();

@@ -58,11 +58,10 @@ DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache
     };
     const int at = lane_id() * (by_boxes ? cache.box_rows : 1);
     Slot slot = look_up(at);
-    ring.claim(step);
     if (KEYS && vote_any(by_boxes && at < ROWS && !slot.exists(cache)))
         by_boxes = false, slot = look_up(lane_id());
     if (by_boxes) {
-        if (leads_loader()) mbarrier_expect(ring.full(), tile.BYTES);
+        ring.reserve(tile.BYTES, step);
         // One lane issues all copies, which is quicker than lanes that take turns.
         const int head = shuffle(slice.head, 0), own_page = slot.exists(cache) ? slot.page : -1;
         ROLLED for (int lane = 0; lane * cache.box_rows < ROWS; lane++) {
@@ -75,6 +74,7 @@ DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache
             }
         }
     } else {
+        ring.claim(step);
         if (copy_rows(tile, cache, view, slice, first, slot) && KEYS)
             spoil_strays(tile, cache, slice, first);
         if (leads_loader()) mbarrier_arrive(ring.full());

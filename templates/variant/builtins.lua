@@ -28,7 +28,10 @@ return {
     local narrow = spec.dtype == "bf16" and "bfloat16" or "float16"
     local bias = tensor("bias", spec.wide_bias and "float32" or narrow, 4,
       { gradient = spec.features.bias_gradient })
-    function score(s, b, h, q, k) return s + bias[b][h][q][k] end
+    function score(s, b, h, q, k)
+      local x = bias[b][h][q][k]
+      return where(x == -inf, -inf, s + x) -- even if the hidden key is NaN
+    end
   ]] },
   { feature = "window", text = [[
     local left, right = int("window_left", { min = 0 }), int("window_right", { min = 0 })

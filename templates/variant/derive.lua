@@ -62,8 +62,11 @@ return function(g, root, by)
     tanh = function(x, _, _, da) return times(da, f("sub", one, f("mul", x, x))) end,
     sin = function(_, a, _, da) return times(da, f("cos", a)) end,
     cos = function(_, a, _, da) return minus(times(da, f("sin", a))) end,
-    where = function(x, _, _, da, db) return choose(x[1], da, db) end,
   }
+  function rules.where(x, a, b, da, db)
+    local hidden = x == root and g:const(-math.huge) -- such a score has no weight, so any slope does
+    return a == hidden and db or b == hidden and da or choose(x[1], da, db)
+  end
   function rules.abs(_, a, _, da)
     return choose(below(a, zero), minus(da), choose(below(zero, a), da, nil))
   end

@@ -110,6 +110,7 @@ DEVICE void copies(const fg_params &params, u32 t, Input q, u32 barrier) {
         tma_store(params.map_out[0], q.address, {0, 40, 0, 0, 0});        // clipped below
         tma_store(params.map_out[0], q.address + 2048, {64, 0, 0, 0, 0}); // and on the right
         bulk_wait_read();
+        bulk_wait();
         mbarrier_expect(barrier, 2048);
         bulk_load(scratch, sums + 16384, 1024, barrier);
         bulk_load_once(scratch + 1024, sums + 16384 + 1024, 1024, barrier);

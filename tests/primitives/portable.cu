@@ -34,7 +34,11 @@ DEVICE void conversions(const fg_params &params, u32 t) {
 
     const float x = ((int)t - 63.5f) * 0.11f;
     const float results[] = {x, fast_tanh(x), fast_tanh(INF), fast_tanh(-1e30f)};
-    Writer(params, APPROXIMATIONS)(results);
+    Writer approximations(params, APPROXIMATIONS);
+    approximations(results);
+    const u32 nans = widen_e4m3<0, 1>(0xff7f); // their bits may differ
+    approximations(as_bits(widen<false>(nans >> t % 2 * 16)));
+    raise_flag(params.lse.address + APPROXIMATIONS * SECTION_BYTES + 4 * (5 * 128 + t), t % 3);
 }
 
 DEVICE void bits(const fg_params &params, u32 t) {

@@ -116,6 +116,7 @@ template <int N> DEVICE void grow_registers() { twin::set_registers(N, true); }
 using twin::bulk_add;
 using twin::bulk_load;
 using twin::bulk_wait_read;
+DEVICE void bulk_wait() { bulk_wait_read(); } // the twins write when they read
 DEVICE bool elected() { return vote_first(true) == (int)threadIdx.x % 32; }
 DEVICE void bulk_load_once(u32 to, u64 from, u32 bytes, u32 barrier) {
     bulk_load(to, from, bytes, barrier);

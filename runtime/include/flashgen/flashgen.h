@@ -121,8 +121,8 @@ FG_API fg_status fg_plan_input(const fg_plan *plan, const char *name, fg_input_r
 
 /* ---- Execution ---- */
 
-/* A tensor that a feature or a variant indexes. An index outside an axis reads the nearest element,
- * so an axis of length 1 is broadcast. */
+/* A tensor that a feature or a variant indexes. An axis of length 1 is broadcast. On any other, an
+ * index out of range is refused, or makes the query's row NaN. */
 typedef struct fg_tensor {
     uint32_t size;
     int32_t rank; /* 1 to 4 */
@@ -194,13 +194,13 @@ typedef struct fg_args {
     const int64_t *d_o_strides, *d_lse_strides, *dq_strides, *dk_strides, *dv_strides;
 
     /* Plans with kv_cache take their keys and values from here. len_k is then the most that a
-     * request can hold, and seqused_k[batch], on the device, says how many each does; it is clamped
-     * to 0..len_k, and NULL means len_k. Queries may be dense or packed.
+     * request can hold, and seqused_k[batch], on the device, says how many each does. NULL means
+     * len_k, and a number outside 0..len_k makes the request NaN. Queries may be dense or packed.
      *
      * Without block_table, the cache is [batch, len_k, head, dim]. With it, the cache is [pages,
      * page_size, head, dim], and key j of a request is row j % page_size of the page
      * block_table[request * block_table_stride + j / page_size]. A page number outside the cache
-     * reads as zeros and is not written. */
+     * is not written, and makes NaN of the rows that see it. */
     void *k_cache, *v_cache;
     const int64_t *k_cache_strides, *v_cache_strides;
     const int32_t *seqused_k, *block_table;
