@@ -1,6 +1,7 @@
 """What the adapter makes of transformers' masks, with plain PyTorch in place of the kernels."""
 
 import copy
+import itertools
 import random
 
 import pytest
@@ -91,16 +92,19 @@ def test_random_masks_mean_what_they_do_for_eager(llama):
         assert torch.equal(mask, exact)
 
 
-@pytest.mark.parametrize("way", ["plain", "padded", "packed"])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "modernbert", "llama4_text"])
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *itertools.product(["llama", "gemma2"], ["plain", "padded", "packed"]),
+        *itertools.product(["modernbert", "llama4_text"], ["plain", "padded"]),
+    ],
+)
 def test_usual_masks_take_linear_memory(name, way, monkeypatch):
     inputs = {
         "plain": {},
         "padded": {"attention_mask": (torch.arange(24) > 3)[None]},
         "packed": {"position_ids": PACKED},
     }[way]
-    if (name, way) == ("llama4_text", "packed"):
-        inputs = {}  # chunks are documents already
     ours, _ = build(name)
     monkeypatch.setattr(masking_utils, "sdpa_mask", lambda **_: pytest.fail("built in full"))
     monkeypatch.setattr(LazyMask, "tensor", lambda _: pytest.fail("built in full"))

@@ -8,6 +8,7 @@ import sys
 
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
@@ -31,7 +32,7 @@ LIMITS = {
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": WINDOW,
     r"mamba_d_state|mamba_chunk_size|(ssm_)?state_size": 16,
     r"max_source_positions|max_length": 48,
-    r"num_queries|num_denoising|num_filters|encoder_hash_byte_group_vocab": 16,
+    r"num_queries|latent_query_num|num_denoising|num_filters|encoder_hash_byte_group_vocab": 16,
     r"base_channels|(.*_)?codebook_size|upsample_initial_channel": 64,
     r"linear_num_(key_|value_)?heads|index_n_heads|mm_tokens_per_image": 4,
     r"(linear_(key_|value_)?|index_)head_dim|qk_nope_head_dim": 64,
@@ -49,6 +50,7 @@ DEFAULTS = {
     "num_experts": 4,
     "top_k_experts": 2,
     "vocab_size": WORDS,
+    "default_language": "en_XX",
     "image_token_index": 99,
     "video_token_index": 98,
     "prediction_length": 4,
@@ -62,38 +64,92 @@ RESNET = {
 }
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64}
 ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [10, 10, 12]}
+TILES = {"image_grid_pinpoints": [[112, 112]]}
 SPARSE = {"indexer_budget": 8, "indexer_compress_ratio": 2, "indexer_head_dim": 64}
 # What the rules get wrong, by model type.
 SETTINGS = {
+    "align": {"projection_dim": 640},
     "align_vision_model": {"depth_coefficient": 0.2},
     "aria": {"projector_patch_to_query_dict": {16: 4}},
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "blt": {"num_hidden_layers": 2},
     "blt_global_transformer": {"encoder_cross_output_size": 256},
     "chameleon_vqgan": {"resolution": 64},
     "clap_audio_model": {"hidden_size": 128, "patch_embeds_hidden_size": 16},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROTARY}},
-    "fun_asr_nano_adaptor": {"intermediate_size": 32},
-    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
-    "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None, "L_cycles": 1},
-    "hunyuan_vl_text": {"rope_parameters": ROTARY},
-    "bamba": MAMBA | {"attn_layer_indices": [1]},
-    "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    "emu3_vqgan": {"hidden_size": 64, "channel_multiplier": [1] * 4},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
+    "fun_asr_nano_adaptor": {"intermediate_size": 32},
     "glm5_next_text": {"index_kpool": 2},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
     "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
+    "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None, "L_cycles": 1},
+    "hunyuan_vl_text": {"rope_parameters": ROTARY},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "mimi": {"upsample_groups": 128, "num_filters": 8, "codebook_dim": 128},
+    "llama4_vision_model": {
+        "intermediate_size": 512,
+        "projector_input_dim": 128,
+        "projector_output_dim": 128,
+    },
+    "llava_next": TILES,
+    "llava_next_video": TILES,
+    "llava_onevision": TILES,
+    "lw_detr_vit": {"image_size": 128, "num_windows": 4},
+    "mamba2": {"num_heads": 4, "n_groups": 1},
+    "mimi": {"upsample_groups": 128, "num_filters": 8, "codebook_dim": 256},
+    "minimax_m3_vl": {"merged_hidden_size": 512},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 256},
+    "moonshine_streaming": {"num_key_value_heads": 2},
+    "musicgen_decoder": {"num_codebooks": 1},
+    "musicgen_melody_decoder": {"num_codebooks": 1},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 32, "chunk_size": 16},
+    "owlv2_text_model": {"max_position_embeddings": 32},
+    "owlvit_text_model": {"max_position_embeddings": 32},
+    "pix2struct_text_model": {"initializer_range": 0.02},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 96},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 96},
     "qwen4_exp_text": SPARSE | {"indexer_n_heads": 2, "indexer_kv_heads": 1},
     "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 128, "attention_window_size": WINDOW},
+    "sam2_hiera_det_model": {
+        "hidden_size": 32,
+        "embed_dim_per_stage": [32, 64, 128, 256],
+        "blocks_per_stage": [1, 1, 2, 1],
+        "global_attention_blocks": [3],
+        "image_size": 128,
+    },
+    "sam2_vision_model": {
+        "backbone_channel_list": [256, 128, 64, 32],
+        "fpn_hidden_size": 128,
+        "backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]],
+    },
+    "sam3_vision_model": {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]},
+    "sapiens2": {"num_key_value_heads_per_layer": None},
+    "step3p5": {"sliding_window": WINDOW},
     "t5gemma2_decoder": {"dropout_rate": 0.0},
     "t5gemma2_text": {"dropout_rate": 0.0},
-    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
+    "vipllava": {"vision_feature_layers": [-1, -2]},
+    "vitpose_backbone": {"image_size": [64, 64]},
+    "zamba": {
+        "attention_hidden_size": 256,
+        "attention_head_dim": 128,
+        "num_hidden_layers": 3,
+        "layers_block_type": ["mamba", "hybrid", "hybrid"],
+    },
+    "zamba2": {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "attention_hidden_size": 256,
+        "n_mamba_heads": 4,
+        "mamba_headdim": 64,
+        "hybrid_layer_ids": [1],
+        "chunk_size": 16,
+    },
 }
 # These types have no default for their parts.
 BERT, VIT = {"model_type": "bert"}, {"model_type": "vit"}
@@ -228,6 +284,8 @@ def model_classes(name):
     """The bare model, and the one that generates or None."""
     heads = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
     generator = _mapped(name, *(f"FOR_{head}_" for head in heads))
+    if name.startswith("musicgen"):  # the tables give their decoders
+        return _unmapped(name), None
     bare = _mapped(name, "") or generator or _unmapped(name)
     return bare, generator or (bare if bare.can_generate() else None)
 
@@ -244,7 +302,7 @@ def _construct(model_class, config, implementation):
 
 def outline(model_class, config, implementation):
     """The model without weights."""
-    with torch.device("meta"):
+    with torch.device("meta"), no_init_weights():
         return _construct(model_class, config, implementation)
 
 

@@ -50,7 +50,7 @@ def _pictures(model):
     name = next((x for x in ("pixel_values", "pixel_values_videos") if x in taken), "hidden_states")
 
     if grid := next((x for x in ("image_grid_thw", "grid_thw") if x in taken), None):
-        frames = _setting(vision, "temporal_patch_size", default=1)
+        frames = _setting(vision, "temporal_patch_size", "patch_temporal", default=1)
         grids = {grid: torch.tensor([[1, 4, 4], [1, 4, 8]])}
         for merge in taken & {"merge_sizes", "image_merge_sizes"}:
             grids[merge] = torch.tensor([2, 2])
@@ -61,6 +61,10 @@ def _pictures(model):
             (1, 48, colours, patch, patch),
         ):
             yield {name: torch.randn(shape), **grids}
+    if "flattened_patches" in taken:
+        places = torch.cartesian_prod(torch.arange(1.0, 5), torch.arange(1.0, 7)).repeat(2, 1, 1)
+        width = vision.patch_embed_hidden_size
+        yield {"flattened_patches": torch.cat([places, torch.randn(2, 24, width)], -1)}
     if name == "hidden_states":
         return
     if "spatial_shapes" in taken:
@@ -83,10 +87,13 @@ def _pictures(model):
             "aspect_ratio_mask": (torch.arange(tiles) < 2).long().repeat(2, 1, 1),
         }
     frames = _setting(vision, "num_frames", "frames_per_clip", default=2)
-    for shape in ((2,), (2, frames), (2, 1), (2, 5)):
+    for shape in ((2,), (2, frames), (2, 1), (2, 5), (2 * frames,)):
         pixels = {name: torch.randn(*shape, colours, side, side)}
         if "image_attention_mask" in taken and len(shape) == 2:
             yield pixels | {"image_attention_mask": torch.randint(2, (2, LENGTH, shape[1]))}
+        if "image_embeds_position_mask" in taken:
+            queries = torch.arange(LENGTH) < model.config.latent_query_num
+            pixels["image_embeds_position_mask"] = queries.repeat(2, 1)
         if "image_sizes" in taken:
             yield pixels | {"image_sizes": torch.tensor([[side, side], [side // 2, side]])}
         yield pixels
@@ -98,7 +105,7 @@ def _signals(model):
     """Sound, time series and embeddings."""
     taken, config = _parameters(model), model.config
     if "input_values" in taken:
-        for shape in ((4000,), (1, 4000)):
+        for shape in ((4000,), (1, 4000), (1, 24000)):
             yield {"input_values": torch.randn(BATCH, *shape)}
     audio = _setting(config, "audio_config", "encoder_config", "encoder", default=config)
     names = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim")
@@ -113,6 +120,10 @@ def _signals(model):
                 yield from (sound | {mask: _real(length, "right").bool()} for length in shape)
             if "feature_lens" in taken:
                 yield {name: torch.randn(bins, 160), "feature_lens": torch.tensor([100, 60])}
+    if "returns_to_go" in taken:
+        widths = {"states": config.state_dim, "actions": config.act_dim, "returns_to_go": 1}
+        steps = {name: torch.randn(BATCH, LENGTH, width) for name, width in widths.items()}
+        yield steps | {"timesteps": _words(BATCH, LENGTH)}
     if "past_time_features" in taken:
         past, future = config.context_length + max(config.lags_sequence), config.prediction_length
         yield {
@@ -141,6 +152,8 @@ def _sources(model):
         text = {"input_ids": _words(BATCH, LENGTH)}
         if "qformer_input_ids" in taken:
             text["qformer_input_ids"] = _words(BATCH, 6)
+        if "bbox" in taken:
+            text["bbox"] = torch.zeros(BATCH, LENGTH, 4, dtype=torch.long)
         yield text
         yield from (text | other for other in _pictures(model))
         yield from (text | other for other in _signals(model))

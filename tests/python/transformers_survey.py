@@ -37,6 +37,7 @@ from flashgen import _transformers_attention as adapter
 ROUNDING = 2e-4  # relative, in fp32
 DRAWS = 3  # rounding to bf16 can flip a choice of experts or of boxes
 MOST_PARAMETERS = 100e6
+FIXED = ("attention_mask", "past_observed_mask", "flattened_patches")  # not drawn again
 FAULTS = ("differs", "fails")
 VERDICTS = (*FAULTS, "refused", "matches")  # a model's is the first that any of its cases has
 
@@ -132,8 +133,8 @@ def redraw(inputs, seed):
     for name, x in inputs.items():
         if name.endswith("input_ids"):
             inputs[name] = torch.where((x >= 10) & (x < 60), torch.randint_like(x, 10, 60), x)
-        elif isinstance(x, torch.Tensor) and x.is_floating_point() and "mask" not in name:
-            inputs[name] = torch.randn_like(x) * x.std()
+        elif isinstance(x, torch.Tensor) and x.is_floating_point() and name not in FIXED:
+            inputs[name] = torch.randn_like(x) * x.any()
     return inputs
 
 
