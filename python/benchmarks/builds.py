@@ -73,12 +73,13 @@ class Build:
 Cases = Iterator[tuple[str, dict[str, timing.Run]]]
 
 
-def dense_cases(builds: list[Build], pass_: int, family: bytes | None) -> Cases:
+def dense_cases(builds: list[Build], pass_: int, family: bytes | None, spread: float) -> Cases:
     cells = bench.grid()
     for build in builds:
         build.warm([cell.kernel(pass_=p, family=family) for cell in cells for p in {0, pass_}])
     for cell in cells:
         q, k, v, d_o = cell.tensors()
+        q *= spread
         lse = torch.empty(cell.batch, cell.heads, cell.n, device="cuda")
         tensors = {"q": q, "k": k, "v": v, "o": torch.empty_like(q), "lse": lse}
         if pass_ == _native.BACKWARD:
@@ -134,6 +135,7 @@ def main() -> None:
     parser.add_argument("builds", nargs="*", type=Build, metavar="NAME=LIBRARY[,KERNELS]")
     parser.add_argument("--suite", nargs="+", choices=suites, default=suites[:2])
     parser.add_argument("--family", type=str.encode, help="forces a kernel family")
+    parser.add_argument("--spread", type=float, default=1, help="the scores' standard deviation")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--manifest", action="store_true")
     timing.add_phase_flag(parser)
@@ -148,7 +150,7 @@ def main() -> None:
         if suite == "serving":
             cases = serving_cases(options.builds, options.family)
         else:
-            cases = dense_cases(options.builds, suites.index(suite), options.family)
+            cases = dense_cases(options.builds, suites.index(suite), options.family, options.spread)
         compare(cases, options.phase_ms, options.rounds)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from flashgen import _native, _passes, _shapes
 from flashgen._options import INPUT, SCHEMA, Options, Tensors
 
 _Function = Callable[..., Any]
-_VALUES = Options._fields.index("values")
+_VALUES, _VARIANT = Options._fields.index("values"), Options._fields.index("variant")
 
 
 def _operator(name: str, leading: str, returns: str, *written: str) -> Callable[[_Function], Any]:
@@ -31,12 +32,16 @@ def _flatten(options: Options, t: Tensors) -> tuple[Any, ...]:
     for name, x in t.items():
         if x.is_nested or x.layout != torch.strided:  # the dispatcher would not say which, or why
             raise ValueError(f"{name} is nested or sparse; it must be an ordinary tensor")
-    values = list(options.values)
-    return list(t.values()), " ".join(list(t)), *options[:_VALUES], values, *options[_VALUES + 1 :]
+    fields = list(options)
+    fields[_VALUES] = list(options.values)
+    # Inductor copies arguments into comments of its code, which a line break would end.
+    fields[_VARIANT] = options.variant.replace("%", "%25").replace("\n", "%0A").replace("\r", "%0D")
+    return list(t.values()), " ".join(list(t)), *fields
 
 
 def _unflatten(tensors: Sequence[Tensor], names: str, *fields: Any) -> tuple[Options, Tensors]:
-    options = Options(*fields)._replace(values=tuple(fields[_VALUES]))
+    values, variant = tuple(fields[_VALUES]), unquote(fields[_VARIANT])
+    options = Options(*fields)._replace(values=values, variant=variant)
     return options, dict(zip(names.split(), tensors, strict=True))
 
 

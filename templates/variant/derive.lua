@@ -64,7 +64,7 @@ return function(g, root, by)
     cos = function(_, a, _, da) return minus(times(da, f("sin", a))) end,
   }
   function rules.where(x, a, b, da, db)
-    local hidden = x == root and g:const(-math.huge) -- such a score has no weight, so any slope does
+    local hidden = x == root and g:const(-math.huge) -- which has no weight, so any slope will do
     return a == hidden and db or b == hidden and da or choose(x[1], da, db)
   end
   function rules.abs(_, a, _, da)

@@ -136,6 +136,24 @@ def test_compiled_calls_follow_numbers_that_change(backend):
         assert torch.equal(compiled(x, number), attend(x, number))
 
 
+def test_a_variant_passes_through_a_graph_on_one_line():
+    """Inductor puts nodes into comments on a GPU. %0A must not be taken for an escape."""
+    text, lines = VARIANT.replace("\n", "\r\n") + "-- %0A not Lua", []
+
+    def attend(x):
+        inputs = {"reach": 9, "gain": 0.5, "table": x[2][0, :, 0, 0].float()}
+        return flashgen.attention(*x, variant=text, inputs=inputs)
+
+    def backend(graph, _):
+        lines.extend(node.format_node() for node in graph.graph.nodes)
+        return graph
+
+    x = draw(*SHAPES)
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend=backend)(x), attend(x))
+    assert any("function mask" in line for line in lines)
+    assert all(len(line.splitlines()) == 1 for line in lines)
+
+
 def test_a_compiled_step_changes_its_caches():
     ours, theirs = draw(*SHAPES), draw(*SHAPES)
     with torch.no_grad():
