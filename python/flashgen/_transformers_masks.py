@@ -29,6 +29,9 @@ MAKERS = (
 # Models written for FlashAttention or FlexAttention do not count on a mask being a tensor.
 lazy_model_types: set[str] = set()
 
+# These call logical_not on their mask. That inverts eager's, so they get the booleans of "sdpa".
+_BOOLEAN_MODEL_TYPES = ("gemma4_audio", "nemotron_asr_streaming_encoder")
+
 
 class Pattern(NamedTuple):
     """A query sees the keys that every part allows. The last query stands at the last key."""
@@ -206,7 +209,10 @@ def build_mask(**a: Any) -> LazyMask | Tensor | None:
     given = a.get("attention_mask")
     if isinstance(given, LazyMask):  # transformers passes on a finished mask only if it is a tensor
         return given
-    if getattr(a.get("config"), "model_type", None) not in lazy_model_types:
+    model_type = getattr(a.get("config"), "model_type", None)
+    if model_type in _BOOLEAN_MODEL_TYPES:
+        return masking_utils.sdpa_mask(**a)
+    if model_type not in lazy_model_types:
         return masking_utils.eager_mask(**a)
 
     pattern = None

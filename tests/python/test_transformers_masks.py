@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 import transformers_models as models
 from transformers import masking_utils
+from transformers_configs import tiny_config
 from transformers_survey import plain_kernels
 
 import flashgen
@@ -29,7 +30,7 @@ def calls():
 
 def build(name, **settings):
     """On flashgen and on eager."""
-    config = models.tiny_config(name, 64)
+    config = tiny_config(name, 64)
     config.update(settings)
     eager = models.build_eager(models.model_classes(name)[0], config)
     return models.build_flashgen(eager, config), eager

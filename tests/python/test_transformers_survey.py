@@ -25,6 +25,10 @@ SERVED = {
     "diffusion_gemma_text": "packed, one row",  # always has a cache
     "clip": "padded, left",  # pools at a token that may see no key
     "git": "images",  # looks its layers up by the implementation's name
+    "nemotron_asr_streaming_encoder": "padded, right",  # takes its mask for booleans
+    "gemma4_assistant": "padded, left",  # flips its mask
+    "muse_glimmer_assistant": "padded, left",  # has keys that are in no cache yet
+    "pi0": "padded, right",  # has blocks after a cached prefix
 }
 
 
@@ -33,6 +37,11 @@ def test_unusual_masks(name, case):
     result = examine(name, device=None)
     assert result["verdict"] == "matches", result
     assert case in result["cases"]
+
+
+def test_a_layer_that_applies_a_boolean_mask_itself():
+    result = examine("gemma4_audio", device=None)
+    assert result["cases"]["plain"] == result["cases"]["padded, right"] == ("matches", "")
 
 
 def test_a_seeded_sample():

@@ -8,9 +8,20 @@ import inspect
 from collections.abc import Mapping
 
 import torch
+from torch.utils._pytree import tree_map_only
+from transformers_inputs import (
+    BATCH,
+    CALLERS,
+    LENGTH,
+    OWN,
+    OWN_IMAGES,
+    PROMPT_LENGTHS,
+    TARGET,
+    prompt,
+    words,
+)
 
 SCENARIOS = ("plain", "padded", "packed", "images", "prefix", "generating")
-BATCH, LENGTH, TARGET = 2, 24, 20
 
 
 def _setting(config, *names, default=None):
@@ -20,10 +31,6 @@ def _setting(config, *names, default=None):
 
 def _side(size):
     return size if isinstance(size, int) else size[-1]
-
-
-def _words(*shape):
-    return torch.randint(10, 60, shape)
 
 
 def _real(length, side):
@@ -41,13 +48,14 @@ def _parameters(model):
 def _pictures(model):
     """Two images, of different shapes where the layout allows it."""
     taken = _parameters(model)
-    vision = _setting(model.config, "vision_config", "backbone_config", "encoder", default=None)
-    vision = vision or model.config
+    config = _setting(model.config, "vlm_config", default=model.config)
+    vision = _setting(config, "vision_config", "backbone_config", "encoder", default=config)
     patch = _side(_setting(vision, "patch_size", default=16))
     side = _side(_setting(model.config, "image_size") or _setting(vision, "image_size") or 64)
     colours = _setting(vision, "num_channels", "in_channels", default=3)
     colours = colours if isinstance(colours, int) else 3
-    name = next((x for x in ("pixel_values", "pixel_values_videos") if x in taken), "hidden_states")
+    names = ("pixel_values", "pixel_values_images", "pixel_values_videos")
+    name = next((x for x in names if x in taken), "hidden_states")
 
     if grid := next((x for x in ("image_grid_thw", "grid_thw") if x in taken), None):
         frames = _setting(vision, "temporal_patch_size", "patch_temporal", default=1)
@@ -94,6 +102,11 @@ def _pictures(model):
         if "image_embeds_position_mask" in taken:
             queries = torch.arange(LENGTH) < model.config.latent_query_num
             pixels["image_embeds_position_mask"] = queries.repeat(2, 1)
+        if "high_res_pixel_values" in taken:
+            large = config.high_res_vision_config.image_size
+            pixels["high_res_pixel_values"] = torch.randn(2, colours, large, large)
+        if "qformer_input_ids" in taken:
+            pixels["qformer_input_ids"] = words(2, 6)
         if "image_sizes" in taken:
             yield pixels | {"image_sizes": torch.tensor([[side, side], [side // 2, side]])}
         yield pixels
@@ -123,7 +136,7 @@ def _signals(model):
     if "returns_to_go" in taken:
         widths = {"states": config.state_dim, "actions": config.act_dim, "returns_to_go": 1}
         steps = {name: torch.randn(BATCH, LENGTH, width) for name, width in widths.items()}
-        yield steps | {"timesteps": _words(BATCH, LENGTH)}
+        yield steps | {"timesteps": words(BATCH, LENGTH)}
     if "past_time_features" in taken:
         past, future = config.context_length + max(config.lags_sequence), config.prediction_length
         yield {
@@ -149,9 +162,9 @@ def _sources(model):
     """What the model may take as its main input."""
     taken = _parameters(model)
     if "input_ids" in taken:
-        text = {"input_ids": _words(BATCH, LENGTH)}
+        text = {"input_ids": words(BATCH, LENGTH)}
         if "qformer_input_ids" in taken:
-            text["qformer_input_ids"] = _words(BATCH, 6)
+            text["qformer_input_ids"] = words(BATCH, 6)
         if "bbox" in taken:
             text["bbox"] = torch.zeros(BATCH, LENGTH, 4, dtype=torch.long)
         yield text
@@ -162,10 +175,13 @@ def _sources(model):
 
 
 def _plain(model):
+    if own := OWN.get(model.config.model_type):
+        yield own(model.config, lambda length: torch.ones(BATCH, length, dtype=torch.long))
+        return
     taken = _parameters(model)
     for inputs in _sources(model):
         if "decoder_input_ids" in taken:
-            yield inputs | {"decoder_input_ids": _words(BATCH, TARGET)}
+            yield inputs | {"decoder_input_ids": words(BATCH, TARGET)}
         yield inputs
         if "encoder_hidden_states" in taken:
             width = _setting(model.config, "encoder_hidden_size", "hidden_size", default=128)
@@ -173,6 +189,12 @@ def _plain(model):
 
 
 def _padded(model, plain, side):
+    if own := OWN.get(model.config.model_type):
+        masks = []
+        inputs = own(model.config, lambda length: masks.append(length) or _real(length, side))
+        if masks:
+            yield inputs
+            return
     main = next(iter(plain.values()))
     if "pixel_mask" in _parameters(model) and "input_ids" not in plain and side == "right":
         yield plain | {
@@ -191,7 +213,9 @@ def _padded(model, plain, side):
 def _packed(model, plain, rows):
     if "position_ids" in _parameters(model) and plain.keys() & {"input_ids", "inputs_embeds"}:
         positions = torch.tensor([[*range(15), *range(9)], [*range(4), *range(20)]])
-        inputs = {name: x[:rows] for name, x in (plain | {"position_ids": positions}).items()}
+        inputs = plain | {"position_ids": positions}
+        inputs = tree_map_only(torch.Tensor, lambda x: x[:rows], inputs)
+        inputs.pop("attention_mask", None)
         yield inputs | {"use_cache": False}
         yield inputs
 
@@ -206,27 +230,35 @@ def _image_token_counts(model, pictures):
         else:
             count = sum(x[..., 0].numel() for x in found)
             yield [count // 2, count - count // 2]
+    if queries := _setting(model.config, "num_query_tokens"):
+        yield from ([queries * frames] * 2 for frames in (1, 2))
     yield from ([count] * 2 for count in (4, 16, 1))
 
 
 def _images(model):
     """Both images in one prompt where the model has a token for them, or else as a batch."""
     taken = _parameters(model)
-    token = _setting(model.config, "image_token_id", "image_token_index")
+    if own := OWN_IMAGES.get(model.config.model_type):
+        yield own(model.config)
+        return
+    if model.config.model_type in OWN:  # its plain case has any images that it takes
+        return
+    config = _setting(model.config, "vlm_config", default=model.config)
+    token = _setting(config, "image_token_id", "image_token_index")
+    token = token or _setting(getattr(model, "vocabulary_mapping", None), "image_token_id")
     for pictures in _pictures(model):
         if token and "input_ids" in taken:
             for counts in _image_token_counts(model, pictures):
-                first, second = (torch.full((count,), token) for count in counts)
-                ids = torch.cat([_words(3), first, _words(2), second, _words(12)])[None]
+                ids = prompt(token, counts)
                 inputs = {"input_ids": ids, **pictures}
                 if "decoder_input_ids" in taken:
-                    inputs["decoder_input_ids"] = _words(1, TARGET)
+                    inputs["decoder_input_ids"] = words(1, TARGET)
                 kinds = taken & {"token_type_ids", "mm_token_type_ids"}
                 yield inputs | {name: (ids == token).long() for name in kinds}
         elif "input_ids" in taken:
-            yield {"input_ids": _words(BATCH, LENGTH), **pictures}
+            yield {"input_ids": words(BATCH, LENGTH), **pictures}
         elif "decoder_input_ids" in taken:
-            yield {**pictures, "decoder_input_ids": _words(BATCH, TARGET)}
+            yield {**pictures, "decoder_input_ids": words(BATCH, TARGET)}
         else:
             yield pictures
 
@@ -245,9 +277,10 @@ def _prefix_by_mask(model, plain):
         yield plain | {"attention_mask": torch.where(seen, 0, torch.finfo(torch.bfloat16).min)}
 
 
-def _generating(guesses, **options):
-    for inputs in guesses:
-        yield {k: x for k, x in inputs.items() if not k.startswith("decoder_")} | options
+def _generating(model, inputs, options):
+    lengths = PROMPT_LENGTHS.get(model.config.model_type, {})
+    inputs = inputs | {name: inputs[name][:, -length:] for name, length in lengths.items()}
+    yield {k: x for k, x in inputs.items() if not k.startswith("decoder_")} | options
 
 
 def plain_case(model):
@@ -278,7 +311,7 @@ def generation_cases(model, found):
         ("images", "images", {}),
     ):
         if case in found:
-            cases[f"generating, {detail}"] = _generating([found[case]], **options)
+            cases[f"generating, {detail}"] = _generating(model, found[case], options)
     return cases
 
 
@@ -298,31 +331,36 @@ def _tensors(output):
 def _generate(model, inputs):
     if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
         model.generation_config.decoder_start_token_id = 1
-    output = model.generate(
-        **inputs,
-        max_new_tokens=3,
-        do_sample=False,
-        num_beams=1,
-        prefix_allowed_tokens_fn=lambda row, so_far: [10 + len(so_far) % 50 + row],  # one text
-        disable_compile=True,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
+    steps = []
+    with model.register_forward_hook(lambda *call: steps.append(call[-1])):
+        output = model.generate(
+            **inputs,
+            max_new_tokens=3,
+            do_sample=False,
+            num_beams=1,
+            prefix_allowed_tokens_fn=lambda row, so_far: [10 + len(so_far) % 50 + row],  # one text
+            disable_compile=True,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    if not hasattr(output, "logits"):  # transducers return only what they chose
+        return [step.logits for step in steps]
     return [torch.stack(output.logits)]
 
 
 def run(model, case, inputs):
     like = next(model.parameters())
-    inputs = {
-        name: x.to(like.device, like.dtype if x.is_floating_point() else None, copy=True)
-        if isinstance(x, torch.Tensor)
-        else x
-        for name, x in inputs.items()
-    }
+    inputs = tree_map_only(
+        torch.Tensor,
+        lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None, copy=True),
+        inputs,
+    )
     torch.manual_seed(0)
     with torch.no_grad():
         if case.startswith("generating"):
             outputs = _generate(model, inputs)
+        elif call := CALLERS.get(model.config.model_type):
+            outputs = _tensors(call(model, **inputs))
         else:
             outputs = _tensors(model(**inputs))
     return [x.float().cpu() for x in outputs]

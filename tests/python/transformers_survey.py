@@ -27,6 +27,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before 
 
 import torch
 import transformers
+import transformers_configs as configs
 import transformers_models as models
 import transformers_scenarios as scenarios
 import unfused
@@ -182,10 +183,10 @@ def examine(name, device):
     """The verdict on a model type, at the smallest size that runs. No device means no kernels."""
     flashgen.register_transformers()
     verdict, errors = "does not build", []
-    for head_dim in models.HEAD_DIMS:
+    for head_dim in configs.HEAD_DIMS:
         try:
             bare, generator = models.model_classes(name)
-            config = models.tiny_config(name, head_dim)
+            config = configs.tiny_config(name, head_dim)
             size = models.outline(bare, config, "eager").num_parameters()
             if early := judge_outline(bare, config):
                 return {"type": name, "verdict": early[0], "reason": early[1]}
@@ -231,6 +232,8 @@ def judge(eager, generator, config, plain, device):
     if verdict == "matches" and not calls:
         verdict = "never calls flashgen"
     reason = reason and f"{case}: {reason}"
+    if config.model_type in models.NO_EAGER:
+        reason = f"{reason} (compared with sdpa: {models.NO_EAGER[config.model_type]})".strip()
     return {
         "verdict": verdict,
         "reason": reason,
