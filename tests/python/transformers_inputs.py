@@ -20,6 +20,10 @@ def _maps(width, side):
     return torch.randn(BATCH, width, side, side)
 
 
+def _patches(c, count):
+    return torch.randn(count, c.temporal_patch_size, c.patch_size, c.patch_size, c.num_channels)
+
+
 def _additive(real):
     seen = real[:, None, None].expand(-1, 1, real.shape[1], -1).tril()
     return torch.where(seen == 1, 0, torch.finfo(torch.bfloat16).min)
@@ -187,6 +191,7 @@ OWN = {
         "attention_mask": real(LENGTH),
     },
     "inkling_audio": lambda c, real: {"audio_input_ids": words(BATCH, LENGTH, c.n_mel_bins) // 4},
+    "inkling_vision": lambda c, real: {"pixel_values": _patches(c, 12)},
     "lightglue": lambda c, real: {"pixel_values": torch.randn(BATCH, 2, 3, 64, 64)},
     "lw_detr_vit": lambda c, real: {"hidden_states": torch.randn(c.num_windows, 16, c.hidden_size)},
     "minicpmv4_6_vision": lambda c, real: {
@@ -294,6 +299,10 @@ OWN_IMAGES = {
         "input_ids": prompt(c.image_token_id, (24, 14)),
         "pixel_values": torch.randn(2, 5, 3, 64, 64),
         "image_sizes": torch.tensor([[64, 64], [32, 64]]),
+    },
+    "inkling_mm_model": lambda c: {
+        "input_ids": prompt(c.image_token_id, (4, 8)),
+        "pixel_values": _patches(c.vision_config, 12),
     },
     "neomme": lambda c: {
         "input_ids": prompt(c.image_token_id, (16, 32)),

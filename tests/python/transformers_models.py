@@ -13,13 +13,20 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
 TYPES = sorted(CONFIG_MAPPING_NAMES)
-# Eager is broken for these whatever the input, so "sdpa" stands in for it.
+# Eager is broken for these, so "sdpa" stands in for it.
 INVERTED = "it takes eager's additive mask for booleans, and hides the keys that it should see"
+NAN = "its Parakeet encoder gives NaN on eager for a batch with padding"
 NO_EAGER = {
+    "canary": NAN,
+    "cohere_asr": NAN,
     "gemma4_audio": INVERTED,
     "nemotron3_5_asr": INVERTED,
     "nemotron_asr_streaming": INVERTED,
     "nemotron_asr_streaming_encoder": INVERTED,
+    "parakeet_ctc": NAN,
+    "parakeet_encoder": NAN,
+    "parakeet_rnnt": NAN,
+    "parakeet_tdt": NAN,
     "qwen2_5_omni_dit": "it has no eager attention function",
 }
 
@@ -93,9 +100,17 @@ def heeds_implementation(model):
     )
 
 
+def _reference(config):
+    if config.model_type not in NO_EAGER:
+        return "eager"
+    if "encoder_config" in config.sub_configs:  # only that part is broken
+        return dict.fromkeys(["", *config.sub_configs], "eager") | {"encoder_config": "sdpa"}
+    return "sdpa"
+
+
 def build_eager(model_class, config):
     """With scores large enough for a wrong mask to show, no closed gate, and weights in bf16."""
-    model = _construct(model_class, config, "sdpa" if config.model_type in NO_EAGER else "eager")
+    model = _construct(model_class, config, _reference(config))
     with torch.no_grad():
         for x in model.parameters():
             if x.is_floating_point() and x.numel():
