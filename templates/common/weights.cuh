@@ -16,22 +16,21 @@ template <bool BY_KEYS, int N> struct Weights {
     u32 kept[(N + 31) / 32] = {};
     float even; // P of the element before
 
-    DEVICE Weights(const fg_params &all, const Site<BY_KEYS> &where)
-        : params(all), site(where), dice(all, where.place[0]) {}
-
     // Dropout's factor makes O round even where one key has all the weight, and dP less delta would
     // be that rounding alone. Where P rounds to 1, the true dS is smaller, and 0 is nearer to it.
-    DEVICE float certainty(float lse) const {
-        const bool plain = !params.d_lse.address & (fabsf(lse * LOG2_E) <= FUSED_LIMIT);
-        return plain ? 1 - (BF16 ? 0x1p-9f : 0x1p-12f) : INF;
-    }
+    float certain;
+
+    // `large`: P may still need its correction.
+    DEVICE Weights(const fg_params &all, const Site<BY_KEYS> &where, bool large)
+        : params(all), site(where), dice(all, where.place[0]),
+          certain(large || all.d_lse.address ? INF : 1 - (BF16 ? 0x1p-9f : 0x1p-12f)) {}
 
     // s[i] goes from a product to P times the score's slope.
     DEVICE void take(float (&s)[N], u32 (&p)[N / 2], int i, float lse) {
         float slope, weight = probability_of(site.score(params, i, s[i], slope), lse);
         s[i] = $(variant.sloped) ? weight * slope : weight;
         if (DROPOUT) {
-            if (weight > certainty(lse)) s[i] = 0;
+            if (weight > certain) s[i] = 0;
             const bool keeps = dice.keeps(params, site.query(i), site.key(i));
             kept[i / 32] |= (u32)keeps << i % 32;
             weight = keeps ? weight * params.dropout.factor : 0;

@@ -314,8 +314,14 @@ DEVICE void sweep(const fg_params &params) {
 
 } // namespace decode
 
-extern "C" __global__ void __launch_bounds__($(decode.bound), $(decode.blocks))
-    fg_decode(const __grid_constant__ fg_params params) {
+// A light kernel leaves room beside it for a block of the next, which has up to 144 registers.
+#if $(decode.light) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204
+#define DECODE_BOUNDS __maxnreg__(184)
+#else
+#define DECODE_BOUNDS __launch_bounds__(32 * $(decode.warps), $(decode.blocks))
+#endif
+
+extern "C" __global__ void DECODE_BOUNDS fg_decode(const __grid_constant__ fg_params params) {
     let_later_kernels_start();
     decode::sweep(params);
 }

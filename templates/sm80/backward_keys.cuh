@@ -159,7 +159,8 @@ struct KeyGradients {
         if constexpr (REWEIGHED) {
             find_dp();
             UNROLL for (int strip = 0; strip < KEY_STRIPS; strip++) {
-                Weights<true, SCORES> weights(params, site(work(), turn, strip, first));
+                Weights<true, SCORES> weights(params, site(work(), turn, strip, first),
+                                              DROPOUT && any_large());
                 const Columns lse = columns(Stats::LSE);
                 UNROLL for (int i = 0; i < SCORES; i++)
                     weights.take(s[strip], p.words[strip], i, lse[i]);

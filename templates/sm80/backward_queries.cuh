@@ -38,7 +38,7 @@ struct QueryGradients
         if constexpr (REWEIGHED) {
             const Work w = work();
             UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
-                Weights<false, SCORES> weights(params, site(w, strip, step.tile * BN));
+                Weights<false, SCORES> weights(params, site(w, strip, step.tile * BN), rows.large);
                 u32 unused[SCORES / 2] = {};
                 UNROLL for (int i = 0; i < SCORES; i++) {
                     weights.take(s[strip], unused, i, rows.lse[strip][row_of(i)]);

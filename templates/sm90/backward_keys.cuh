@@ -113,7 +113,8 @@ struct KeyGradients : KeySweep {
 
                 wgmma_wait<1>();
                 pin(s);
-                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step));
+                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step),
+                                              DROPOUT && vote_any(large));
                 weigh(params, s, p, weights, columns, large, reach, step);
                 wgmma_wait<0>();
                 pin(dp);

@@ -42,7 +42,8 @@ struct KeyGradients : KeySweep {
                 pin(x);
                 if (at.at_end()) resident.release(self.leader);
 
-                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step));
+                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step),
+                                              DROPOUT && vote_any(large));
                 if constexpr (VALUES) {
                     weigh(params, x, packed, weights, columns, large, reach, step);
                     p_ring.wait_free();

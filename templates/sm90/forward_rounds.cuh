@@ -31,14 +31,12 @@ struct Forward : ForwardSweep {
         // Before 12.9, ptxas serialises every wgmma if one has an operand that may be unset.
         float o[D_V / 2] = {};
         u32 p[BN / 4] = {}, q_fragment[DEPTH / 4] = {};
-        float sums[2] = {};    // of the weights in p
-        bool dominant = false; // one of them may be
-        int j = 0;             // key tiles that await their QK
-        bool pv = false;       // p holds weights
-        bool started = false;  // o holds a sum
+        int j = 0;            // key tiles that await their QK
+        bool pv = false;      // p holds weights
+        bool started = false; // o holds a sum
 
         for (;;) {
-            float s[SCORES];
+            float s[SCORES], sums[2] = {};
             Step step;
             Sight<SCORES> sight;
             bool qk = true, last_pv = false, holds_v = true;
@@ -56,7 +54,7 @@ struct Forward : ForwardSweep {
             };
             //% if tiling.hope then
             bool failed = false;
-            for (bool more = !dominant & (j > 0) & (j <= reach.open_tiles); more;) {
+            for (bool more = (j > 0) & (j <= reach.open_tiles); more;) {
                 begin_short_round();
                 bool blind[2] = {}, cut = false; // a row is hidden from this lane, or a part of one
                 UNROLL for (int r = 0; SURVEYS && r < 2; r++) {
@@ -89,26 +87,22 @@ struct Forward : ForwardSweep {
                 pack_fragment(p, s);
 
                 // With no branch before the loop's own, p needs no copying.
-                failed = !Hope::below(sums, DOMINANT);
+                failed = any_stands_out(softmax.rows, sums);
                 softmax.rows.add({failed ? 0 : sums[0], failed ? 0 : sums[1]});
                 k.release(!failed & (lane_id() == 0));
                 j--, started = true, more = !failed & (j > 0);
             }
             if (failed) {
                 k.back();
-                if (!hope.held(sums)) {
+                if (!hope.held(sums) || !WATCHES_ROUNDING) {
                     j++;
                     score_again(s, q, q_fragment, k, self);
                     holds_v = false;
                     goto scored;
                 }
-                softmax.rows.add(sums);
                 release_k(k, self);
-            }
-            if (__builtin_expect(failed | dominant, 0)) {
-                wgmma_wait<0>(); // nothing is pending, but ptxas cannot tell
-                pin(o);
-                catch_up(softmax.rows, sums, p, o, scale);
+                add_rounded(softmax.rows, sums, p, scale);
+                softmax.rows.add(sums);
             }
             //% else
             for (; j > 0 && j <= reach.open_tiles; j--, started = true) {
@@ -180,21 +174,22 @@ struct Forward : ForwardSweep {
                 softmax.follow<0, SCORES, false>(s, scale);
                 sums[0] = sums[1] = 0; // as a short round adds them up
                 softmax.exponentiate<0, SCORES>(s, scale, sums);
-                softmax.rows.add(sums);
-                dominant = HOPEFUL && !Hope::below(sums, DOMINANT);
                 if constexpr (DROPOUT) reach.site(step).drop(params, s);
-                pin(softmax.rows.sum); // or the exponentials sink below the wait
+                pin(sums); // or the exponentials sink below the wait
             } else {
                 issue_values(o, p, v, started);
                 before_joining(o);
                 UNROLL for (int i = 0; i < SCORES; i++) s[i] = 0; // or they would stay live
-                sums[0] = sums[1] = 0, dominant = false;
+                sums[0] = sums[1] = 0;
             }
 
             wgmma_wait<0>();
             pin(o);
             if (holds_v) v.release(self.leader);
             pack_fragment(p, s);
+            if (WATCHES_ROUNDING && any_stands_out(softmax.rows, sums))
+                add_rounded(softmax.rows, sums, p, scale);
+            softmax.rows.add(sums);
 
             started = pv && !last_pv;
             if (last_pv) {

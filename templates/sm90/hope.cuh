@@ -3,6 +3,8 @@
 // hopes no more for these rows. Either way the bits are the same.
 //% include "ptx/mma.cuh"
 
+constexpr float MOST_HOPED = 1ull << (SLACK - 1); // a lane's sum over one tile
+
 struct Hope {
     bool lost = false;
 
@@ -17,41 +19,41 @@ struct Hope {
         return !vote_any(!plain);
     }
 
-    // Whether a lane's sums over one tile call for no action. NaN may be a hidden score's.
-    DEVICE static bool below(const float (&sums)[2], float limit) {
-        return !vote_any(!(sums[0] <= limit) | !(sums[1] <= limit));
-    }
-
+    // Whether a lane's sums over one tile show that all was well. NaN may be a hidden score's.
     DEVICE bool held(const float (&sums)[2]) {
-        lost = !below(sums, 1ull << (SLACK - 1));
+        lost = vote_any(!(sums[0] <= MOST_HOPED) | !(sums[1] <= MOST_HOPED));
         return !lost;
     }
 };
 
-// A weight far above the reference may be nearly all of its row. O then has the whole error of
-// that weight's rounding, unless the row's sum has it too, and backward's delta inherits it.
-constexpr float DOMINANT = 1 << USUAL_SLACK;
+// A weight far above those before it may be nearly all of its row. Its rounding then scales O,
+// unless the row's sum has that rounding too, and backward takes the error for a gradient.
+constexpr bool WATCHES_ROUNDING = HOPEFUL && !CACHED && !DROPOUT;
 
-// For the rows whose `sums` over the last tile hold such a weight, adds the rounded weights `p` to
-// the row's sum in their place. The reference then moves up to them, so that LSE stays as it was.
-template <int N, int M>
-DEVICE void catch_up(RowSums &rows, const float (&sums)[2], u32 (&p)[N], float (&o)[M],
-                     float scale_log2) {
-    float rounded[2] = {}, factor[2];
-    UNROLL for (int i = 0; i < N; i++) rounded[i % 2] += widen(p[i]) + widen(p[i] >> 16);
+// Whether a lane's sum over one tile may hold such a weight, or is more than was hoped for.
+DEVICE bool stands_out(const RowSums &rows, const float (&sums)[2], int r) {
+    constexpr float RATIO = 1 << USUAL_SLACK;
+    const float limit = fminf(fmaf(rows.sum[r], RATIO, RATIO), MOST_HOPED);
+    return !(sums[r] <= (WATCHES_ROUNDING ? limit : MOST_HOPED));
+}
+
+DEVICE bool any_stands_out(const RowSums &rows, const float (&sums)[2]) {
+    return __builtin_expect(vote_any(stands_out(rows, sums, 0) | stands_out(rows, sums, 1)), 0);
+}
+
+// The rows that do add up the rounded weights `p` in place of their `sums`, which become 0. Their
+// references move by as much, so that LSE stays exact.
+template <int N>
+DEVICE void add_rounded(RowSums &rows, float (&sums)[2], const u32 (&p)[N], float scale_log2) {
+    float rounded[4] = {};
+    UNROLL for (int i = 0; i < N; i++) rounded[i % 4] += widen(p[i]) + widen(p[i] >> 16);
     UNROLL for (int r = 0; r < 2; r++) {
-        const float top = row_max(sums[r]);
-        const bool moves = top > DOMINANT;
-        const float error = moves && !DROPOUT ? rounded[r] - sums[r] : 0;
-        const float growth = 1 + row_sum(error) * fast_reciprocal(row_sum(rows.sum[r]));
-        const int rise = moves ? (as_bits(top) >> 23) - 127 : 0;
-        factor[r] = as_float(127 - rise << 23);
-        rows.sum[r] = (rows.sum[r] + error) * factor[r];
-        if (moves) rows.reference[r] += (rise - fast_log2(growth)) * fast_reciprocal(scale_log2);
+        const bool chosen = vote_bits(stands_out(rows, sums, r)) >> lane_id() / 4 * 4 & 15;
+        const float exact = row_sum(rows.sum[r] + sums[r]);
+        const float total = row_sum(rows.sum[r] + rounded[r] + rounded[r + 2]);
+        const float shift = fast_log2(exact * fast_reciprocal(total)) * fast_reciprocal(scale_log2);
+        if (chosen) rows.sum[r] = total / 4, sums[r] = 0, rows.reference[r] += shift;
     }
-    UNROLL for (int i = 0; i < N; i++) p[i] =
-        multiply_pairs(p[i], pack_pair(factor[i % 2], factor[i % 2]));
-    scale_rows(o, factor);
 }
 
 // A warp's share of Q times K, with the same bits as wgmma gives but without the other warps.

@@ -15,7 +15,7 @@ EVERY_FAMILY = {
     "prefill": "--d 128 --causal --kv-cache --packed",
     "append": "--d 128 --pass append",
     "merge": "--d 128 --pass merge",
-    "variant": f"--d 64 --variant {VARIANT}",
+    "variant": f"--d 128 --variant {VARIANT}",
 }
 HOPPER = EVERY_FAMILY | {
     "saved": "--d 128 --pass backward --tile fused=0,saved=1",

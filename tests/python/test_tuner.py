@@ -34,8 +34,8 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
         if (BN == 96 && $(not tiling.chain)) __builtin_trap();
         if (BN == 64 && $(tiling.chain)) store_global(16, 0);
         if (BN == 64 && $(not tiling.chain) && self.group == 1) return;
-        float lse[2],"""
-    settings = edit_template(tmp_path, "sm90/forward.cu", "float lse[2],", sabotage)
+        float lse[2];"""
+    settings = edit_template(tmp_path, "sm90/forward.cu", "float lse[2];", sabotage)
     line = f"tune {PROBLEM} --tile {FEW} --timeout 3 --json"
     result = json.loads(cli(f"{line} --report report.html", twins=True, **settings))
     outcomes = {
