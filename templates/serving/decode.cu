@@ -140,10 +140,9 @@ struct Queries {
 };
 
 // The crews pool their sums in the stage that they have just read. Each then finishes some columns,
-// into O if the piece is `whole`.
-DEVICE ClosedRows pool(const fg_params &params, const Walk &walk, const float (&o)[8 * GROUPS],
-                       const RowSums &rows, int count, bool whole, Piece piece, int stage,
-                       Warp self) {
+// into O if the piece is `whole`. Returns whether this lane has left a RepairNote.
+DEVICE bool pool(const fg_params &params, const Walk &walk, const float (&o)[8 * GROUPS],
+                 const RowSums &rows, int count, bool whole, Piece piece, int stage, Warp self) {
     auto sums_of = [&](int crew, int r) {
         return shared_base() + $(decode.sums_at) +
                16 * (16 * (crew * CREW_WARPS + self.member) + own_row(r));
@@ -201,10 +200,18 @@ DEVICE ClosedRows pool(const fg_params &params, const Walk &walk, const float (&
                 if (!whole) store_global(piece.row(index) + 4 * column, two);
             }
         }
-        closed.set(r, top, factor, whole && !is_finite(check));
+        closed.set(r, top, factor, whole && !is_finite(check) && is_finite(factor));
     }
     sync_block();
-    return closed;
+    ROLLED for (int r = 0; __builtin_expect(closed.spoilt[0] | closed.spoilt[1], 0) && r < 2; r++) {
+        if (!(r ? closed.spoilt[1] : closed.spoilt[0])) continue;
+        const Row row(params, walk.request.number, walk.request.queries, walk.head,
+                      walk.row + 16 * self.member + own_row(r));
+        RepairNote::write(params, row, 16 * self.crew,
+                          r ? closed.reference[1] : closed.reference[0],
+                          r ? closed.factor[1] : closed.factor[0]);
+    }
+    return closed.spoilt[0] | closed.spoilt[1];
 }
 
 // Where a piece that begins at this tile goes.
@@ -247,6 +254,7 @@ DEVICE void sweep(const fg_params &params) {
     if (!INVARIANT && threadIdx.x == 0) Cut{}.write(Piece(params, 2 * blockIdx.x + 1));
     if (warp == 0) clear_result_padding(params);
 
+    bool spoilt = false;
     for (int stage = 0; walk.more;) {
         if (!Queries::HELD) queries.load(params, walk, self);
         queries.prepare(params);
@@ -280,10 +288,6 @@ DEVICE void sweep(const fg_params &params) {
 
             last = walk.ends_piece();
             if (last) {
-                // Wide heads have no registers for what the compiler would work out before the
-                // loop.
-                const int again = Queries::HELD ? warp : shuffle(warp, 0);
-                const Warp self = {again / CREW_WARPS, again % CREW_WARPS};
                 const Walk done = walk;
                 const int count = queries.count;
                 walk.next(params);
@@ -296,32 +300,25 @@ DEVICE void sweep(const fg_params &params) {
                     Cut{pieces, done.request.number, done.head, done.row, done.request.queries}
                         .write(piece);
                 }
-                const ClosedRows closed = pool(params, done, o, softmax.rows, count,
-                                               first_tile == 0 && rest == 0, piece, stage, self);
-                if (closed.any_spoilt()) {
-                    repair<16>(params, done.request.number, done.head, done.row + 16 * self.member,
-                               closed, 16 * self.crew, 16 * CREWS);
-                    queries = {}; // which lends the repair their registers
-                    if (Queries::HELD && walk.more) queries.load(params, walk, self);
-                }
+                spoilt |= pool(params, done, o, softmax.rows, count, first_tile == 0 && rest == 0,
+                               piece, stage, self);
             } else {
                 walk.left--, walk.tile++;
             }
             feeder.feed(params, stage, self);
         }
     }
+    if (__builtin_expect(vote_any(spoilt), 0))
+        repair_stretch(params, 16 * self.member, 16 * self.crew, 16 * CREWS);
 }
 
 } // namespace decode
 
-// A light kernel leaves room beside it for a block of the next, which has up to 144 registers.
-#if $(decode.light) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204
-#define DECODE_BOUNDS __maxnreg__(184)
-#else
-#define DECODE_BOUNDS __launch_bounds__(32 * $(decode.warps), $(decode.blocks))
-#endif
+// Older compilers would spill under the cap on registers that a larger bound sets.
+constexpr int DECODE_BOUND = BEFORE_12_3 ? 32 * $(decode.warps) : $(decode.bound);
 
-extern "C" __global__ void DECODE_BOUNDS fg_decode(const __grid_constant__ fg_params params) {
+extern "C" __global__ void __launch_bounds__(DECODE_BOUND, $(decode.blocks))
+    fg_decode(const __grid_constant__ fg_params params) {
     let_later_kernels_start();
     decode::sweep(params);
 }

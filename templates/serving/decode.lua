@@ -89,15 +89,17 @@ function M.layout(spec, t)
     return nil, ("it needs %d bytes of shared memory, and a processor has %d"):format(
       t.blocks * shared_bytes, spec.shared_limit)
   end
-  local light = spec.capability == 90 and t.m == 16 and t.warps == 8 and t.blocks == 1 and held
-    and live <= 104 and not (spec.variant.scored or spec.variant.masked)
+  -- Claiming more threads caps the registers, so that a block of the joining kernel fits beside.
+  local light = spec.capability == 90 and t.m == 16 and held and live <= 104
+    and not (spec.variant.scored or spec.variant.masked)
+  local bound = 32 * t.warps + (t.warps == 8 and light and JOIN_THREADS or 0)
   local early = spec.capability >= 90
   return {
     templates = { "serving/decode.cu" },
     names = {
       short_queries = 0,
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
-        once = t.once, ahead = t.ahead, light = light, mixed = false, stage_bytes = stage_bytes,
+        once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
         sums_at = sums_at, held = held, stash_at = stash_at, join_threads = JOIN_THREADS },
     },
     launches = {

@@ -3,46 +3,7 @@
 // A block leaves at most two pieces: number 2 * block continues a strand, and the next one begins
 // one, with a header that says which. Batch-invariant pieces have fixed places instead.
 
-// A row of one key head.
-struct Row {
-    Slice slice;
-    int query;
-
-    DEVICE Row(const fg_params &params, int request, Span queries, int key_head, u32 row)
-        : query(row / params.group) {
-        slice = {request, key_head * params.group + (int)(row - query * params.group), queries};
-    }
-
-    // Writes the LSE if `speaks`, and returns what the row's sum of values is multiplied by.
-    DEVICE float close(const fg_params &params, int key_head, float reference, float total,
-                       bool speaks) const {
-        float lse = fmaf(fast_log2(total), LN_2, rounded_product(reference, natural_scale(params)));
-        const float factor = close_row(params, slice.head, lse) *
-                             cache_scale(params.cache.v_scale, slice.batch, key_head);
-        if (speaks && params.lse.address) store_global(slice.address(params.lse, query), lse);
-        return total == 0 ? 0 : factor * fast_reciprocal(total);
-    }
-};
-
-// The slow path for the 16 rows of a key head from `first` on. It writes WIDTH columns of O from
-// `column` on, and again after each `step`.
-// Inlined, this would take registers from the main loop.
-template <int WIDTH>
-__device__ __attribute__((noinline)) void repair(const fg_params &params, int number, int key_head,
-                                                 u32 first, ClosedRows rows, int column, int step) {
-    const Sizes sizes = Sizes::of(params, number);
-    Site<false> site;
-    UNROLL for (int r = 0; r < 2; r++) {
-        const u32 last = sizes.queries.length * params.group - 1;
-        const Row row(params, number, sizes.queries, key_head, min(first + own_row(r), last));
-        site.place[r] = place_of(params, number, row.slice.head, sizes.queries, {0, sizes.keys});
-        site.row[r] = row.query;
-    }
-    ROLLED for (; column < D_V; column += step) {
-        float o[WIDTH / 2];
-        repair_values(params, o, column, site, rows);
-    }
-}
+//% include "serving/rows.cuh"
 
 // What a part of a row with this reference score counts for, where the largest is `top`.
 DEVICE float weight_of(const fg_params &params, float reference, float top) {
@@ -161,21 +122,5 @@ DEVICE void join_all(const fg_params &params) {
         }
         if (cut.pieces > 1 && cut.row + i < cut.queries.length * params.group)
             join(params, cut, i, first, second, step);
-    }
-}
-
-// The last warps of the grid look at 32 requests each.
-DEVICE void spoil_overruns(const fg_params &params) {
-    constexpr u32 BLOCK = $(decode.join_threads);
-    ROLLED for (u64 first = (gridDim.x - 1 - blockIdx.x) * BLOCK + threadIdx.x / 32 * 32;
-                first < (u64)params.batch; first += gridDim.x * BLOCK) {
-        const int own = first + lane_id();
-        ROLLED for (u32 found = vote_bits(own < params.batch && overruns(params, own)); found;
-                    found ^= 1u << highest_bit(found)) {
-            const int request = first + highest_bit(found);
-            const Span span = span_of(params.queries, request);
-            ROLLED for (int head = 0; head < params.queries.heads; head++)
-                clear_results(params, {request, head, span}, 0, span.length, QUIET_NAN);
-        }
     }
 }

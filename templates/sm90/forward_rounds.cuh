@@ -7,10 +7,9 @@ constexpr int EARLY = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 
 
 // Before 12.3, ptxas serialises every wgmma if paths join while PV is pending.
 DEVICE void before_joining(float (&o)[D_V / 2]) {
-#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 3
+    if (!BEFORE_12_3) return;
     wgmma_wait<0>();
     pin(o);
-#endif
 }
 
 struct Forward : ForwardSweep {

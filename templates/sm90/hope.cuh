@@ -41,8 +41,8 @@ DEVICE bool any_stands_out(const RowSums &rows, const float (&sums)[2]) {
     return __builtin_expect(vote_any(stands_out(rows, sums, 0) | stands_out(rows, sums, 1)), 0);
 }
 
-// The rows that do add up the rounded weights `p` in place of their `sums`, which become 0. Their
-// references move by as much, so that LSE stays exact.
+// Each row that stands out adds up the rounded weights `p` in place of its `sums`, which become 0.
+// Its reference moves by as much, so that LSE stays exact.
 template <int N>
 DEVICE void add_rounded(RowSums &rows, float (&sums)[2], const u32 (&p)[N], float scale_log2) {
     float rounded[4] = {};

@@ -355,6 +355,9 @@ def run(model, case, inputs):
         lambda x: x.to(like.device, like.dtype if x.is_floating_point() else None, copy=True),
         inputs,
     )
+    for module in model.modules():
+        if hasattr(module, "rope_deltas"):  # Qwen's models keep these from the call before
+            module.rope_deltas = None
     torch.manual_seed(0)
     with torch.no_grad():
         if case.startswith("generating"):

@@ -1,4 +1,6 @@
 // What CUDA gives every kernel. The twin compiler puts this before the source.
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
 #define __device__
 #define __forceinline__ inline
 #define __global__ __attribute__((visibility("default")))
