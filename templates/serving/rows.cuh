@@ -56,7 +56,9 @@ struct RepairNote {
 };
 
 // Walks the block's stretch again, and repairs the warp's rows, from `first` on in each strand.
-DEVICE void repair_stretch(const fg_params &params, int first, int column, int step) {
+// Inlined, it would share values with the first walk, and keep them in registers meanwhile.
+__device__ __attribute__((noinline)) void repair_stretch(const fg_params &params, int first,
+                                                         int column, int step) {
     Walk walk;
     sync_warp();
     ROLLED for (walk.start(params, Sizes::of(params, lane_id())); walk.more; walk.next(params)) {
