@@ -73,6 +73,7 @@ static void is_caught(void **state) {
     const planted *fault = *state;
     char *folder = make_folder();
     write_edited_template(folder, fault->file, fault->before, fault->after);
+    write_failing_slow_path(folder);
     setenv("FLASHGEN_TEMPLATE_DIR", folder, 1);
     fg_check_report report = {0};
     const fg_status status = run(fault->pass, &report);

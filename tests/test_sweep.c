@@ -179,5 +179,5 @@ static void random_problems_match_the_reference(void **state) {
 int main(void) {
     require_device();
     const struct CMUnitTest tests[] = {cmocka_unit_test(random_problems_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return run_without_slow_paths(tests, FG_COUNT(tests));
 }

@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 1)
 //% if tiling.fused then
 
 // Scales and rounds the sums of dQ.
-extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 1)
+extern "C" __global__ void __launch_bounds__($(finish_bounds))
     fg_backward_finish(const __grid_constant__ fg_params params) {
     for_each_strip(params, [&](const Strip &strip) {
         const u64 sums = params.dq_sums + (strip.slot * STRIPS + strip.index) * STRIP_SUM_BYTES;

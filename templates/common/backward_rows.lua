@@ -2,6 +2,14 @@
 
 local M = { THREADS = 128 }
 
+--- The launch bounds of the kernel that rounds dQ. Left to itself, ptxas spills a word to fit one
+--- more block. Allowed all registers, it spills where a wide head is loaded word by word.
+---@param spec Spec
+---@return string
+function M.finish_bounds(spec)
+  return "32 * ROW_WARPS" .. (spec.capability ~= 90 and spec.d_qk > 128 and "" or ", 1")
+end
+
 --- All the launches of a tiling, given those of its sweeps.
 ---@param sweeps table[]
 ---@param t {fused: boolean, share: boolean}

@@ -190,6 +190,7 @@ function M.layout(spec, t)
   local slots = { rows = t.m, stats_bytes = stats_bytes(t),
     sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0 }
   local names = { slots = slots, row_threads = row_kernels.THREADS,
+    finish_bounds = row_kernels.finish_bounds(spec),
     dq_groups = dq_groups(spec, t), columns = columns_of(spec, t) }
   local why
   names.keys, why = key_sweep(spec, t)

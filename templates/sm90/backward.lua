@@ -216,7 +216,8 @@ function M.layout(spec, t)
     stats_bytes = block.round_up(12 * t.m + t.m // 16 * 4, 16),
     sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0,
   }
-  local names = { slots = slots, products = {}, row_threads = row_kernels.THREADS }
+  local names = { slots = slots, products = {}, row_threads = row_kernels.THREADS,
+    finish_bounds = row_kernels.finish_bounds(spec) }
   names.keys, why = key_sweep(spec, t, slots.stats_bytes, names.products)
   if not why and not t.fused then
     names.queries, why = query_sweep(spec, t, names.products)

@@ -43,8 +43,10 @@ function M.preferences(spec, shape)
     -- divide a sequence, so they differ in cost. Narrow ones waste less of a short sequence.
     base.m, base.q_stages, base.dynamic = 192, 2, true
     local plain = hope and not (spec.variant.masked or spec.cached)
-    wanted = plain and shape.len_k <= 2048 and { { m = shape.len_q <= 512 and 192 or 256, n = 64,
-      stages = 4, pingpong = false, split = 4 } } or {}
+    local spills = spec.packed and spec.causal and spec.d_qk < 64 -- with four warpgroups
+    local m = (shape.len_q <= 512 or spills) and 192 or 256
+    wanted = plain and shape.len_k <= 2048
+      and { { m = m, n = 64, stages = 4, pingpong = false, split = 4 } } or {}
   elseif spec.d_v <= 96 and spec.d_qk <= 128 then
     wanted = { { m = 192, n = 96, dynamic = true } }
   elseif width <= 128 then

@@ -125,7 +125,7 @@ static fg_status make_texts(void **pack, uint64_t *size, char **records) {
         "kernels { arch = 'sm_90a', d = 16, n = 64, variant = [[local by = float('By', 0.75) "
         "function score(s) return by * s * 1.5 + 2.5e-3 end]] }";
     const char record[] =
-        "{\"schema\": 1, \"gpu\": \"G\", \"arch\": \"sm_90a\", \"spec\": \"s\", "
+        "{\"schema\": 1, \"gpu\": \"G\", \"arch\": \"sm_90a\", \"spec\": \"forward-bf16-d64\", "
         "\"len_q\": 64, \"len_k\": 64, \"rows\": 32768, \"group\": 1, \"tiling\": "
         "\"64x64\", \"microseconds\": 12.5}";
     char *folder = make_folder();

@@ -135,7 +135,11 @@ SETTINGS = {
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
     "janus_vqgan": {"num_patches": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "lightglue": {"descriptor_dim": 128, "intermediate_size": 256},
+    "lightglue": {
+        "descriptor_dim": 128,
+        "intermediate_size": 256,
+        "keypoint_detector_config": {"max_keypoints": 32},
+    },
     "llama4_vision_model": {
         "intermediate_size": 512,
         "projector_input_dim": 128,

@@ -91,5 +91,5 @@ int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(real_head_layouts_are_right),
                                        cmocka_unit_test(random_batches_match_the_reference)};
     if (setting_or("SWEEP_FIRST", 0)) cmocka_set_test_filter("random*");
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return run_without_slow_paths(tests, FG_COUNT(tests));
 }

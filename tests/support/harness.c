@@ -165,3 +165,17 @@ void write_edited_template(const char *folder, const char *name, const char *bef
     write_file(folder, name, edited);
     free(edited);
 }
+
+void write_failing_slow_path(const char *folder) {
+    write_edited_template(folder, "common/slow_path.cuh", "constexpr int TILE =",
+                          "for (float &sum : sums) sum = QUIET_NAN; constexpr int TILE =");
+}
+
+int run_without_slow_paths(const struct CMUnitTest *tests, size_t count) {
+    char *folder = make_folder();
+    write_failing_slow_path(folder);
+    if (on_twins()) setenv("FLASHGEN_TEMPLATE_DIR", folder, 1);
+    const int failures = _cmocka_run_group_tests("tests", tests, count, NULL, NULL);
+    remove_folder(folder);
+    return failures;
+}

@@ -77,4 +77,11 @@ void write_file(const char *folder, const char *name, const char *text);
 void write_edited_template(const char *folder, const char *name, const char *before,
                            const char *after);
 
+// Writes a template to the folder with which the slow paths give NaN. They would otherwise mend,
+// and so hide, any fault of a main loop that shows as NaN.
+void write_failing_slow_path(const char *folder);
+
+// Runs tests with that template, if on the twins. Their inputs must be finite.
+int run_without_slow_paths(const struct CMUnitTest *tests, size_t count);
+
 #endif
