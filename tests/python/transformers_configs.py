@@ -130,6 +130,11 @@ SETTINGS = {
         "vision_feature_select_strategy": "full",
     },
     "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
+    "higgs_audio_v2_tokenizer": {
+        "semantic_sample_rate": 24000,
+        "acoustic_model_config": {"encoder_hidden_size": 4, "decoder_hidden_size": 32},
+        "semantic_model_config": {"conv_kernel": [20, 16], "conv_stride": [20, 16]},
+    },
     "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None, "L_cycles": 1},
     "hunyuan_vl_text": {"rope_parameters": ROTARY},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
@@ -241,7 +246,13 @@ ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 PARTS = {
     "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision"}},
     "edgetam": {"vision_config": {"model_type": "sam2_vision_model"}},
-    "edgetam_vision_model": {"backbone_config": {"model_type": "timm_wrapper"}},
+    "edgetam_vision_model": {
+        "backbone_config": {
+            "model_type": "timm_wrapper",
+            "architecture": "repvit_m1",
+            "model_args": {"features_only": True, "out_indices": [0, 1, 2, 3]},
+        }
+    },
     "efficientloftr": {
         "hidden_size": 128,
         "out_features": [32, 32, 64, 128],

@@ -192,6 +192,7 @@ OWN = {
     },
     "inkling_audio": lambda c, real: {"audio_input_ids": words(BATCH, LENGTH, c.n_mel_bins) // 4},
     "inkling_vision": lambda c, real: {"pixel_values": _patches(c, 12)},
+    "higgs_audio_v2_tokenizer": lambda c, real: {"input_values": torch.randn(BATCH, 1, 9600)},
     "lightglue": lambda c, real: {"pixel_values": torch.randn(BATCH, 2, 3, 64, 64)},
     "lw_detr_vit": lambda c, real: {"hidden_states": torch.randn(c.num_windows, 16, c.hidden_size)},
     "minicpmv4_6_vision": lambda c, real: {
