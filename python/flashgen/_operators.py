@@ -32,7 +32,7 @@ def _flatten(options: Options, t: Tensors) -> tuple[Any, ...]:
     for name, x in t.items():
         if x.is_nested or x.layout != torch.strided:  # the dispatcher would not say which, or why
             raise ValueError(f"{name} is nested or sparse; it must be an ordinary tensor")
-    fields = list(options)
+    fields: list[Any] = list(options)
     fields[_VALUES] = list(options.values)
     # Inductor copies arguments into comments of its code, which a line break would end.
     fields[_VARIANT] = options.variant.replace("%", "%25").replace("\n", "%0A").replace("\r", "%0D")
