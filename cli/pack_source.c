@@ -40,13 +40,12 @@ int write_as_c(const char *path, const char *name, const unsigned char *bytes, u
     FILE *to = open_memstream(&source, &length);
     if (!to) return complain(EXIT_FAILED, "out of host memory");
     fprintf(to,
-            "/* A flashgen pack. Declare these two, and call fg_engine_add_pack(engine, %s, "
-            "%s_size). */\n"
+            "%s Declare these two, and call fg_engine_add_pack(engine, %s, %s_size). */\n"
             "#include <stdint.h>\n\n#ifdef __cplusplus\nextern \"C\" {\n#endif\n"
             "extern const unsigned char %s[];\nextern const uint64_t %s_size;\n"
             "#ifdef __cplusplus\n}\n#endif\n\nconst uint64_t %s_size = %" PRIu64
             ";\nconst unsigned char %s[] = {",
-            name, name, name, name, name, size, name);
+            PACK_SOURCE.mark, name, name, name, name, name, size, name);
     for (uint64_t i = 0; i < size; i++) fprintf(to, "%s%u,", i % 24 ? "" : "\n", bytes[i]);
     fputs("\n};\n", to);
     const int status = fclose(to) == 0 ? write_whole(path, source, length)

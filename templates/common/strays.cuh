@@ -34,5 +34,5 @@ DEVICE u32 stray_rows(const fg_params &params, const Place (&place)[2], const in
 // Puts a NaN into each row of a fragment whose bit is set.
 template <int FIRST = 0, int N> DEVICE void spoil(float (&s)[N], u32 rows) {
     UNROLL for (int r = 0; r < 2; r++) s[FIRST + 2 * r] =
-        rows >> r & 1 ? as_float(0x7fffffff) : s[FIRST + 2 * r];
+        rows >> r & 1 ? QUIET_NAN : s[FIRST + 2 * r];
 }

@@ -170,7 +170,7 @@ template <bool BY_KEYS> struct Site {
         // One of these is visible, so `hide` leaves a NaN.
         if (const u32 rows = strays<false, FIRST, (END ? END : N)>(params)) {
             UNROLL for (int i = FIRST; i < (END ? END : N); i++) s[i] =
-                rows >> row_of(i) & 1 ? as_float(0x7fffffff) : s[i];
+                rows >> row_of(i) & 1 ? QUIET_NAN : s[i];
         }
     }
 

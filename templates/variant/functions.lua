@@ -37,7 +37,7 @@ local function score_function(formula, lower, backward)
   local score = body.value(lower(formula.score))
   slope = slope or body.value(lower(formula.slope))
   if formula.spoiled then
-    score = ("%s ? as_float(0x7fffffff) : %s"):format(body.value(lower(formula.spoiled)), score)
+    score = ("%s ? QUIET_NAN : %s"):format(body.value(lower(formula.spoiled)), score)
   end
   return body:close("float variant_score" .. COMMON .. "int base_q, int base_k,\n"
     .. "                           int dq, int dk, float dot, float &slope)",

@@ -75,7 +75,7 @@ template <class T> DEVICE Interval<T> remainders(Interval<T> a, Interval<T> b) {
 
 // ---- Floats. Rounding keeps order, so ends that are rounded as values are, stay ends. ----
 
-DEVICE Reals unknown() { return {as_float(0x7fffffff), as_float(0x7fffffff)}; }
+DEVICE Reals unknown() { return {QUIET_NAN, QUIET_NAN}; }
 DEVICE bool is_known(Reals a) { return fabsf(a.low) < INF && fabsf(a.high) < INF; }
 DEVICE Reals checked(Reals a) { return is_known(a) ? a : unknown(); }
 DEVICE Reals given(Reals a, Reals b, Reals result) {

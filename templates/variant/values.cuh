@@ -62,7 +62,7 @@ DEVICE float angle(float x) {
 DEVICE float power(float x, float y) {
     const float size = fast_exp2(rounded_product(y, fast_log2(fabsf(x))));
     const float odd = y - 2 * floorf(y * 0.5f);
-    const float negative = odd == 1 ? -size : as_float(0x7fffffff);
+    const float negative = odd == 1 ? -size : QUIET_NAN;
     const float result = !(x < 0) | (odd == 0) ? size : negative;
     return (y == 0) | (x == 1) ? 1 : result;
 }
