@@ -78,11 +78,11 @@ target_compile_definitions(flashgen_internal INTERFACE _GNU_SOURCE FG_VERSION="$
 target_link_libraries(flashgen_internal INTERFACE PkgConfig::FG_LIBS Threads::Threads
                                                   ${CMAKE_DL_LIBS} m)
 
-file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.c)
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*/*.c)
 add_library(flashgen_runtime OBJECT ${runtime_sources})
 target_link_libraries(flashgen_runtime PUBLIC flashgen_internal)
 
-file(GLOB jit_sources CONFIGURE_DEPENDS gen/*.c autotune/*.c)
+file(GLOB jit_sources CONFIGURE_DEPENDS gen/*.c gen/*/*.c autotune/*.c autotune/*/*.c)
 add_library(flashgen_jit OBJECT ${jit_sources} sources.c)
 target_link_libraries(flashgen_jit PUBLIC flashgen_internal)
 target_include_directories(flashgen_jit SYSTEM PUBLIC "${FLASHGEN_NVRTC_INCLUDE}"
@@ -94,7 +94,7 @@ target_compile_options(flashgen_jit PRIVATE -fopenmp-simd)
 
 add_library(flashgen SHARED)
 target_link_libraries(flashgen PRIVATE flashgen_runtime flashgen_jit)
-add_library(flashgen-rt SHARED runtime/rt/without_compiler.c)
+add_library(flashgen-rt SHARED runtime/without_compiler.c)
 target_link_libraries(flashgen-rt PRIVATE flashgen_runtime)
 target_compile_options(flashgen-rt PRIVATE -Wno-unused-parameter)
 # The libraries are never unloaded, since they may have threads and fork handlers.
@@ -108,7 +108,7 @@ foreach(library flashgen flashgen-rt)
                                               LINK_DEPENDS "${exports}")
 endforeach()
 
-add_executable(flashgen-worker autotune/worker/main.c)
+add_executable(flashgen-worker autotune/search/worker/main.c)
 target_link_libraries(flashgen-worker PRIVATE flashgen_runtime flashgen_jit)
 
 if(FLASHGEN_CLI)

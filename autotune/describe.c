@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "autotune/worker.h"
-#include "gen/compiler.h"
-#include "gen/lua_api.h"
-#include "gen/records.h"
-#include "runtime/file.h"
+#include "autotune/search/worker.h"
+#include "gen/lua/lua_api.h"
+#include "gen/nvrtc/compiler.h"
+#include "gen/records/records.h"
+#include "runtime/os/file.h"
 
 static fg_status describe_gpu(int32_t ordinal, char *text, size_t capacity) {
     const fg_driver *driver;

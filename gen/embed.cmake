@@ -12,5 +12,5 @@ foreach(pair IN LISTS FILES)
   string(APPEND rows "    {\"${name}\", text${count}, sizeof text${count} - 1},\n")
   math(EXPR count "${count} + 1")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"gen/sources.h\"\n${arrays}"
+file(WRITE "${OUTPUT}" "#include \"gen/lua/sources.h\"\n${arrays}"
                        "const fg_source FG_SOURCES[] = {\n${rows}    {NULL, NULL, 0}};\n")

@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "gen/cache.h"
-#include "gen/compiler_guard.h"
-#include "gen/records.h"
-#include "runtime/engine.h"
-#include "runtime/json.h"
+#include "gen/cache/cache.h"
+#include "gen/nvrtc/guard.h"
+#include "gen/records/records.h"
+#include "runtime/engine/engine.h"
+#include "runtime/os/json.h"
 
 // A kernel that a thread is fetching, so that the engine's other threads wait for it. Processes do
 // not wait for each other: one that is stopped would hold up the rest.

@@ -1,6 +1,6 @@
 #include "gen/parallel.h"
 
-#include "runtime/process.h"
+#include "runtime/os/process.h"
 
 enum { MOST_THREADS = 128 };
 

@@ -45,7 +45,7 @@ foreach(path IN LISTS needed)
   get_filename_component(name "${path}" NAME)
   bundle("${path}" ${name})
 endforeach()
-bundle("${lua}" liblua5.4.so.0) # gen/lua_api.c opens it by its private name
+bundle("${lua}" liblua5.4.so.0) # gen/lua/lua_api.c opens it by its private name
 
 foreach(path IN LISTS library programs)
   get_filename_component(name "${path}" NAME)

@@ -93,7 +93,7 @@ typedef struct fg_params {
 
     // Backward: among how many blocks a group's query heads are shared out. If several, each writes
     // dK and dV side by side in fp32 to its own head of key_sums.
-    int shares;
+    int gqa_splits;
     fg_view key_sums;
     fg_head_round round;
 
@@ -102,8 +102,8 @@ typedef struct fg_params {
     fg_cache cache;
     fg_rotary rotary;
 
-    unsigned long long pieces; // decode: the partial results of strands that are cut
-    int piece_rows;            // that each has room for
+    unsigned long long partials; // decode: the partial results of strands that are cut
+    int partial_rows;            // that each has room for
     int decode_blocks;
     int team;       // blocks that walk the same keys, each for its own key head
     int team_turns; // key heads / team
@@ -120,6 +120,6 @@ typedef struct fg_params {
 #define FG_MAP_CELL 64           // queries and keys in a cell of the tile map
 #define FG_SAVED_BLOCK 64        // queries and keys in a block of saved dS
 #define FG_SAVED_BLOCK_BYTES 8192
-#define FG_INVARIANT_PIECES 16 // batch-invariant decode: for each key head of a request
+#define FG_INVARIANT_SPLITS 16 // batch-invariant decode: for each key head of a request
 
 #endif

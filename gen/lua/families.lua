@@ -23,12 +23,14 @@ function M.choose(spec)
   local folder = spec.capability == 90 and "sm90/" or "sm80/"
   if not spec.cached and spec.pass ~= "merge" then
     return require(folder .. spec.pass)
-  elseif spec.pass == "append" or spec.pass == "merge" then
-    return require("serving/rowwise")(spec.pass)
+  elseif spec.pass == "append" then
+    return require("aux/rowwise")("append", "kv/append.cu")
+  elseif spec.pass == "merge" then
+    return require("aux/rowwise")("merge", "aux/merge.cu")
   elseif spec.pass == "decode" or spec.fp8 then -- only decode can widen e4m3
-    return require("serving/decode")
+    return require("decode/decode")
   end
-  return require("serving/mixed")(folder .. "forward")
+  return require("decode/mixed")(folder .. "forward")
 end
 
 return M

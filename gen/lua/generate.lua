@@ -13,6 +13,7 @@
 ---@field packed boolean
 ---@field deterministic boolean
 ---@field cached boolean keys and values are in a KV cache
+---@field cache_dtype string its element type
 ---@field fp8 boolean and that is e4m3
 ---@field invariant boolean
 ---@field force_sm80 boolean
@@ -30,8 +31,8 @@
 ---@field by_batch boolean the mask reads the batch, or anything else that differs between sequences
 ---@field by_head boolean
 ---@field gradients boolean some of its tensors have one
----@field inputs table[]? as runtime/inputs.c reads them
----@field code string CUDA; see common/variant.cuh
+---@field inputs table[]? as runtime/problem/inputs.c reads them
+---@field code string CUDA; see variant/variant.cuh
 
 ---@class Shape a shape bucket: each field is the bound of its class
 ---@field len_q integer
@@ -47,7 +48,7 @@
 ---@field in_rounds boolean? backward: it can save dS
 ---@field short_queries integer? requests of up to so many queries go to the "short" launches
 
-local add_companions = require("common/companions")
+local add_companions = require("aux/companions")
 local families = require("families")
 local json = require("json")
 local space = require("space")

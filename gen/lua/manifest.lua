@@ -267,7 +267,7 @@ end
 
 --- The problems as a JSON array, without repeats, or nil and a message that begins with the name
 --- and the line.
----@param text string as gen/manifest_text.c leaves it
+---@param text string as gen/pack/manifest_text.c leaves it
 ---@param name string
 ---@return string?
 ---@return string?

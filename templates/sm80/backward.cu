@@ -1,6 +1,6 @@
-//% include "common/prelude.cuh"
-//% include "sm80/sweep.cuh"
-//% include "common/weights.cuh"
+//% include "tile/prelude.cuh"
+//% include "sm80/mainloop.cuh"
+//% include "softmax/weights.cuh"
 
 // Backward attention with mma.sync, in three main launches. The first prepares row statistics. The
 // second sweeps over key tiles and gives dK and dV.
@@ -10,7 +10,7 @@
 // The third sweeps over query tiles and gives dQ. Every sum has a fixed order.
 //% end
 
-//% include "common/backward_rows.cuh"
+//% include "aux/backward_rows.cuh"
 //% include "sm80/backward_keys.cuh"
 
 extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blocks))
@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blo
     if (threadIdx.x < 32) sweep.clear_all_padding();
     if (Work::take(sweep)) sweep.run();
 }
-//% if tiling.share then include "common/gather.cu" end
+//% if tiling.share then include "aux/backward_combine.cu" end
 //% if not tiling.fused then
 
 //% include "sm80/backward_queries.cuh"
@@ -31,4 +31,4 @@ extern "C" __global__ void __launch_bounds__(QueryGradients::THREADS, 1)
 }
 //% end
 
-//% include "common/backward_repair.cu"
+//% include "aux/backward_repair.cu"

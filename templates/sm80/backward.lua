@@ -1,7 +1,7 @@
 -- The mma.sync backward kernels' tiling space, defaults and layouts.
 
 local block = require("sm80/block")
-local row_kernels = require("common/backward_rows")
+local row_kernels = require("aux/backward_rows")
 local space = require("space")
 
 local M = {}

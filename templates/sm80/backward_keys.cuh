@@ -70,7 +70,7 @@ struct KeyGradients {
 
     // With few key tiles, a group's query heads are shared out, and the schedule numbers the
     // shares.
-    DEVICE u32 shares() const { return SHARED ? params.shares : 1; }
+    DEVICE u32 shares() const { return SHARED ? params.gqa_splits : 1; }
 
     DEVICE void locate(Work &w) const {
         const u32 each = params.group / shares(), spare = params.group % shares();

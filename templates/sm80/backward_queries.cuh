@@ -1,6 +1,6 @@
 // dQ in a sweep of its own, with Q and dO resident while values and keys stream past. It computes
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
-//% include "sm80/query_sweep.cuh"
+//% include "sm80/query_loop.cuh"
 
 struct QueryGradients
     : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, true, $(queries.work)> {

@@ -1,6 +1,6 @@
-//% include "common/prelude.cuh"
-//% include "sm80/query_sweep.cuh"
-//% include "common/forward_repair.cuh"
+//% include "tile/prelude.cuh"
+//% include "sm80/query_loop.cuh"
+//% include "aux/forward_repair.cuh"
 //% if spec.cached then
 
 // The keys or the values of one head of one request. A page that does not exist reads as zeros.

@@ -1,6 +1,6 @@
-//% include "common/prelude.cuh"
+//% include "tile/prelude.cuh"
 //% include "sm90/pipeline.cuh"
-//% include "common/weights.cuh"
+//% include "softmax/weights.cuh"
 
 // Backward attention on Hopper, in three main launches. The first prepares row statistics. The
 // second sweeps over key tiles and gives dK and dV.
@@ -16,16 +16,16 @@
 constexpr int DEPTH_QK = round_up(D_QK, 16), DEPTH_V = round_up(D_V, 16);
 constexpr bool PINGPONG = $(tiling.pingpong);
 
-//% include "common/backward_rows.cuh"
+//% include "aux/backward_rows.cuh"
 //% if tiling.saved then include "sm90/saved.cuh" end
-//% include "sm90/key_sweep.cuh"
+//% include "sm90/key_loop.cuh"
 //% include(tiling.paired and "sm90/backward_paired.cuh" or "sm90/backward_keys.cuh")
 
 extern "C" __global__ void __launch_bounds__($(keys.threads), 1)
     fg_backward_keys(const __grid_constant__ fg_params params) {
     run_sweep<KeyGradients>(params);
 }
-//% if tiling.share then include "common/gather.cu" end
+//% if tiling.share then include "aux/backward_combine.cu" end
 //% if not tiling.fused then
 
 //% include "sm90/backward_queries.cuh"
@@ -45,4 +45,4 @@ extern "C" __global__ void __launch_bounds__($(saved.threads), 1)
 }
 //% end
 
-//% include "common/backward_repair.cu"
+//% include "aux/backward_repair.cu"

@@ -1,7 +1,7 @@
 -- The Hopper backward kernels' tiling space, defaults and layouts.
 
 local block = require("sm90/block")
-local row_kernels = require("common/backward_rows")
+local row_kernels = require("aux/backward_rows")
 local space = require("space")
 
 local M = {}
@@ -146,15 +146,15 @@ local function key_sweep(spec, t, stats_bytes, products)
     products[#products + 1] = { form = "shared", n = dq_width, k = t.n }
     add("DS_TILES", 2 * block.tile(t.n, t.m))
     output[1] = block.boxes(2 * dq_width) -- dQ goes out the same way, in fp32
-    add("DS_BARRIERS", block.ring(2))
+    add("DS_BARRIERS", block.pipeline(2))
   elseif t.paired then
     groups, live = 2, math.max(spec.d_qk, spec.d_v) // 2 + t.m * 3 // 4
     add("P_TILE", 64 * t.m * 4)
-    add("P_BARRIERS", block.ring(1))
+    add("P_BARRIERS", block.pipeline(1))
   end
   add("STATS", t.stages * stats_bytes)
-  add("KEY_BARRIERS", block.ring(t.kv_stages))
-  add("QUERY_BARRIERS", block.ring(t.stages))
+  add("KEY_BARRIERS", block.pipeline(t.kv_stages))
+  add("QUERY_BARRIERS", block.pipeline(t.stages))
   return block.new(spec, { groups = groups, live = live, regions = regions, output = output,
     widest = math.max(spec.d_qk, spec.d_v, t.m) })
 end
@@ -176,9 +176,9 @@ local function query_sweep(spec, t, products)
     { "DO_TILES", t.dq_q_stages * block.tile(t.dq_m, spec.d_v) },
     { "K_TILES", 2 * block.tile(t.dq_n, spec.d_qk) },
     { "V_TILES", t.dq_v_stages * block.tile(t.dq_n, spec.d_v) },
-    { "Q_BARRIERS", block.ring(t.dq_q_stages) },
-    { "K_BARRIERS", block.ring(2) },
-    { "V_BARRIERS", block.ring(t.dq_v_stages) },
+    { "Q_BARRIERS", block.pipeline(t.dq_q_stages) },
+    { "K_BARRIERS", block.pipeline(2) },
+    { "V_BARRIERS", block.pipeline(t.dq_v_stages) },
   } })
 end
 
@@ -196,7 +196,7 @@ local function saved_sweep(spec, t, products)
     output = { 0, t.staged and block.boxes(spec.d_qk) or 0 }, regions = {
     { "K_TILES", stages * k_bytes },
     { "DS_BLOCKS", stages * ds_bytes },
-    { "BARRIERS", block.ring(stages) },
+    { "BARRIERS", block.pipeline(stages) },
   } })
   return sweep and space.over(sweep, { { stages = stages } })[1], why
 end

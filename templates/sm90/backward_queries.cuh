@@ -1,4 +1,4 @@
-//% include "sm90/query_sweep.cuh"
+//% include "sm90/query_loop.cuh"
 
 // dQ in a sweep of its own, with Q and dO resident while keys and values stream past. It computes
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.

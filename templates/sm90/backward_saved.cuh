@@ -1,4 +1,4 @@
-//% include "sm90/query_sweep.cuh"
+//% include "sm90/query_loop.cuh"
 
 // dQ from the dS that the key sweep has saved: one product, for which both operands stream past.
 struct SavedGradients : QuerySweep<$(saved.threads) / 128 - 1, SavedBlock::SIDE, false> {

@@ -37,7 +37,7 @@ end
 --- The most bytes that the barriers and notes of a ring take.
 ---@param stages integer
 ---@return integer
-function M.ring(stages)
+function M.pipeline(stages)
   return 32 * stages
 end
 

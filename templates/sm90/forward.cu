@@ -1,7 +1,7 @@
-//% include "common/prelude.cuh"
+//% include "tile/prelude.cuh"
 //% include "sm90/pipeline.cuh"
-//% include "sm90/query_sweep.cuh"
-//% include "common/forward_repair.cuh"
+//% include "sm90/query_loop.cuh"
+//% include "aux/forward_repair.cuh"
 //% if spec.cached then include "sm90/paged.cuh" end
 
 // Forward attention on Hopper. Queries stay resident; keys and values stream past, last tile first.
@@ -17,7 +17,7 @@ constexpr int SCORES = BN / 2;              // a thread's, of one tile
 // The further a reference may lag, the rarer is a false hope. fp16 weights end at 2^16.
 constexpr int SLACK = !HOPEFUL ? USUAL_SLACK : BF16 ? 40 : 15;
 
-//% include "sm90/hope.cuh"
+//% include "sm90/speculation.cuh"
 
 // All but the consumers' loop.
 struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> {
@@ -223,7 +223,7 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
     }
 };
 
-//% include "sm90/forward_rounds.cuh"
+//% include "sm90/forward_loop.cuh"
 
 extern "C" __global__ void __launch_bounds__($(forward.threads), 1)
     fg_forward(const __grid_constant__ fg_params params) {

@@ -107,9 +107,9 @@ function M.layout(spec, t)
     { "Q_TILES", t.q_stages * block.tile(t.m, spec.d_qk) },
     { "K_TILES", k_stages * block.tile(t.n, spec.d_qk) },
     { "V_TILES", t.stages * block.tile(t.n, spec.d_v) },
-    { "Q_BARRIERS", block.ring(t.q_stages * t.m // 64) },
-    { "K_BARRIERS", block.ring(k_stages) },
-    { "V_BARRIERS", block.ring(t.stages) },
+    { "Q_BARRIERS", block.pipeline(t.q_stages * t.m // 64) },
+    { "K_BARRIERS", block.pipeline(k_stages) },
+    { "V_BARRIERS", block.pipeline(t.stages) },
   } })
   if not forward then
     return nil, why

@@ -1,6 +1,6 @@
 // Fills tiles from a KV cache, with one warp.
 //% include "ptx/copy.cuh"
-//% include "serving/cache.cuh"
+//% include "kv/cache.cuh"
 
 // Rows one by one, for pages too small for TMA, and for the tile that a request ends in: what
 // follows there must arrive as zeros. `slot` is that of the lane's first row. Returns whether

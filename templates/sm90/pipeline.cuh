@@ -7,11 +7,11 @@
 //% include "ptx/launch.cuh"
 //% include "ptx/tma.cuh"
 //% include "ptx/wgmma.cuh"
-//% include "common/fragment.cuh"
-//% include "common/sequence.cuh"
-//% include "common/mask.cuh"
-//% include "common/schedule.cuh"
-//% include "common/visible.cuh"
+//% include "tile/fragment.cuh"
+//% include "schedule/sequence.cuh"
+//% include "mask/mask.cuh"
+//% include "schedule/schedule.cuh"
+//% include "mask/visible.cuh"
 //% include "sm90/tile.cuh"
 
 // Where a consumer thread stands.

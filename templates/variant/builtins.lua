@@ -1,4 +1,4 @@
--- The features that are variants, in the order in which they apply. runtime/features.c binds them.
+-- The features that are variants, in the order in which they apply. runtime/problem/features.c binds them.
 
 ---@class Builtin
 ---@field feature string

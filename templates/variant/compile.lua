@@ -162,7 +162,7 @@ function M.compile(spec)
   }
 end
 
---- The graph as autotune/formula.c reads it. The mask's nodes come first.
+--- The graph as autotune/reference/formula.c reads it. The mask's nodes come first.
 ---@param spec Spec
 ---@return string?
 ---@return string? what is wrong with it

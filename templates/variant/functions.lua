@@ -1,4 +1,4 @@
--- The CUDA functions that common/variant.cuh asks of a variant.
+-- The CUDA functions that variant/variant.cuh asks of a variant.
 
 local BUDGETS = require("variant/budgets")
 local bounds = require("variant/bounds")
@@ -132,7 +132,7 @@ local function column_functions(mask, by_keys)
   })
 end
 
---- The specialisation of common/strays.cuh's Reads.
+--- The specialisation of variant/strays.cuh's Reads.
 ---@param strays Strays
 ---@param of_mask boolean
 local function stray_functions(strays, of_mask)

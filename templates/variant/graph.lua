@@ -14,7 +14,7 @@ local ranges = require("variant/ranges")
 
 ---@alias Type "int"|"float"|"bool"
 
----@class Input a parameter or a tensor, as runtime/inputs.c reads it
+---@class Input a parameter or a tensor, as runtime/problem/inputs.c reads it
 ---@field name string
 ---@field type string
 ---@field rank integer 0: a parameter

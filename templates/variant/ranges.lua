@@ -1,5 +1,5 @@
 -- The values that an integer node can take, whatever the inputs. They let most arithmetic be done
--- in 32 bits. A rule here is never tighter than its twin in intervals.cuh.
+-- in 32 bits. A rule here is never tighter than its counterpart in intervals.cuh.
 
 ---@class Form a node as q * query + k * key + offset * offset + a rest, each position counted once
 ---@field q integer

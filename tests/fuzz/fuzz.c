@@ -4,7 +4,7 @@
 #include <ftw.h>
 #include <xxhash.h>
 
-#include "gen/lua_api.h"
+#include "gen/lua/lua_api.h"
 
 enum { HASTE = 8 }; // Lua's steps count this many times
 

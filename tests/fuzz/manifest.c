@@ -1,5 +1,5 @@
 // Manifests: one adds problems, or is refused as the caller's mistake and adds none.
-#include "gen/manifest.h"
+#include "gen/pack/manifest.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -5,8 +5,8 @@
 #include <xxhash.h>
 #include <zstd.h>
 
-#include "runtime/pack.h"
-#include "runtime/workspace.h"
+#include "runtime/launch/workspace.h"
+#include "runtime/pack/pack.h"
 #include "tests/fuzz/fuzz.h"
 
 // What a descriptor says goes into the sizes of workspaces and grids.

@@ -2,8 +2,8 @@
 // once.
 #include <unistd.h>
 
-#include "gen/records.h"
-#include "runtime/file.h"
+#include "gen/records/records.h"
+#include "runtime/os/file.h"
 #include "tests/fuzz/fuzz.h"
 
 static void read_each_line(const char *text, size_t size) {

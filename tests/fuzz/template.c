@@ -1,5 +1,5 @@
 // Templates: the input takes the place of the forward kernel's.
-#include "runtime/file.h"
+#include "runtime/os/file.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

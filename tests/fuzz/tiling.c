@@ -1,6 +1,6 @@
 // Tiling strings. Packs read them in C and the templates in Lua, and the two must agree.
-#include "runtime/tiling.h"
-#include "gen/generate.h"
+#include "runtime/problem/tiling.h"
+#include "gen/lua/generate.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

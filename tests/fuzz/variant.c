@@ -1,6 +1,6 @@
 // Variants: one is refused as the caller's mistake, or else gives a kernel and a sound descriptor.
-#include "gen/generate.h"
-#include "runtime/json.h"
+#include "gen/lua/generate.h"
+#include "runtime/os/json.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "flashgen/warmup.h"
+#include "runtime/engine/plan.h"
 #include "runtime/kernel_params.h"
-#include "runtime/plan.h"
 #include "tests/host/ramp.h"
 
 enum { HEADS = 2, LONGEST = 256, SLOT_BYTES = 1 << 20, SLOTS = 10 };

@@ -1,4 +1,4 @@
-// As much of the CUDA runtime as the examples use, on the twin driver.
+// As much of the CUDA runtime as the examples use, on the emulator driver.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <stdint.h>

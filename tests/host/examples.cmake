@@ -1,4 +1,4 @@
-# The examples check their own results. They run on a GPU as they are, and on the twins over a
+# The examples check their own results. They run on a GPU as they are, and on the emulator over a
 # stand-in for the CUDA runtime.
 if(NOT TARGET example_linked_pack)
   return()
@@ -13,19 +13,19 @@ foreach(name attention training decode linked_pack)
 endforeach()
 
 add_custom_command(
-  OUTPUT twin_kernels.c
-  COMMAND "${CMAKE_COMMAND}" -E env ${cache} ${twins} $<TARGET_FILE:flashgen_cli> pack
-          -o twin_kernels.c --c-symbol kernels --dtype bf16 --d 64 --causal --n 200
-  DEPENDS flashgen_cli twin
+  OUTPUT emulator_kernels.c
+  COMMAND "${CMAKE_COMMAND}" -E env ${cache} ${emulator} $<TARGET_FILE:flashgen_cli> pack
+          -o emulator_kernels.c --c-symbol kernels --dtype bf16 --d 64 --causal --n 200
+  DEPENDS flashgen_cli emulator
   VERBATIM)
 
 foreach(name training decode linked_pack)
-  add_executable(${name}_on_twins ../examples/${name}.c host/cudart.c)
-  target_include_directories(${name}_on_twins SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
-  target_link_libraries(${name}_on_twins PRIVATE twin
+  add_executable(${name}_on_emulator ../examples/${name}.c host/cudart.c)
+  target_include_directories(${name}_on_emulator SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
+  target_link_libraries(${name}_on_emulator PRIVATE emulator
                         $<IF:$<STREQUAL:${name},linked_pack>,flashgen-rt,flashgen>)
-  add_test(NAME emulated.example_${name} COMMAND ${name}_on_twins)
+  add_test(NAME emulated.example_${name} COMMAND ${name}_on_emulator)
   set_tests_properties(emulated.example_${name} PROPERTIES LABELS emulated
-                                                           ENVIRONMENT "${cache};${twins}")
+                                                           ENVIRONMENT "${cache};${emulator}")
 endforeach()
-target_sources(linked_pack_on_twins PRIVATE twin_kernels.c)
+target_sources(linked_pack_on_emulator PRIVATE emulator_kernels.c)

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "tests/twin/control.h"
+#include "tests/emulator/control.h"
 
 static _Atomic fault_kind armed = FAULT_KINDS;
 static atomic_long countdown;
@@ -21,12 +21,13 @@ static const char *function;
 void arm_fault(fault_kind kind, long n, long more, int error) {
     countdown = n;
     lasting = more, file_error = error, function = "the driver or NVRTC";
-    if (kind == DRIVER) twin_fail_call(n);
+    if (kind == DRIVER) emulator_fail_call(n);
     armed = kind;
 }
 
 bool disarm_fault(void) {
-    return atomic_exchange(&armed, FAULT_KINDS) == DRIVER ? twin_fail_call(0) <= 0 : countdown <= 0;
+    return atomic_exchange(&armed, FAULT_KINDS) == DRIVER ? emulator_fail_call(0) <= 0
+                                                          : countdown <= 0;
 }
 
 const char *faulty_function(void) { return function; }

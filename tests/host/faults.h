@@ -8,7 +8,7 @@ typedef enum fault_kind {
     HOST_MEMORY, // allocations, jansson's too, and threads
     LUA_MEMORY,
     FILES,  // and the loading of libraries
-    DRIVER, // and NVRTC; this is the twin's doing
+    DRIVER, // and NVRTC; this is the emulator's doing
     FAULT_KINDS
 } fault_kind;
 

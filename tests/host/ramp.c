@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "autotune/numbers.h"
+#include "autotune/reference/numbers.h"
 
 enum { N = 70, HEADS = 2, D = 16, WORKSPACE_BYTES = 1024 };
 enum { ZEROS, V, O, TENSORS };

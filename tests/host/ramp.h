@@ -3,7 +3,7 @@
 #ifndef TESTS_RAMP_H
 #define TESTS_RAMP_H
 
-#include "runtime/driver.h"
+#include "runtime/os/driver.h"
 
 extern const fg_problem RAMP_PROBLEM;
 

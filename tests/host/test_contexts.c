@@ -1,4 +1,4 @@
-// Threads, streams, contexts, capture and fork, on the twins and on a real driver.
+// Threads, streams, contexts, capture and fork, on the emulator and on a real driver.
 #include <dlfcn.h>
 #include <stdlib.h>
 
@@ -70,7 +70,7 @@ static fg_status run_on_own_stream(void *user, int index) {
     ramp r = {0};
     FG_TRY(enter_primary());
     fg_status status = ramp_create(index, &r);
-    for (int i = 0; status == FG_OK && i < (on_twins() ? 4 : 300); i++)
+    for (int i = 0; status == FG_OK && i < (on_emulator() ? 4 : 300); i++)
         status = i % 4 ? ramp_run(&r, plan) : ramp_plan_and_run(&r, user);
     ramp_destroy(&r);
     leave_context();
@@ -80,7 +80,7 @@ static fg_status run_on_own_stream(void *user, int index) {
 static void threads_and_streams_share_a_plan(void **state) {
     fg_engine *cold;
     assert_ok(fg_engine_create(NULL, &cold));
-    assert_ok(on_threads(on_twins() ? 6 : 16, 0, run_on_own_stream, cold));
+    assert_ok(on_threads(on_emulator() ? 6 : 16, 0, run_on_own_stream, cold));
     fg_engine_destroy(cold);
 }
 
@@ -129,7 +129,7 @@ static void one_plan_serves_several_contexts(void **state) {
 }
 
 static void a_green_contexts_stream_works_with_every_driver(void **state) {
-    if (!on_twins()) skip(); // only they can change their version
+    if (!on_emulator()) skip(); // only they can change their version
     struct green_functions {
         CUresult (*create)(struct CUgreenCtx_st **, void *, CUdevice, unsigned);
         CUresult (*create_stream)(CUstream *, struct CUgreenCtx_st *, unsigned, int);
@@ -143,7 +143,7 @@ static void a_green_contexts_stream_works_with_every_driver(void **state) {
     const char *const versions[] = {"12060", "12090", "13000"};
     CUcontext primary = current();
     for (size_t i = 0; i < FG_COUNT(versions); i++) {
-        setenv("TWIN_DRIVER_VERSION", versions[i], 1);
+        setenv("EMULATOR_DRIVER_VERSION", versions[i], 1);
         for (CUdevice device = 0; device < 2; device++) {
             struct CUgreenCtx_st *context;
             CUstream stream;
@@ -162,7 +162,7 @@ static void a_green_contexts_stream_works_with_every_driver(void **state) {
             green.destroy(context);
         }
     }
-    unsetenv("TWIN_DRIVER_VERSION");
+    unsetenv("EMULATOR_DRIVER_VERSION");
 }
 
 static void a_plan_outlives_the_context_it_was_made_in(void **state) {

@@ -9,11 +9,11 @@
 #include <unistd.h>
 
 #include "flashgen/warmup.h"
-#include "runtime/file.h"
+#include "runtime/os/file.h"
+#include "tests/emulator/control.h"
 #include "tests/host/apart.h"
 #include "tests/host/faults.h"
 #include "tests/host/ramp.h"
-#include "tests/twin/control.h"
 
 #define RECORD(gpu)                                                                                \
     "{\"schema\": 1, \"gpu\": \"" gpu "\", \"arch\": \"sm_90a\", \"spec\": \"forward-fp16-d8\", "  \
@@ -47,7 +47,7 @@ static bool try_fault(const operation *o, fault_kind kind, long n, long more, in
     fg_engine_options options = o->options;
     options.size = sizeof options, options.cache_dir = "cache";
     if (o->prepare) o->prepare();
-    const long objects = twin_live_objects();
+    const long objects = emulator_live_objects();
     const int descriptors = count_descriptors();
     assert_ok(fg_engine_create(&options, &engine));
 
@@ -66,7 +66,7 @@ static bool try_fault(const operation *o, fault_kind kind, long n, long more, in
     if (faulted && o->run(engine) != FG_OK)
         fail_msg("%s, after call %ld (%s): %s", o->name, n, faulty_function(), fg_last_error());
     fg_engine_destroy(engine);
-    if (twin_live_objects() != objects || count_descriptors() != descriptors)
+    if (emulator_live_objects() != objects || count_descriptors() != descriptors)
         fail_msg("%s, with call %ld (%s) failing, leaks a handle", o->name, n, faulty_function());
     return faulted;
 }

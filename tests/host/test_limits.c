@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/json.h"
+#include "runtime/os/json.h"
 #include "tests/host/apart.h"
 
 static char *folder;

@@ -1,12 +1,12 @@
-// The support query, warming and the log, on the twins and with an empty kernel.
+// The support query, warming and the log, on the emulator and with an empty kernel.
 #include <math.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "flashgen/warmup.h"
+#include "tests/emulator/control.h"
 #include "tests/host/apart.h"
-#include "tests/twin/control.h"
 
 static char *templates, *cache;
 static fg_engine *engine;
@@ -36,7 +36,7 @@ static void let_go(void) {
 static int begin(void **state) {
     templates = make_folder(), cache = make_folder();
     write_file(templates, "sm90/forward.cu", "extern \"C\" __global__ void fg_forward() {}\n");
-    write_file(templates, "common/reset.cu", "extern \"C\" __global__ void fg_reset() {}\n");
+    write_file(templates, "aux/reset.cu", "extern \"C\" __global__ void fg_reset() {}\n");
     setenv("FLASHGEN_TEMPLATE_DIR", templates, 1), setenv("FLASHGEN_CACHE_DIR", cache, 1);
     for (size_t i = 0; i < FG_COUNT(problems); i++) {
         problems[i] = (fg_problem){
@@ -45,7 +45,7 @@ static int begin(void **state) {
     }
     memset(&seen, 0, sizeof seen);
     sem_init(&seen.arrived, 0, 0), sem_init(&seen.released, 0, 0);
-    compilations = twin_compilations();
+    compilations = emulator_compilations();
     assert_ok(fg_engine_create(NULL, &engine));
     return fg_engine_set_log(engine, FG_LOG_DEBUG, note, &seen);
 }
@@ -56,13 +56,14 @@ static int end(void **state) {
     return 0;
 }
 
-static long compiled(void) { return twin_compilations() - compilations; }
+static long compiled(void) { return emulator_compilations() - compilations; }
 
 static fg_status compile_first(void *user, int index) { return fg_compile(engine, list[0], NULL); }
 
 static void support_is_what_planning_would_say(void **state) {
     assert_ok(fg_supported(engine, list[0], 0));
-    assert_refused(fg_supported(engine, list[0], TWIN_OLD_DEVICE), FG_ERROR_UNSUPPORTED, "sm_75");
+    assert_refused(fg_supported(engine, list[0], EMULATOR_OLD_DEVICE), FG_ERROR_UNSUPPORTED,
+                   "sm_75");
     assert_refused(fg_supported(engine, list[0], FG_NO_DEVICE), FG_ERROR_INVALID, "arch is NULL");
     assert_refused(fg_supported(engine, NULL, 0), FG_ERROR_INVALID, "is NULL");
     problems[0].head_dim = 512;

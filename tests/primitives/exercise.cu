@@ -1,4 +1,4 @@
-//% include "common/prelude.cuh"
+//% include "tile/prelude.cuh"
 //% include "ptx/mma.cuh"
 //% include "sm90/pipeline.cuh"
 //% include "writer.cuh"

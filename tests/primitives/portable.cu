@@ -1,4 +1,4 @@
-//% include "common/prelude.cuh"
+//% include "tile/prelude.cuh"
 //% include "ptx/barrier.cuh"
 //% include "ptx/copy.cuh"
 //% include "ptx/launch.cuh"

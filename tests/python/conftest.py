@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 BUILD = Path(os.environ.get("FLASHGEN_BUILD", Path(__file__).parents[2] / "build"))
-TWIN = str(BUILD / "tests/twin/libtwin.so")
+EMULATOR = str(BUILD / "tests/emulator/libemulator.so")
 
 
-def _start_twins():
-    """Binds this process, and no child of it, to the twins, which then take CPU tensors."""
+def _start_emulator():
+    """Binds this process, and no child of it, to the emulator, which then take CPU tensors."""
     import torch
 
     import flashgen
@@ -19,9 +19,9 @@ def _start_twins():
 
     _device.TYPE, _device.stream = "cpu", lambda index: 0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLASHGEN_DRIVER", TWIN)
-        patch.setenv("FLASHGEN_NVRTC", TWIN)
-        patch.setenv("TWIN_HOST_MEMORY", "1")
+        patch.setenv("FLASHGEN_DRIVER", EMULATOR)
+        patch.setenv("FLASHGEN_NVRTC", EMULATOR)
+        patch.setenv("EMULATOR_HOST_MEMORY", "1")
         if "FLASHGEN_CACHE_DIR" not in os.environ:
             patch.setenv("FLASHGEN_CACHE_DIR", str(BUILD / "tests/cache"))
         for part in (1, 2):  # NVRTC and the driver
@@ -32,21 +32,21 @@ def _start_twins():
 
 @pytest.fixture(scope="session")
 def device():
-    """Where tensors go: the GPU, or without one the CPU, for the twins."""
+    """Where tensors go: the GPU, or without one the CPU, for the emulator."""
     if pytest.importorskip("torch").cuda.is_available():
         return "cuda"
-    _start_twins()
+    _start_emulator()
     return "cpu"
 
 
 @pytest.fixture
 def cli(tmp_path):
-    """Runs a program with a cache of its own, on the twins if asked, and checks its status."""
+    """Runs a program with a cache of its own, on the emulator if asked, and checks its status."""
 
-    def run(line, status=0, twins=False, program=BUILD / "flashgen", **settings):
+    def run(line, status=0, emulator=False, program=BUILD / "flashgen", **settings):
         env = {**os.environ, "FLASHGEN_CACHE_DIR": str(tmp_path / "cache")}
-        if twins:
-            env |= {"FLASHGEN_DRIVER": TWIN, "FLASHGEN_NVRTC": TWIN}
+        if emulator:
+            env |= {"FLASHGEN_DRIVER": EMULATOR, "FLASHGEN_NVRTC": EMULATOR}
         command = [program, *shlex.split(line)]
         done = subprocess.run(
             command, env=env | settings, cwd=tmp_path, capture_output=True, text=True, check=False

@@ -30,28 +30,28 @@ def test_compile_goes_through_the_cache(cli):
 
 @pytest.mark.parametrize("flags", ["--top-left --nk 90 --scale 0", "--pass backward --packed"])
 def test_check_and_bench_run_kernels(cli, flags):
-    check = json.loads(cli(f"check {SMALL} {flags} --json", twins=True))
+    check = json.loads(cli(f"check {SMALL} {flags} --json", emulator=True))
     assert check["passed"]
     assert 0 < check["relative_l2"] < 4e-3
-    assert "TFLOP/s" in cli(f"bench {SMALL} {flags}", twins=True)
+    assert "TFLOP/s" in cli(f"bench {SMALL} {flags}", emulator=True)
 
 
 def test_a_value_of_zero_is_not_replaced_by_a_made_up_one(cli):
     def error(flags):
-        return json.loads(cli(f"check {SMALL} {flags} --json", twins=True))["relative_l2"]
+        return json.loads(cli(f"check {SMALL} {flags} --json", emulator=True))["relative_l2"]
 
     # A query that sees one key copies its value, so only the LSE is rounded.
     assert error("--window 0") == error("--window 0,0") < 1e-6 < error("--features window")
     tile = "--tile 192x128,hope=0,split=2"  # dropout's default is not plain attention's
     assert error(f"{tile} --dropout 0") == error(tile) != error(f"{tile} --features dropout")
-    assert "softcap is 0" in cli(f"check {SMALL} --softcap 0", 2, twins=True)
+    assert "softcap is 0" in cli(f"check {SMALL} --softcap 0", 2, emulator=True)
 
 
 def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
-    source = (BUILD.parent / "templates/common/softmax.cuh").read_text()
+    source = (BUILD.parent / "templates/softmax/softmax.cuh").read_text()
     (tmp_path / "common").mkdir()
-    (tmp_path / "common/softmax.cuh").write_text(source.replace("fast_reciprocal(total)", "1"))
-    assert "FAILED" in cli(f"check {SMALL}", 1, twins=True, FLASHGEN_TEMPLATE_DIR=str(tmp_path))
+    (tmp_path / "softmax/softmax.cuh").write_text(source.replace("fast_reciprocal(total)", "1"))
+    assert "FAILED" in cli(f"check {SMALL}", 1, emulator=True, FLASHGEN_TEMPLATE_DIR=str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,12 @@ def test_doctor_says_how_to_get_what_is_missing(cli):
 
 
 def test_doctor_runs_a_kernel_and_leaves_no_trace(cli, tmp_path):
-    report = json.loads(cli("doctor --require-gpu --json", twins=True, FLASHGEN_USAGE_LOG="u.lua"))
+    report = json.loads(
+        cli("doctor --require-gpu --json", emulator=True, FLASHGEN_USAGE_LOG="u.lua")
+    )
     assert all(report[key] for key in ("can_run", "can_tune", "healthy"))
     assert [path.name for path in tmp_path.rglob("*")] == ["cache"]
-    old = json.loads(cli("doctor --json", 1, twins=True, TWIN_DRIVER_VERSION="12040"))
+    old = json.loads(cli("doctor --json", 1, emulator=True, EMULATOR_DRIVER_VERSION="12040"))
     assert (old["can_compile"], old["can_run"]) == (True, False)
     assert "the driver supports CUDA 12.4" in old["launch"]["detail"]
 
@@ -122,7 +124,7 @@ def test_doctor_fails_where_the_work_would(cli, tmp_path, settings, words):
 
 def test_compile_check_and_bench_take_lists_and_manifests(cli, tmp_path):
     def run(line, key):
-        return [json.loads(x)[key] for x in cli(f"{line} --json", twins=True).splitlines()]
+        return [json.loads(x)[key] for x in cli(f"{line} --json", emulator=True).splitlines()]
 
     (tmp_path / "m.lua").write_text(
         "kernels { arch = 'sm_80', d = 16, batch = 1, heads = 1, n = { 20, 40, 20 } }"
@@ -130,7 +132,7 @@ def test_compile_check_and_bench_take_lists_and_manifests(cli, tmp_path):
     assert run("compile --arch sm_90a m.lua", "cached") == [False, True]
     assert run("check --arch sm_90a m.lua", "passed") == [True, True]
     assert run("bench --d 16 --batch 1 --heads 1 --n 20,40", "n") == [20, 40]
-    assert "2 of 2 problems failed" in cli("check m.lua", 1, twins=True)
+    assert "2 of 2 problems failed" in cli("check m.lua", 1, emulator=True)
 
 
 def test_the_cache_lists_what_was_used_last_first(cli, tmp_path):
@@ -144,7 +146,7 @@ def test_the_cache_lists_what_was_used_last_first(cli, tmp_path):
 
 
 def test_clearing_keeps_the_records_unless_told(cli, tmp_path):
-    cli("records pin --d 8", twins=True)
+    cli("records pin --d 8", emulator=True)
     assert "kept the tuning records" in cli("cache clear")
     assert "forward-bf16-d8" in cli("records")
     assert "removed 1 files" in cli("cache clear --records")
@@ -177,12 +179,12 @@ def test_no_control_character_reaches_the_terminal(cli, tmp_path):
     (tmp_path / "v.lua").write_text("function mask(b, h, q, k) error('\\27[2J\\r\\u{9B}') end")
     outputs = [cli("emit --variant v.lua", 2), cli("emit --dtype \x1b[2J", 2)]
     outputs.append(cli("inspect \x1b[2J", 1))
-    cli("records pin --d 8", twins=True)
+    cli("records pin --d 8", emulator=True)
     record = json.loads(cli("records")) | {"shape": "\x1b[2J"}
     for status, change in (0, {}), (2, {"\x1b[2J": 1}), (2, {"tiling": "\x1b[2J"}):
         (tmp_path / "r.jsonl").write_text(json.dumps(record | change))
         output = cli("records import r.jsonl", status)
-        outputs += [output] if status else [cli("tune --d 8", twins=True), cli("records list")]
+        outputs += [output] if status else [cli("tune --d 8", emulator=True), cli("records list")]
     for output in outputs:
         assert r"\u{1B}[2J" in output
         assert output.replace("\n", "").isprintable()
@@ -190,14 +192,14 @@ def test_no_control_character_reaches_the_terminal(cli, tmp_path):
 
 def test_the_compiler_is_part_of_the_key_and_must_suit_the_driver(cli):
     for version, cached in (("13000", False), ("13000", True), ("13010", False)):
-        report = cli(f"compile {SMALL} --json", twins=True, TWIN_NVRTC_VERSION=version)
+        report = cli(f"compile {SMALL} --json", emulator=True, EMULATOR_NVRTC_VERSION=version)
         assert json.loads(report)["cached"] == cached
-    assert "passed" in cli(f"check {SMALL}", twins=True, TWIN_NVRTC_VERSION="13010")
-    refusal = cli(f"check {SMALL}", 1, twins=True, TWIN_DRIVER_VERSION="12040")
+    assert "passed" in cli(f"check {SMALL}", emulator=True, EMULATOR_NVRTC_VERSION="13010")
+    refusal = cli(f"check {SMALL}", 1, emulator=True, EMULATOR_DRIVER_VERSION="12040")
     assert "NVRTC 13.0, but the driver supports CUDA 12.4" in refusal
 
 
 def test_the_library_links_neither_cuda_nor_lua():
     needed = subprocess.check_output(["readelf", "-d", BUILD / "libflashgen.so"], text=True)
     assert "libjansson" in needed
-    assert not any(name in needed for name in ("libcuda", "libnvrtc", "liblua", "libtwin"))
+    assert not any(name in needed for name in ("libcuda", "libnvrtc", "liblua", "libemulator"))

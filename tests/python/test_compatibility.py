@@ -40,14 +40,14 @@ def test_flags_and_python_arguments_keep_every_promise_of_the_baseline():
 )
 def test_json_keeps_its_keys(cli, line, keys):
     if line == "cache list":
-        cli(f"compile {SMALL}", twins=True)
-    first = json.loads(cli(f"{line} --json", twins=True).splitlines()[0])
+        cli(f"compile {SMALL}", emulator=True)
+    first = json.loads(cli(f"{line} --json", emulator=True).splitlines()[0])
     assert set(keys.split()) - set(first) == set()
 
 
 def test_the_first_manifests_name_the_same_kernels(cli):
     """Packs and tuning records find a kernel by these names."""
-    cli(f"pack -o out.fgpack {FIXTURES}/v1.manifest.lua", twins=True)
+    cli(f"pack -o out.fgpack {FIXTURES}/v1.manifest.lua", emulator=True)
     kernels = [json.loads(line) for line in cli("inspect out.fgpack --json").splitlines()]
     assert [f"{kernel['arch']} {kernel['spec']}" for kernel in kernels] == [
         "sm_90a forward-fp16-d16v8-causal",
@@ -63,5 +63,5 @@ def test_the_first_manifests_name_the_same_kernels(cli):
 
 def test_the_first_variants_run_under_the_same_name(cli):
     line = f"check {SMALL} --pass backward --variant {FIXTURES}/v1.variant.lua --json"
-    report = json.loads(cli(line, twins=True))
+    report = json.loads(cli(line, emulator=True))
     assert (report["spec"], report["passed"]) == ("backward-bf16-d8-b749d9c3f9bb664b", True)

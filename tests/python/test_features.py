@@ -1,4 +1,4 @@
-"""The keywords of flashgen.attention, on shapes that the twins can take."""
+"""The keywords of flashgen.attention, on shapes that the emulator can take."""
 
 import pytest
 

@@ -41,7 +41,7 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(cli, tmp_path, wr
     (tmp_path / "folder").mkdir()
     (tmp_path / "link").symlink_to("folder/old")
     (tmp_path / "link-to-link").symlink_to(tmp_path / "link")
-    cli(f"{writer} {name}", twins=True)
+    cli(f"{writer} {name}", emulator=True)
     before = contents(tmp_path)
     assert len(before[tmp_path / "folder/old"]) > 500
     assert f"cannot write {name}: File too large" in limited(cli, f"{writer} {name}")
@@ -50,12 +50,12 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(cli, tmp_path, wr
 
 
 def test_a_file_keeps_its_mode_and_a_new_one_follows_the_umask(cli, tmp_path, writer):
-    cli(f"{writer} out", twins=True)
+    cli(f"{writer} out", emulator=True)
     (tmp_path / "plain").touch()
     assert (tmp_path / "out").stat().st_mode == (tmp_path / "plain").stat().st_mode
     for mode in 0o600, 0o664:
         (tmp_path / "out").chmod(mode)
-        cli(f"{writer} out", twins=True)
+        cli(f"{writer} out", emulator=True)
         assert stat.S_IMODE((tmp_path / "out").stat().st_mode) == mode
 
 
@@ -64,7 +64,7 @@ def test_a_file_of_another_kind_is_never_replaced(cli, tmp_path, writer, name):
     for text in "model.lua", "notes", "main.c":
         (tmp_path / text).write_text(MANIFEST)
     (tmp_path / "link.fgpack").symlink_to("model.lua")
-    assert f"will not overwrite {name}" in cli(f"{writer} {name}", 2, twins=True)
+    assert f"will not overwrite {name}" in cli(f"{writer} {name}", 2, emulator=True)
     assert (tmp_path / name).read_text() == MANIFEST
 
 
@@ -87,7 +87,7 @@ def test_a_slip_is_refused_before_any_work(cli, tmp_path, line):
     shutil.copy(FIXTURES / "v1.jsonl", tmp_path / "cache/records.jsonl")
     shutil.copy(FIXTURES / "v1.fgpack", tmp_path / "app.fgpack")
     before = contents(tmp_path)
-    assert "will not overwrite" in cli(line, 2, twins=True)
+    assert "will not overwrite" in cli(line, 2, emulator=True)
     assert contents(tmp_path) == before
 
 
@@ -96,7 +96,7 @@ def test_a_slip_is_refused_before_any_work(cli, tmp_path, line):
 def test_an_output_that_cannot_be_written_is_refused_before_any_work(
     cli, tmp_path, line, name, why
 ):
-    assert f"cannot write {name}: {why}" in cli(f"{line} {name}", 1, twins=True)
+    assert f"cannot write {name}: {why}" in cli(f"{line} {name}", 1, emulator=True)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -121,7 +121,7 @@ def test_no_records_do_not_replace_an_earlier_export(cli, tmp_path):
 def test_a_shared_store_keeps_its_link_and_its_mode(cli, tmp_path):
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache/records.jsonl").symlink_to("../shared.jsonl")
-    cli("records pin --d 8", twins=True)
+    cli("records pin --d 8", emulator=True)
     (tmp_path / "shared.jsonl").chmod(0o644)
     before = contents(tmp_path)
     assert "File too large" in limited(cli, f"records import {FIXTURES}/v1.jsonl")
@@ -136,7 +136,7 @@ def test_the_usage_log_spoils_neither_a_pack_nor_itself(cli, tmp_path):
     (tmp_path / "used.lua").write_text(MANIFEST)
     before = contents(tmp_path)
     line, packs = "compile --d 64 --causal", {"FLASHGEN_PACKS": "app.fgpack"}
-    refusal = cli(line, 1, twins=True, FLASHGEN_USAGE_LOG="app.fgpack", **packs)
+    refusal = cli(line, 1, emulator=True, FLASHGEN_USAGE_LOG="app.fgpack", **packs)
     assert "app.fgpack: it is not a UTF-8 text file" in refusal
     assert "File too large" in limited(cli, line, size=40, FLASHGEN_USAGE_LOG="used.lua", **packs)
     assert contents(tmp_path) == before

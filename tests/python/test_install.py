@@ -64,9 +64,11 @@ def test_the_examples_build_against_the_installed_tree(prefix, tmp_path):
 def test_the_installed_command_finds_its_library_and_its_worker(prefix, libdir, cli):
     command = prefix / "bin/flashgen"
     assert str(prefix) in run("ldd", command)
-    tiling = re.search(r"tiling (\S+)", cli("compile --d 8 --n 9", twins=True, program=command))[1]
+    tiling = re.search(r"tiling (\S+)", cli("compile --d 8 --n 9", emulator=True, program=command))[
+        1
+    ]
     line = f"tune --d 8 --n 9 --batch 1 --heads 1 --tile {tiling} --json"
-    assert '"timed"' in cli(line, twins=True, program=command)
+    assert '"timed"' in cli(line, emulator=True, program=command)
 
 
 def test_the_runtime_library_knows_neither_lua_nor_nvrtc(libdir):

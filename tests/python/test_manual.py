@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, TWIN
+from conftest import BUILD, EMULATOR
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,7 +47,7 @@ def assert_prints(output, lines):
 
 @pytest.fixture
 def follow(tmp_path):
-    """Runs blocks in a home folder that looks like a built checkout, with the twins for a GPU."""
+    """Runs blocks in a home folder that looks like a built checkout, with the emulator for a GPU."""
     for name in ("examples", "templates"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "build").symlink_to(BUILD.resolve())
@@ -57,7 +57,7 @@ def follow(tmp_path):
     cuda.mkdir()
     include = re.search("FLASHGEN_CUDA_INCLUDE:PATH=(.*)", (BUILD / "CMakeCache.txt").read_text())
     (cuda / "include").symlink_to(include[1])
-    (cuda / "libcuda.so").symlink_to(TWIN)
+    (cuda / "libcuda.so").symlink_to(EMULATOR)
 
     def run(some):
         script, printed = ["set -euo pipefail"], []
@@ -72,9 +72,9 @@ def follow(tmp_path):
             else:
                 assert is_from_an_example(text), text
         env = {k: v for k, v in os.environ.items() if not k.startswith(("FLASHGEN_", "XDG_"))}
-        env |= {"HOME": str(tmp_path), "FLASHGEN_DRIVER": TWIN, "FLASHGEN_NVRTC": TWIN}
+        env |= {"HOME": str(tmp_path), "FLASHGEN_DRIVER": EMULATOR, "FLASHGEN_NVRTC": EMULATOR}
         env |= {"CUDA_HOME": str(cuda), "LIBRARY_PATH": str(cuda)}
-        env |= {"LD_RUN_PATH": str(Path(TWIN).parent)}
+        env |= {"LD_RUN_PATH": str(Path(EMULATOR).parent)}
         done = subprocess.run(
             ["bash", "-c", "\n".join(script)],
             env=env,
@@ -107,9 +107,9 @@ def test_exporting_a_pack(follow, tmp_path):
 
 
 def test_tuning_on_new_hardware(follow, cli, tmp_path):
-    """The twins are slow. So shapes shrink, a problem gets one tiling, and a list gets no time."""
+    """The emulator are slow. So shapes shrink, a problem gets one tiling, and a list gets no time."""
     line = f"compile --d 128 --causal {SMALL} --tile 64x64 --json"
-    tiling = json.loads(cli(line, twins=True))["tiling"]
+    tiling = json.loads(cli(line, emulator=True))["tiling"]
 
     def shrunk(text):
         text = re.sub(r"--n \d+", SMALL, text)

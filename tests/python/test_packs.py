@@ -18,32 +18,32 @@ def results(output):
 
 
 def test_a_recorded_program_runs_from_its_pack_with_the_same_bits(cli):
-    compiled = cli("", twins=True, program=FULL, FLASHGEN_USAGE_LOG="used.lua")
-    assert "packed 2 kernels" in cli("pack -o app.fgpack used.lua", twins=True)
-    packed = cli("app.fgpack", twins=True, program=RUNTIME, FLASHGEN_NVRTC="/missing")
+    compiled = cli("", emulator=True, program=FULL, FLASHGEN_USAGE_LOG="used.lua")
+    assert "packed 2 kernels" in cli("pack -o app.fgpack used.lua", emulator=True)
+    packed = cli("app.fgpack", emulator=True, program=RUNTIME, FLASHGEN_NVRTC="/missing")
     assert results(packed) == results(compiled)
     assert "nvrtc 0, lua 0" in packed
     # The full library tries packs first, and so needs no compiler either.
     settings = {"FLASHGEN_PACKS": ":app.fgpack", "FLASHGEN_NVRTC": "/missing"}
-    assert results(cli("", twins=True, program=FULL, **settings)) == results(compiled)
+    assert results(cli("", emulator=True, program=FULL, **settings)) == results(compiled)
 
 
 @pytest.mark.parametrize(
     ("program", "settings"), [(RUNTIME, {}), (FULL, {"FLASHGEN_PACKS_ONLY": "1"})]
 )
 def test_a_miss_names_a_command_that_mends_it(cli, program, settings):
-    cli(f"pack -o forward.fgpack {TRAINING}", twins=True)
-    miss = cli("forward.fgpack", 1, twins=True, program=program, **settings)
+    cli(f"pack -o forward.fgpack {TRAINING}", emulator=True)
+    miss = cli("forward.fgpack", 1, emulator=True, program=program, **settings)
     assert "no pack has backward-bf16-d64-causal-deterministic for sm_90a" in miss
-    cli(miss.split("`")[1].removeprefix("flashgen "), twins=True)
-    cli("forward.fgpack", twins=True, program=program, FLASHGEN_PACKS="FILE", **settings)
+    cli(miss.split("`")[1].removeprefix("flashgen "), emulator=True)
+    cli("forward.fgpack", emulator=True, program=program, FLASHGEN_PACKS="FILE", **settings)
 
 
 def test_tuned_choices_are_baked_in(cli):
-    cli(f"records pin {TRAINING} --tile 64x48", twins=True)
-    cli("pack -o app.fgpack --d 64 --causal --deterministic --pass forward,backward", twins=True)
-    assert "tiling 64x48," in cli("app.fgpack", twins=True, program=RUNTIME)
-    cli("pack -o other.fgpack --d 64 --causal --gpu 'Another GPU'", twins=True)
+    cli(f"records pin {TRAINING} --tile 64x48", emulator=True)
+    cli("pack -o app.fgpack --d 64 --causal --deterministic --pass forward,backward", emulator=True)
+    assert "tiling 64x48," in cli("app.fgpack", emulator=True, program=RUNTIME)
+    cli("pack -o other.fgpack --d 64 --causal --gpu 'Another GPU'", emulator=True)
     assert "64x48" not in cli("inspect other.fgpack")
 
 
@@ -95,7 +95,7 @@ def test_packs_merge_and_each_shape_keeps_its_tiling(cli, tmp_path):
 
     # Of a pack for every shape and one for a single shape, the earlier has its way.
     cli("pack -o every.fgpack --d 8 --arch sm_90a")
-    cli("records pin --d 8 --n 4096 --tile 64x48", twins=True)
+    cli("records pin --d 8 --n 4096 --tile 64x48", emulator=True)
     cli("pack -o pinned.fgpack --d 8 --n 4096 --arch sm_90a")
     for order, tile in (("every", "pinned"), served[1]), (("pinned", "every"), "64x48"):
         cli("pack -o short.fgpack {}.fgpack {}.fgpack".format(*order))

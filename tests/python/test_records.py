@@ -50,14 +50,14 @@ def store(tmp_path):
 def take_in(cli, tmp_path):
     def run(text, status=0):
         (tmp_path / "new.jsonl").write_text(text)
-        return cli("records import new.jsonl", status, twins=True)
+        return cli("records import new.jsonl", status, emulator=True)
 
     return run
 
 
 def planned(cli, flags=PROBLEM):
     """The tile of a plan."""
-    return cli(f"emit {flags}", twins=True).split(", tiling ")[1].split(",")[0]
+    return cli(f"emit {flags}", emulator=True).split(", tiling ")[1].split(",")[0]
 
 
 @pytest.mark.parametrize("change", ODD, ids=str)
@@ -100,7 +100,7 @@ def test_the_record_of_any_problem_can_be_imported_elsewhere(cli, store, take_in
     problems = [" ".join(map(draw.choice, choices)) for _ in range(24)]
     problems += "--pass append", "--pass merge", "--pass backward --features bias+bias_gradient"
     for flags in problems:
-        cli(f"records pin {flags}", twins=True)
+        cli(f"records pin {flags}", emulator=True)
     exported = cli("records export")
     store.unlink()
     assert "warning" not in take_in(exported)
@@ -144,16 +144,16 @@ def test_joined_files_import_whole(cli, take_in):
 
 def test_plans_warn_of_a_store_that_they_cannot_read(cli, store):
     store.write_text(lines(PIN).ljust((32 << 20) + 1))
-    log = cli(f"emit {PROBLEM}", twins=True, FLASHGEN_LOG="warning")
+    log = cli(f"emit {PROBLEM}", emulator=True, FLASHGEN_LOG="warning")
     assert f"all your tuning records: {store}: tuning records may take at most 32 MiB" in log
     store.unlink()
     store.mkdir()
-    assert "Is a directory" in cli(f"emit {PROBLEM}", twins=True, FLASHGEN_LOG="warning")
+    assert "Is a directory" in cli(f"emit {PROBLEM}", emulator=True, FLASHGEN_LOG="warning")
 
 
 def test_the_debug_log_names_another_gpus_record(cli, store):
     store.write_text(lines(PIN | {"gpu": "CPU"}))
-    log = cli(f"emit {PROBLEM}", twins=True, FLASHGEN_LOG="debug")
+    log = cli(f"emit {PROBLEM}", emulator=True, FLASHGEN_LOG="debug")
     assert f"{store}:1: it is for the GPU 'CPU', not 'CPU twin'" in log
 
 
@@ -168,15 +168,15 @@ def test_a_record_can_be_found_in_the_table_and_removed_once(cli, take_in):
     assert header.split() == ["line", "gpu", "arch", "kernel", "shape", "state", "tiling"]
     assert row.split() == ["1", "CPU", "twin", "sm_90a", PIN["spec"], "pinned", "64x48"]
     assert total.startswith("1 records, 0 of them not used")
-    assert "removed" in cli(f"records remove {PROBLEM}", twins=True)
-    assert "there is no record" in cli(f"records remove {PROBLEM}", 1, twins=True)
+    assert "removed" in cli(f"records remove {PROBLEM}", emulator=True)
+    assert "there is no record" in cli(f"records remove {PROBLEM}", 1, emulator=True)
 
 
 @pytest.fixture
 def tuned(cli, store):
     """A record from the tuner, whose search had one candidate."""
-    source = cli(f"emit {PROBLEM} --tile 64x48", twins=True)
-    cli(f"tune {PROBLEM} --tile {source.split(', tiling ')[1].split()[0]}", twins=True)
+    source = cli(f"emit {PROBLEM} --tile 64x48", emulator=True)
+    cli(f"tune {PROBLEM} --tile {source.split(', tiling ')[1].split()[0]}", emulator=True)
     return json.loads(store.read_text())
 
 
@@ -202,7 +202,7 @@ def test_an_import_says_what_it_leaves_out_and_keeps_what_works(cli, store, take
 
 def test_pack_says_what_is_tuned_and_why_a_record_is_not_used(cli, store, tuned):
     def pack(flags=PROBLEM, **settings):
-        output = cli(f"pack -o app.fgpack {flags}", twins=True, **settings)
+        output = cli(f"pack -o app.fgpack {flags}", emulator=True, **settings)
         kernel = json.loads(cli("inspect app.fgpack --json"))
         assert f"{kernel['tuned']:d} of 1 kernels tuned" in output
         return kernel["tuned"], output
@@ -211,7 +211,7 @@ def test_pack_says_what_is_tuned_and_why_a_record_is_not_used(cli, store, tuned)
     assert "warning" not in pack(f"{PROBLEM} --gpu 'cpu twin '")[1]
     passed = f"passing over the tuning record {store}:"
     for flags, settings, words in (
-        (PROBLEM, {"TWIN_NVRTC_VERSION": "12090"}, "another NVRTC, 13.0, and this is 12.9"),
+        (PROBLEM, {"EMULATOR_NVRTC_VERSION": "12090"}, "another NVRTC, 13.0, and this is 12.9"),
         (f"{PROBLEM} --gpu 'CPU tw1n'", {}, "it is for the GPU 'CPU twin', not 'CPU tw1n'"),
         ("--d 8 --n 130 --causal", {}, "a shape that is not being packed (b=1 h=1/1 n=130x130)"),
         (f"{PROBLEM} --tile {tuned['tiling']}", {}, "the problem names its own tile"),
@@ -220,7 +220,7 @@ def test_pack_says_what_is_tuned_and_why_a_record_is_not_used(cli, store, tuned)
         assert not is_tuned
         assert output.count(passed) == 1
         assert words in output
-    assert " stale " in cli("records list", twins=True, TWIN_NVRTC_VERSION="12090")
+    assert " stale " in cli("records list", emulator=True, EMULATOR_NVRTC_VERSION="12090")
 
     store.write_text(lines(tuned, PIN | {"gpu": "another"}, PIN | {"arch": "hopper"}) + "{")
     is_tuned, output = pack()

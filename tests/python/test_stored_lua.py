@@ -16,7 +16,7 @@ def test_the_first_manifest_gives_the_same_shapes_and_tiles(cli, tmp_path):
     (tmp_path / "records.jsonl").write_text(json.dumps(record))
     cli("records import records.jsonl")
 
-    cli(f"pack -o v1.fgpack '{FIXTURES}/v1.manifest.lua'", twins=True)
+    cli(f"pack -o v1.fgpack '{FIXTURES}/v1.manifest.lua'", emulator=True)
     kernels = map(json.loads, cli("inspect v1.fgpack --json").splitlines())
     tiles = {kernel["spec"]: kernel["tiling"].partition(",")[0] for kernel in kernels}
     assert len(tiles) == 8

@@ -77,7 +77,7 @@ def random_mask_arguments(pick):
     }
 
 
-def test_random_masks_mean_what_they_do_for_eager(llama):
+def test_sweep_masks_mean_what_they_do_for_eager(llama):
     pick, layer = random.Random(0), llama.layers[0].self_attn
     torch.manual_seed(0)
     for _ in range(500):

@@ -1,4 +1,4 @@
-"""The tuner, on the twins. Their timings mean nothing, so no test depends on who wins."""
+"""The tuner, on the emulator. Their timings mean nothing, so no test depends on who wins."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ ONE = f"{FEW},n=96,chain=0"
 
 
 def chosen(cli, flags=PROBLEM, **settings):
-    return json.loads(cli(f"compile {flags} --json", twins=True, **settings))["tiling"]
+    return json.loads(cli(f"compile {flags} --json", emulator=True, **settings))["tiling"]
 
 
 def records(cli):
@@ -37,7 +37,7 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
         float lse[2];"""
     settings = edit_template(tmp_path, "sm90/forward.cu", "float lse[2];", sabotage)
     line = f"tune {PROBLEM} --tile {FEW} --timeout 3 --json"
-    result = json.loads(cli(f"{line} --report report.html", twins=True, **settings))
+    result = json.loads(cli(f"{line} --report report.html", emulator=True, **settings))
     outcomes = {
         (c["tiling"][:7].strip(","), "chain=1" in c["tiling"]): c["outcome"]
         for c in result["candidates"]
@@ -54,7 +54,7 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
     assert (tmp_path / "report.html").read_text().count("<rect") == 6
 
     # A later run has the same plots, from the journal.
-    again = json.loads(cli(f"{line} --report again.html", twins=True, **settings))
+    again = json.loads(cli(f"{line} --report again.html", emulator=True, **settings))
     assert again["outcome"] == "recorded"
     assert [c["tiling"] for c in again["candidates"]] == [c["tiling"] for c in result["candidates"]]
     assert (tmp_path / "again.html").read_text().count("<rect") == 6
@@ -63,7 +63,7 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
     (tmp_path / "cache/records.jsonl").unlink()
     journal = (tmp_path / "cache/trials.jsonl").read_text()
     (tmp_path / "cache/trials.jsonl").write_text(journal + '{"schema": 1, "gp')
-    resumed = json.loads(cli(line, twins=True, **settings))
+    resumed = json.loads(cli(line, emulator=True, **settings))
     assert [c["outcome"] for c in resumed["candidates"]] == [
         c["outcome"] for c in result["candidates"]
     ]
@@ -74,7 +74,9 @@ def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
     longer = PROBLEM.replace("130", "4000")
     untuned, untuned_longer = chosen(cli), chosen(cli, longer)
     with ThreadPoolExecutor(4) as pool:
-        tables = list(pool.map(lambda _: cli(f"tune {PROBLEM} --tile {ONE}", twins=True), range(4)))
+        tables = list(
+            pool.map(lambda _: cli(f"tune {PROBLEM} --tile {ONE}", emulator=True), range(4))
+        )
     assert sum("recorded" in table for table in tables) == 3
     (record,) = records(cli)
     assert chosen(cli) == record["tiling"] != untuned
@@ -82,18 +84,18 @@ def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
     assert chosen(cli, longer) == untuned_longer
     assert chosen(cli, PROBLEM.replace("--causal", "")) == untuned
 
-    assert chosen(cli, TWIN_NVRTC_VERSION="13010") == untuned
-    commented = edit_template(tmp_path, "common/softmax.cuh", "// Online", "//\n// On-line")
+    assert chosen(cli, EMULATOR_NVRTC_VERSION="13010") == untuned
+    commented = edit_template(tmp_path, "softmax/softmax.cuh", "// Online", "//\n// On-line")
     assert chosen(cli, **commented) == record["tiling"]
-    changed = edit_template(tmp_path, "common/softmax.cuh", "SLACK = 8", "SLACK = 7")
+    changed = edit_template(tmp_path, "softmax/softmax.cuh", "SLACK = 8", "SLACK = 7")
     assert chosen(cli, **changed) == untuned
-    cli(f"records pin {PROBLEM}", twins=True)
+    cli(f"records pin {PROBLEM}", emulator=True)
     assert chosen(cli, **changed) == record["tiling"]
 
     impossible = record | {"tiling": "192x256", "pinned": True}
     (tmp_path / "cache/records.jsonl").write_text(f"nonsense\n{json.dumps(impossible)}\n")
     assert chosen(cli) == untuned
-    cli(f"records remove {PROBLEM}", twins=True)
+    cli(f"records remove {PROBLEM}", emulator=True)
     assert (tmp_path / "cache/records.jsonl").read_text() == "nonsense\n"
 
 
@@ -107,39 +109,42 @@ def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
     ],
 )
 def test_the_log_says_why_a_record_is_not_used(cli, tmp_path, change, reason):
-    cli(f"records pin {PROBLEM}", twins=True)
+    cli(f"records pin {PROBLEM}", emulator=True)
     record = records(cli)[0] | {"pinned": False} | change
     (tmp_path / "cache/records.jsonl").write_text(f"\n{json.dumps(record)}\n")
-    log = cli(f"emit {PROBLEM}", twins=True, FLASHGEN_LOG="warning")
+    log = cli(f"emit {PROBLEM}", emulator=True, FLASHGEN_LOG="warning")
     assert f"cache/records.jsonl:2: {reason}" in log
 
 
 def test_a_pin_that_no_plan_would_use_is_refused(cli):
-    assert "batch_invariant" in cli(f"records pin {PROBLEM} --batch-invariant", 2, twins=True)
+    assert "batch_invariant" in cli(f"records pin {PROBLEM} --batch-invariant", 2, emulator=True)
 
 
 def test_a_budget_bounds_the_work_and_a_later_run_finishes_it(cli):
-    lines = cli(f"tune {PROBLEM} --dtype bf16,fp16 --tile {FEW} --budget 0.05 --json", twins=True)
+    lines = cli(
+        f"tune {PROBLEM} --dtype bf16,fp16 --tile {FEW} --budget 0.05 --json", emulator=True
+    )
     first, second = map(json.loads, lines.splitlines())
     assert len(first["candidates"]) < 6
     assert second["outcome"] == "skipped"
     assert records(cli)[0]["unfinished"]
     assert (
-        len(json.loads(cli(f"tune {PROBLEM} --tile {FEW} --json", twins=True))["candidates"]) == 6
+        len(json.loads(cli(f"tune {PROBLEM} --tile {FEW} --json", emulator=True))["candidates"])
+        == 6
     )
     (finished,) = records(cli)
     assert "unfinished" not in finished
-    cli(f"tune {PROBLEM} --tile {FEW} --again --budget 0.05", twins=True)
+    cli(f"tune {PROBLEM} --tile {FEW} --again --budget 0.05", emulator=True)
     assert records(cli) == [finished]
 
 
 def test_a_result_takes_the_place_of_an_impossible_pin(cli, tmp_path):
-    cli(f"records pin {PROBLEM}", twins=True)
-    cli(f"tune {PROBLEM} --report pinned.html", twins=True)
+    cli(f"records pin {PROBLEM}", emulator=True)
+    cli(f"tune {PROBLEM} --report pinned.html", emulator=True)
     assert "Bars are" not in (tmp_path / "pinned.html").read_text()
     pin = records(cli)[0] | {"tiling": "999x999"}
     (tmp_path / "cache/records.jsonl").write_text(json.dumps(pin))
-    assert "replacing the pin" in cli(f"tune {PROBLEM} --tile {ONE}", twins=True)
+    assert "replacing the pin" in cli(f"tune {PROBLEM} --tile {ONE}", emulator=True)
     assert chosen(cli) == records(cli)[0]["tiling"] != pin["tiling"]
 
 
@@ -150,7 +155,7 @@ def test_python_tunes_backward(cli):
         "print(r.spec, r.outcome, r.microseconds > 0)"
     )
     settings = {"PYTHONPATH": str(BUILD.parent / "python")}
-    output = cli(f'-c "{script}"', twins=True, program=sys.executable, **settings)
+    output = cli(f'-c "{script}"', emulator=True, program=sys.executable, **settings)
     assert "backward-bf16-d8-causal default True" in output
 
 
@@ -195,5 +200,5 @@ def test_python_can_stop_a_run(cli):
 
 
 def test_missing_parts_are_named(cli):
-    assert "FLASHGEN_NVRTC" in cli(f"tune {PROBLEM}", 1, twins=True, FLASHGEN_NVRTC="/missing")
-    assert "FLASHGEN_WORKER" in cli(f"tune {PROBLEM}", 1, twins=True, FLASHGEN_WORKER="/missing")
+    assert "FLASHGEN_NVRTC" in cli(f"tune {PROBLEM}", 1, emulator=True, FLASHGEN_NVRTC="/missing")
+    assert "FLASHGEN_WORKER" in cli(f"tune {PROBLEM}", 1, emulator=True, FLASHGEN_WORKER="/missing")

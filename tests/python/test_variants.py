@@ -232,7 +232,7 @@ def random_variant(seed):
 
 
 @pytest.mark.parametrize("seed", range(6 if ON_GPU else 2))
-def test_random_expressions(seed):
+def test_sweep_expressions(seed):
     score, mask, text = random_variant(seed)
 
     def ours(q, k, v, table):

@@ -249,9 +249,9 @@ def serve(connection, kernels):
     torch.set_num_threads(1)
     device = kernels and unfused.DEVICE
     if device == "cpu":
-        from conftest import _start_twins
+        from conftest import _start_emulator
 
-        _start_twins()
+        _start_emulator()
     while True:
         connection.send(examine(connection.recv(), device))
         if device == "cuda":

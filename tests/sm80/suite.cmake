@@ -1,7 +1,7 @@
 flashgen_test(sm80_device SOURCE sm80/test_device.c LABELS emulated)
 
 # The kernel suites again, on the mma.sync family. A GPU runs them with its own shared memory, with
-# 163 KB and with 99 KB, so that it sees every target's tilings. The twins take a sample of that.
+# 163 KB and with 99 KB, so that it sees every target's tilings. The emulator take a sample of that.
 function(flashgen_sm80_test label suite limit)
   set(name ${label}.sm80.${suite})
   set(environment ${cache} FLASHGEN_TEST_FAMILY=sm80 ${ARGN})
@@ -10,14 +10,14 @@ function(flashgen_sm80_test label suite limit)
     list(APPEND environment FLASHGEN_TEST_SHARED_LIMIT=${limit})
   endif()
   if(label STREQUAL "emulated")
-    list(APPEND environment ${twins})
+    list(APPEND environment ${emulator})
   endif()
   add_test(NAME ${name} COMMAND test_${suite})
   set_tests_properties(${name} PROPERTIES LABELS ${label} ENVIRONMENT "${environment}"
                                           SKIP_RETURN_CODE 77 TIMEOUT 3600)
 endfunction()
 
-foreach(suite sweep forward backward extremes layouts shares decode requests)
+foreach(suite sweep forward backward extremes layouts gqa_splits decode requests)
   foreach(limit 0 166912 101376)
     flashgen_sm80_test(gpu ${suite} ${limit})
   endforeach()
@@ -28,5 +28,5 @@ flashgen_sm80_test(emulated forward 0)
 flashgen_sm80_test(emulated backward 101376)
 flashgen_sm80_test(emulated extremes 0)
 flashgen_sm80_test(emulated layouts 166912)
-flashgen_sm80_test(emulated shares 101376)
+flashgen_sm80_test(emulated gqa_splits 101376)
 flashgen_sm80_test(emulated requests 101376)

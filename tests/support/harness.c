@@ -8,8 +8,8 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "gen/sources.h"
-#include "runtime/file.h"
+#include "gen/lua/sources.h"
+#include "runtime/os/file.h"
 
 enum { SKIPPED = 77 };
 
@@ -17,12 +17,12 @@ void require_device(void) {
     char name[256];
     if (fg_describe(FG_PART_GPU, FG_CURRENT_DEVICE, name, sizeof name) == FG_OK) return;
     printf("skipped: %s\n", fg_last_error());
-    exit(on_twins() ? EXIT_FAILURE : SKIPPED);
+    exit(on_emulator() ? EXIT_FAILURE : SKIPPED);
 }
 
-bool on_twins(void) {
+bool on_emulator(void) {
     const char *driver = getenv("FLASHGEN_DRIVER");
-    return driver && strstr(driver, "libtwin");
+    return driver && strstr(driver, "libemulator");
 }
 
 long setting_or(const char *name, long otherwise) {
@@ -167,14 +167,14 @@ void write_edited_template(const char *folder, const char *name, const char *bef
 }
 
 void write_failing_slow_path(const char *folder) {
-    write_edited_template(folder, "common/slow_path.cuh", "constexpr int TILE =",
+    write_edited_template(folder, "aux/slow_path.cuh", "constexpr int TILE =",
                           "for (float &sum : sums) sum = QUIET_NAN; constexpr int TILE =");
 }
 
 int run_without_slow_paths(const struct CMUnitTest *tests, size_t count) {
     char *folder = make_folder();
     write_failing_slow_path(folder);
-    if (on_twins()) setenv("FLASHGEN_TEMPLATE_DIR", folder, 1);
+    if (on_emulator()) setenv("FLASHGEN_TEMPLATE_DIR", folder, 1);
     const int failures = _cmocka_run_group_tests("tests", tests, count, NULL, NULL);
     remove_folder(folder);
     return failures;

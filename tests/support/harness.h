@@ -1,4 +1,4 @@
-// What the test suites share. The environment decides whether kernels run on a GPU or the twins.
+// What the test suites share. The environment decides whether kernels run on a GPU or the emulator.
 #ifndef TESTS_HARNESS_H
 #define TESTS_HARNESS_H
 
@@ -10,7 +10,7 @@
 #include <cmocka.h>
 // clang-format on
 
-#include "autotune/check.h"
+#include "autotune/trial/check.h"
 
 // Fails the test with the library's message unless the call succeeds.
 #define assert_ok(call)                                                                            \
@@ -33,7 +33,7 @@
 // Ends the program with the status that CTest reads as "skipped", unless there is a usable GPU.
 void require_device(void);
 
-bool on_twins(void);
+bool on_emulator(void);
 
 // A count from the environment.
 long setting_or(const char *name, long otherwise);
@@ -81,7 +81,7 @@ void write_edited_template(const char *folder, const char *name, const char *bef
 // and so hide, any fault of a main loop that shows as NaN.
 void write_failing_slow_path(const char *folder);
 
-// Runs tests with that template, if on the twins. Their inputs must be finite.
+// Runs tests with that template, if on the emulator. Their inputs must be finite.
 int run_without_slow_paths(const struct CMUnitTest *tests, size_t count);
 
 #endif

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "autotune/numbers.h"
+#include "autotune/reference/numbers.h"
 #include "tests/support/harness.h"
 
 // A kind of expression is a capital letter, which its forms may use. Forms end in semicolons.

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "autotune/numbers.h"
+#include "autotune/reference/numbers.h"
 #include "tests/support/harness.h"
 
 static const char SAME_DOCUMENT[] =
@@ -39,7 +39,7 @@ static void random_documents_match_the_reference(void **state) {
     } kernels[] = {{128, FG_DTYPE_BF16, FG_CAUSAL_NONE, "m=128"},
                    {64, FG_DTYPE_F16, FG_CAUSAL_BOTTOM_RIGHT, "m=64"},
                    {64, FG_DTYPE_F16, FG_CAUSAL_NONE, "128x80"}};
-    for (uint64_t seed = 0; seed < (on_twins() ? 18 : 45); seed++) {
+    for (uint64_t seed = 0; seed < (on_emulator() ? 18 : 45); seed++) {
         uint64_t generator = seed;
         const int64_t keys = 500 + fg_random_below(&generator, 600);
         fg_case c = simple_case(FG_PASS_FORWARD, keys - (seed % 4 ? 0 : 200), keys);

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "autotune/numbers.h"
+#include "autotune/reference/numbers.h"
 #include "tests/support/harness.h"
 #include "tests/variants/expressions.h"
 
@@ -79,7 +79,7 @@ static const char *fault_in(const fg_trial *trial, const box *b, const findings 
     if ((asked & TIGHT) && (found->some != (shown > 0) || found->all != (shown == count)))
         return "bounds are loose";
     const double score = values[f->score].real, slope = values[f->slope].real;
-    const double allowed = (on_twins() ? 1e-4 : 4e-3) * (1 + fabs(score) + fabs(slope));
+    const double allowed = (on_emulator() ? 1e-4 : 4e-3) * (1 + fabs(score) + fabs(slope));
     if ((asked & SAME_SCORE) &&
         !(fabs(found->score - score) + fabs(found->slope - slope) <= allowed))
         return "the score or its slope differs";

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "autotune/numbers.h"
-#include "gen/lua_api.h"
+#include "autotune/reference/numbers.h"
+#include "gen/lua/lua_api.h"
 #include "tests/support/harness.h"
 #include "tests/variants/expressions.h"
 

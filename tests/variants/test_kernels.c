@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/file.h"
+#include "runtime/os/file.h"
 #include "tests/support/harness.h"
 
 static const char *examples;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/request.h"
+#include "runtime/problem/request.h"
 #include "tests/support/harness.h"
 
 #define MASK(body) "function mask(b, h, q, k)\n" body "\nend"

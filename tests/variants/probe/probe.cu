@@ -1,5 +1,5 @@
-//% include "common/prelude.cuh"
-//% include "common/variant.cuh"
+//% include "tile/prelude.cuh"
+//% include "variant/variant.cuh"
 
 // Each thread calls a variant's functions on one box of scores. It reads a `box` of
 // test_functions.c from Q, and writes its `findings` to O.

@@ -1,0 +1,229 @@
+#include "autotune/trial/cache.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "autotune/reference/numbers.h"
+
+enum { POISON = 0xff, SPARE_PAGES = 2, MOST_COPIES = 32, NOISE_BYTES = 2 * 1048573 };
+enum { TABLE, SCALES, ANGLES = SCALES + 2, LENGTHS }; // in `others`
+
+static size_t item_bytes(const fg_trial *trial) { return fg_trial_request(trial)->fp8 ? 1 : 2; }
+static size_t store_bytes(const fg_trial *trial, int i) {
+    return trial->cache.stores[i].elements * item_bytes(trial);
+}
+static bool appends(const fg_trial *trial) { return trial->setup.problem.pass == FG_PASS_APPEND; }
+
+// Returns the device's address in `pointer`, which is a field of fg_args.
+static fg_status send(fg_trial *trial, int other, const void *values, size_t count, void *pointer) {
+    CUdeviceptr *buffer = &trial->cache.others[other];
+    FG_TRY(FG_CU(trial->driver, cuMemAlloc, buffer, 4 * count + !count));
+    const uintptr_t address = *buffer;
+    memcpy(pointer, &address, sizeof address);
+    return count ? FG_CU(trial->driver, cuMemcpyHtoD, *buffer, values, 4 * count) : FG_OK;
+}
+
+// Entries that no request uses lie far outside the cache.
+static fg_status make_table(fg_trial *trial, uint64_t *state) {
+    fg_args *a = &trial->args;
+    a->page_size = trial->setup.page_size;
+    a->block_table_stride = (a->len_k + a->page_size - 1) / a->page_size;
+    const int64_t entries = a->batch * a->block_table_stride;
+    a->pages = entries + SPARE_PAGES;
+    FG_TRY(fg_check_extent("pages", a->pages, 1));
+    int32_t *table = trial->cache.table = calloc((size_t)a->pages, sizeof *table);
+    if (!table) return FG_OUT_OF_MEMORY();
+    for (int32_t i = 0; i < a->pages; i++) {
+        const int64_t j = fg_random_below(state, i + 1);
+        table[i] = table[j], table[j] = i;
+    }
+    for (int64_t i = 0, start, length; i < entries; i++) {
+        fg_trial_span(trial, true, i / a->block_table_stride, &start, &length);
+        if (i % a->block_table_stride * a->page_size >= length) table[i] = INT32_MAX;
+    }
+    return send(trial, TABLE, table, (size_t)entries, &a->block_table);
+}
+
+static fg_status make_scales(fg_trial *trial, int i, uint64_t *state) {
+    const size_t count = (size_t)(trial->args.batch * trial->args.heads_kv);
+    float *scales = trial->cache.scales[i] = calloc(count + 1, sizeof *scales);
+    if (!scales) return FG_OUT_OF_MEMORY();
+    for (size_t n = 0; n < count; n++) scales[n] = (float)(8 + fg_random_below(state, 32)) / 1000;
+    return send(trial, SCALES + i, scales, count, i ? &trial->args.v_scale : &trial->args.k_scale);
+}
+
+static fg_status make_angles(fg_trial *trial) {
+    fg_args *a = &trial->args;
+    a->rotary = trial->setup.rotary, a->rotary_rows = a->len_k + 1;
+    a->rotary_dim =
+        trial->setup.rotary_dim ? trial->setup.rotary_dim : trial->setup.problem.head_dim;
+    const size_t pairs = (size_t)a->rotary_dim / 2, count = (size_t)a->rotary_rows * pairs;
+    float *angles = trial->cache.angles = calloc(2 * count + 1, sizeof *angles);
+    if (!angles) return FG_OUT_OF_MEMORY();
+    for (size_t i = 0; i < count; i++) {
+        const size_t position = i / pairs;
+        const double angle = (double)position * pow(10000, -(double)(i % pairs) / (double)pairs);
+        angles[i] = (float)cos(angle), angles[count + i] = (float)sin(angle);
+    }
+    FG_TRY(send(trial, ANGLES, angles, 2 * count, &a->rotary_cos));
+    a->rotary_sin = (const float *)a->rotary_cos + count;
+    return FG_OK;
+}
+
+static fg_status make_store(fg_trial *trial, int i) {
+    const fg_tensor_id id = i ? FG_V_CACHE : FG_K_CACHE;
+    fg_trial_tensor *t = &trial->cache.stores[i];
+    int64_t extents[3];
+    fg_tensor_extents(fg_trial_request(trial), &trial->args, id, extents);
+    *t = (fg_trial_tensor){extents[0], extents[1], extents[2],
+                           .width = fg_tensor_width(fg_trial_request(trial), id)};
+    fg_trial_arrange(t, trial->setup.arrangements[id], false);
+    if (!t->elements) return FG_OK;
+    if (i == 0 && trial->setup.timing_only) {
+        const size_t wanted =
+            2 * (size_t)trial->plans[0]->device.l2_bytes / store_bytes(trial, 0) + 1;
+        trial->cache.copies = wanted < MOST_COPIES ? (int)wanted : MOST_COPIES;
+    }
+    *(i ? &trial->args.v_cache_strides : &trial->args.k_cache_strides) = t->strides;
+    return FG_CU(trial->driver, cuMemAlloc, &t->buffer,
+                 store_bytes(trial, i) * (size_t)trial->cache.copies);
+}
+
+fg_status fg_trial_cache_create(fg_trial *trial) {
+    const fg_case *c = &trial->setup;
+    if (!fg_trial_request(trial)->cached) return FG_OK;
+    uint64_t state = ~c->seed;
+    trial->cache.copies = 1;
+    if (c->used_k)
+        FG_TRY(send(trial, LENGTHS, c->used_k, (size_t)c->problem.batch, &trial->args.seqused_k));
+    if (c->page_size) FG_TRY(make_table(trial, &state));
+    if (c->rotary) FG_TRY(make_angles(trial));
+    for (int i = 0; i < 2; i++) {
+        if (fg_trial_request(trial)->fp8) FG_TRY(make_scales(trial, i, &state));
+        FG_TRY(make_store(trial, i));
+    }
+    fg_trial_cache_turn(trial, 0, &trial->args);
+    return FG_OK;
+}
+
+void fg_trial_cache_destroy(fg_trial *trial) {
+    fg_trial_cache *cache = &trial->cache;
+    for (int i = 0; i < 2; i++) {
+        if (cache->stores[i].buffer) trial->driver->cuMemFree(cache->stores[i].buffer);
+        free(cache->scales[i]);
+    }
+    for (size_t i = 0; i < FG_COUNT(cache->others); i++) {
+        if (cache->others[i]) trial->driver->cuMemFree(cache->others[i]);
+    }
+    free(cache->table);
+    free(cache->angles);
+}
+
+void fg_trial_cache_turn(const fg_trial *trial, int turn, fg_args *args) {
+    for (int i = 0; i < 2 && trial->cache.stores[i].buffer; i++) {
+        const fg_trial_tensor *t = &trial->cache.stores[i];
+        const size_t element = (size_t)(turn % trial->cache.copies) * t->elements + t->lead;
+        *(i ? &args->v_cache : &args->k_cache) =
+            (void *)(uintptr_t)(t->buffer + element * item_bytes(trial));
+    }
+}
+
+float fg_trial_cache_scale(const fg_trial *trial, bool values, int64_t request, int64_t head) {
+    const float *scales = trial->cache.scales[values];
+    return scales ? scales[request * trial->args.heads_kv + head] : 1;
+}
+
+// Moves one head of one key into its bytes, or out of them, leaving poison behind.
+static void exchange_row(const fg_trial *trial, float *values, int64_t width, float scale,
+                         void *bytes, bool in) {
+    const int32_t dtype = trial->setup.problem.dtype;
+    for (int64_t c = 0; c < width; c++) {
+        if (item_bytes(trial) == 1) {
+            if (in) ((uint8_t *)bytes)[c] = fg_encode_e4m3(values[c] / scale);
+            values[c] = fg_decode_e4m3(((uint8_t *)bytes)[c]) * scale;
+        } else {
+            if (in) ((uint16_t *)bytes)[c] = fg_encode(dtype, values[c]);
+            values[c] = fg_decoding_table(dtype)[((uint16_t *)bytes)[c]];
+        }
+    }
+    if (!in) memset(bytes, POISON, (size_t)width * item_bytes(trial));
+}
+
+// Attention's keys go into an image of the store, and append's new ones come out of it.
+static void exchange(fg_trial *trial, int i, unsigned char *image) {
+    const fg_args *a = &trial->args;
+    const fg_trial_tensor *t = &trial->cache.stores[i];
+    float *values = trial->tensors[(appends(trial) ? FG_K_CACHE : FG_K) + i].values;
+    for (int64_t request = 0, start, count, length; request < a->batch; request++) {
+        fg_trial_span(trial, true, request, &start, &length);
+        fg_trial_span(trial, !appends(trial), request, &start, &count);
+        for (int64_t n = 0; n < count * t->heads; n++) {
+            const int64_t key = length - count + n / t->heads, head = n % t->heads;
+            const int64_t page =
+                a->page_size
+                    ? trial->cache.table[request * a->block_table_stride + key / a->page_size]
+                    : request;
+            const int64_t at =
+                page * t->strides[0] + key % t->rows * t->strides[1] + head * t->strides[2];
+            exchange_row(trial, values + (start * t->heads + n) * t->width, t->width,
+                         fg_trial_cache_scale(trial, i, request, head),
+                         image + (t->lead + (size_t)at) * item_bytes(trial), !appends(trial));
+        }
+    }
+}
+
+static fg_status upload_noise(const fg_trial *trial, int i) {
+    unsigned char *block = malloc(NOISE_BYTES);
+    if (!block) return FG_OUT_OF_MEMORY();
+    uint64_t state = trial->setup.seed + (uint64_t)i;
+    const size_t bytes = store_bytes(trial, i) * (size_t)trial->cache.copies;
+    for (size_t at = 0; at < NOISE_BYTES && at < bytes; at += item_bytes(trial))
+        exchange_row(trial, &(float){fg_random_normal(&state)}, 1, 0.02F, block + at, true);
+    fg_status status = FG_OK;
+    for (size_t at = 0; status == FG_OK && at < bytes; at += NOISE_BYTES) {
+        status = FG_CU(trial->driver, cuMemcpyHtoD, trial->cache.stores[i].buffer + at, block,
+                       bytes - at < NOISE_BYTES ? bytes - at : NOISE_BYTES);
+    }
+    free(block);
+    return status;
+}
+
+static fg_status transfer(fg_trial *trial, int i) {
+    const size_t bytes = store_bytes(trial, i);
+    const CUdeviceptr buffer = trial->cache.stores[i].buffer;
+    unsigned char *image = malloc(bytes);
+    if (!image) return FG_OUT_OF_MEMORY();
+    fg_status status;
+    if (!appends(trial)) {
+        exchange(trial, i, memset(image, POISON, bytes));
+        status = FG_CU(trial->driver, cuMemcpyHtoD, buffer, image, bytes);
+    } else if ((status = FG_CU(trial->driver, cuMemcpyDtoH, image, buffer, bytes)) == FG_OK) {
+        exchange(trial, i, image);
+        if (image[0] != POISON || memcmp(image, image + 1, bytes - 1) != 0)
+            status =
+                FG_FAIL(FG_ERROR_CORRUPT, "append wrote to a row of the cache that is not new");
+    }
+    free(image);
+    return status;
+}
+
+fg_status fg_trial_cache_upload(fg_trial *trial) {
+    for (int i = 0; i < 2 && trial->cache.stores[i].buffer && !appends(trial); i++)
+        FG_TRY(trial->setup.timing_only ? upload_noise(trial, i) : transfer(trial, i));
+    return FG_OK;
+}
+
+fg_status fg_trial_cache_reset(const fg_trial *trial) {
+    for (int i = 0; i < 2 && trial->cache.stores[i].buffer && appends(trial); i++) {
+        FG_TRY(FG_CU(trial->driver, cuMemsetD32Async, trial->cache.stores[i].buffer,
+                     POISON * 0x01010101U, store_bytes(trial, i) / 4, trial->stream));
+    }
+    return FG_OK;
+}
+
+fg_status fg_trial_cache_download(fg_trial *trial) {
+    for (int i = 0; i < 2 && trial->cache.stores[i].buffer && appends(trial); i++)
+        FG_TRY(transfer(trial, i));
+    return FG_OK;
+}

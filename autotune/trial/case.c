@@ -1,0 +1,84 @@
+// From the public description of a trial to a case.
+#include <stdlib.h>
+
+#include "autotune/reference/numbers.h"
+#include "autotune/trial/trial.h"
+
+// Sequences of the full length, or for `ragged` the first of it and the others of any less. A
+// cached request keeps room for its queries.
+static fg_status draw_lengths(fg_case *setup, const fg_request *request, bool ragged,
+                              int32_t **offsets) {
+    fg_problem *p = &setup->problem;
+    const int64_t longest = p->len_q > p->len_k || request->cached ? p->len_q : p->len_k;
+    if (request->packed && (double)p->batch * (double)longest > INT32_MAX)
+        return FG_FAIL(FG_ERROR_INVALID, "batch times the length does not fit cu_seqlens' int32");
+    FG_TRY(fg_check_extent("len_k", p->len_k, 0));
+    int32_t *q = *offsets = calloc(2 * (size_t)(p->batch + 1), sizeof(int32_t));
+    if (!q) return FG_OUT_OF_MEMORY();
+    int32_t *k = q + p->batch + 1;
+    uint64_t state = setup->seed;
+    for (int64_t i = 0; i < p->batch; i++) {
+        const int64_t share = ragged && i > 0 ? fg_random_below(&state, 1025) : 1024;
+        const int64_t spare = p->len_k > p->len_q ? p->len_k - p->len_q : 0;
+        if (request->packed)
+            q[i + 1] = q[i] + (int32_t)((p->len_q * share + (request->cached ? 1023 : 0)) / 1024);
+        if (request->cached) k[i] = (int32_t)(p->len_k - spare + spare * share / 1024);
+        if (!request->cached) k[i + 1] = k[i] + (int32_t)(p->len_k * share / 1024);
+    }
+    if (request->packed) setup->offsets_q = q, p->len_q *= p->batch;
+    if (request->cached) setup->used_k = k;
+    if (!request->cached) setup->offsets_k = k, p->len_k *= p->batch;
+    return FG_OK;
+}
+
+static fg_status check_options(const fg_trial_options *o, uint32_t features, bool cached) {
+    if (o->reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_trial_options.reserved must be 0");
+    FG_TRY(fg_check_extent("page_size", o->page_size, 0));
+    if (o->page_size && !cached)
+        return FG_FAIL(FG_ERROR_INVALID, "page_size is set, but the problem has no kv_cache");
+    const uint32_t set = (o->softcap != 0 ? FG_SOFTCAP : 0U) | (o->chunk ? FG_CHUNK : 0U) |
+                         (o->window_left > 0 || o->window_right > 0 ? FG_WINDOW : 0U) |
+                         (o->dropout != 0 ? FG_DROPOUT : 0U);
+    for (int bit = 0; bit < FG_FEATURES; bit++) {
+        if (!((set & ~features) >> bit & 1)) continue;
+        return FG_FAIL(FG_ERROR_INVALID, "%s has a value, but the problem's features lack it",
+                       FG_FEATURE_NAMES[bit]);
+    }
+    return FG_OK;
+}
+
+fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *options, bool ragged,
+                       fg_case *setup, int32_t **offsets) {
+    *offsets = NULL;
+    fg_trial_options o = {0};
+    if (options) {
+        FG_TRY(fg_read_struct(&o, sizeof o, options, FG_THROUGH(fg_trial_options, seed),
+                              "fg_trial_options"));
+    }
+    fg_request request;
+    FG_TRY(fg_request_from(problem, &request));
+    *setup = (fg_case){.has_scale = o.has_scale,
+                       .scale = o.scale,
+                       .seed = o.seed,
+                       .page_size = o.page_size,
+                       .rotary = request.pass == FG_PASS_APPEND ? FG_ROTARY_HALVES : 0,
+                       .inputs = {o.softcap, o.dropout, o.window_left, o.window_right, o.chunk,
+                                  o.bindings, o.binding_count, o.given_features}};
+    fg_problem *p = &setup->problem;
+    FG_TRY(fg_problem_read(problem, p));
+    FG_TRY(check_options(&o, p->features, request.cached));
+    if (!p->len_k) p->len_k = p->len_q;
+    if (!p->batch || !p->heads || !p->len_q) {
+        return FG_FAIL(FG_ERROR_INVALID, "%s is 0, but a trial needs a shape",
+                       !p->batch   ? "batch"
+                       : !p->heads ? "heads"
+                                   : "len_q");
+    }
+    if (request.pass == FG_PASS_APPEND && p->len_k < p->len_q)
+        return FG_FAIL(FG_ERROR_INVALID,
+                       "len_k is below len_q, so the cache cannot take the new keys");
+    // A merge has no sequences to tell from the rows between them.
+    return request.packed || request.cached
+               ? draw_lengths(setup, &request, ragged && request.pass != FG_PASS_MERGE, offsets)
+               : FG_OK;
+}

@@ -1,0 +1,190 @@
+#include "autotune/trial/inputs.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "autotune/reference/numbers.h"
+#include "autotune/trial/synthetic.h"
+#include "runtime/problem/features.h"
+
+fg_host_input *fg_trial_input(const fg_trial *trial, const char *name) {
+    for (int i = 0; trial->inputs && i < trial->inputs->count; i++) {
+        if (strcmp(trial->inputs->host[i].input.name, name) == 0) return &trial->inputs->host[i];
+    }
+    return NULL;
+}
+
+fg_site fg_trial_site(const fg_trial *trial, int64_t sequence) {
+    const fg_problem *p = &trial->setup.problem;
+    fg_site site = {.batch = sequence, .heads = p->heads, .heads_kv = p->heads_kv};
+    fg_trial_span(trial, false, sequence, &site.first_q, &site.len_q);
+    fg_trial_span(trial, true, sequence, &site.first_k, &site.len_k);
+    if (p->layout != FG_LAYOUT_PACKED) site.first_q = site.first_k = 0;
+    if (p->kv_cache || p->pass == FG_PASS_DECODE) site.first_k = 0;
+    site.offset = p->causal == FG_CAUSAL_TOP_LEFT ? 0 : site.len_k - site.len_q;
+    return site;
+}
+
+static fg_status take_bindings(const fg_trial *trial) {
+    const fg_case_inputs *given = &trial->setup.inputs;
+    bool taken[FG_TRIAL_INPUTS] = {false};
+    for (int64_t n = 0; n != given->binding_count; n++) {
+        fg_binding b;
+        FG_TRY(fg_binding_read(given->bindings, given->binding_count, n, &b));
+        fg_host_input *host = *b.name != '.' ? fg_trial_input(trial, b.name) : NULL;
+        if (!host || host->input.rank)
+            return FG_FAIL(FG_ERROR_INVALID, "the variant declares no parameter '%.60s'", b.name);
+        if (b.tensor) return FG_FAIL(FG_ERROR_INVALID, "%s is a parameter, not a tensor", b.name);
+        if (taken[host - trial->inputs->host])
+            return FG_FAIL(FG_ERROR_INVALID, "%s is bound twice", b.name);
+        taken[host - trial->inputs->host] = true;
+        host->scalar = b.value;
+    }
+    return FG_OK;
+}
+
+// A deterministic plan refuses a gradient that several scores add to.
+static bool wants_gradient(const fg_trial *trial, const fg_host_input *host) {
+    const fg_problem *p = &trial->setup.problem;
+    if (p->pass != FG_PASS_BACKWARD || !host->input.gradient) return false;
+    if (!trial->plans[p->pass]->request.deterministic || host == fg_trial_input(trial, ".sinks"))
+        return true;
+    return *host->input.name == '.' &&
+           (int64_t)fg_element_count(host) == p->batch * p->heads * p->len_q * p->len_k;
+}
+
+static fg_status allocate(const fg_trial *trial, int i) {
+    fg_trial_inputs *in = trial->inputs;
+    const fg_host_input *host = &in->host[i];
+    const size_t count = fg_element_count(host);
+    fg_tensor *t = &in->device[i];
+    *t = (fg_tensor){.size = sizeof *t, .rank = host->input.rank};
+    memcpy(t->shape, host->extent, sizeof t->shape);
+    CUdeviceptr buffer;
+    FG_TRY(FG_CU(trial->driver, cuMemAlloc, &buffer, count * fg_input_bytes(host->input.type)));
+    t->data = (const void *)(uintptr_t)buffer;
+    if (!wants_gradient(trial, host)) return FG_OK;
+    FG_TRY(FG_CU(trial->driver, cuMemAlloc, &buffer, count * sizeof(float)));
+    t->gradient = (float *)(uintptr_t)buffer;
+    in->gradients[i] = calloc(count, sizeof(float));
+    return in->gradients[i] ? FG_OK : FG_OUT_OF_MEMORY();
+}
+
+static void bind(fg_trial *trial) {
+    fg_trial_inputs *in = trial->inputs;
+    fg_args *a = &trial->args;
+    a->bindings = in->bindings, a->binding_count = 0;
+    for (int i = 0; i < in->count; i++) {
+        const char *name = in->host[i].input.name;
+        const double value = in->host[i].scalar;
+        const fg_tensor *tensor = in->host[i].input.rank ? &in->device[i] : NULL;
+        if (*name != '.')
+            in->bindings[a->binding_count++] =
+                (fg_binding){sizeof(fg_binding), 0, name, value, tensor};
+        if (strcmp(name, ".softcap") == 0) a->softcap = value;
+        if (strcmp(name, ".window_left") == 0) a->window_left = (int64_t)value;
+        if (strcmp(name, ".window_right") == 0) a->window_right = (int64_t)value;
+        if (strcmp(name, ".chunk") == 0) a->chunk = (int64_t)value;
+        if (strcmp(name, ".alibi_slopes") == 0) a->alibi_slopes = tensor;
+        if (strcmp(name, ".bias") == 0) a->bias = tensor;
+        if (strcmp(name, ".mask") == 0) a->mask = tensor;
+        if (strcmp(name, ".tree") == 0) a->tree = tensor;
+        if (strcmp(name, ".sinks") == 0)
+            a->sinks = in->device[i].data, a->d_sinks = in->device[i].gradient;
+    }
+}
+
+fg_status fg_trial_inputs_create(fg_trial *trial) {
+    const fg_case *c = &trial->setup;
+    if (!c->problem.features && !c->problem.variant) return take_bindings(trial);
+    fg_trial_inputs *in = trial->inputs = calloc(1, sizeof *in);
+    if (!in) return FG_OUT_OF_MEMORY();
+    FG_TRY(fg_formula_create(&c->problem, &in->formula));
+    const fg_inputs *declared =
+        &trial->plans[c->problem.pass == FG_PASS_BACKWARD]->module->kernel.inputs;
+    for (; in->count < declared->count; in->count++)
+        in->host[in->count].input = declared->of[in->count];
+    if (c->problem.features & FG_SINKS) {
+        in->host[in->count++].input =
+            (fg_input){.name = ".sinks", .type = FG_INPUT_FLOAT, .rank = 1, .gradient = true};
+    }
+    fg_make_up_scalars(trial);
+    FG_TRY(take_bindings(trial));
+    FG_TRY(fg_make_up_tensors(trial));
+    for (int i = 0; i < in->count; i++) {
+        if (in->host[i].input.rank) FG_TRY(allocate(trial, i));
+    }
+    bind(trial);
+    return FG_OK;
+}
+
+void fg_trial_inputs_destroy(fg_trial *trial) {
+    fg_trial_inputs *in = trial->inputs;
+    if (!in) return;
+    for (int i = 0; i < in->count; i++) {
+        if (in->device[i].data) trial->driver->cuMemFree((uintptr_t)in->device[i].data);
+        if (in->device[i].gradient) trial->driver->cuMemFree((uintptr_t)in->device[i].gradient);
+        free(in->host[i].values);
+        free(in->gradients[i]);
+    }
+    fg_formula_release(&in->formula);
+    free(in);
+    trial->inputs = NULL;
+}
+
+static void encode(fg_input_type type, fg_value *value, void *image, size_t i) {
+    const int32_t dtype = type == FG_INPUT_F16 ? FG_DTYPE_F16 : FG_DTYPE_BF16;
+    switch (type) {
+    case FG_INPUT_INT: value->whole = ((int32_t *)image)[i] = (int32_t)value->whole; break;
+    case FG_INPUT_BYTE: value->whole = ((uint8_t *)image)[i] = (uint8_t)value->whole; break;
+    case FG_INPUT_LONG: ((int64_t *)image)[i] = value->whole; break;
+    case FG_INPUT_FLOAT: value->real = ((float *)image)[i] = (float)value->real; break;
+    default:
+        value->real =
+            fg_decode(dtype, ((uint16_t *)image)[i] = fg_encode(dtype, (float)value->real));
+    }
+}
+
+fg_status fg_trial_inputs_upload(fg_trial *trial) {
+    fg_trial_inputs *in = trial->inputs;
+    if (!in) return FG_OK;
+    bind(trial);
+    for (int i = 0; i < in->count; i++) {
+        const fg_host_input *host = &in->host[i];
+        if (!host->input.rank) continue;
+        const size_t count = fg_element_count(host),
+                     bytes = count * fg_input_bytes(host->input.type);
+        void *image = malloc(bytes);
+        if (!image) return FG_OUT_OF_MEMORY();
+        for (size_t n = 0; n < count; n++) encode(host->input.type, &host->values[n], image, n);
+        const fg_status status =
+            FG_CU(trial->driver, cuMemcpyHtoD, (uintptr_t)in->device[i].data, image, bytes);
+        free(image);
+        FG_TRY(status);
+    }
+    return FG_OK;
+}
+
+// Kernels overwrite the sinks' gradient, which therefore starts as NaN, and add to the others.
+fg_status fg_trial_inputs_reset(const fg_trial *trial) {
+    const fg_trial_inputs *in = trial->inputs;
+    for (int i = 0; in && i < in->count; i++) {
+        const float *gradient = in->device[i].gradient;
+        if (!gradient) continue;
+        FG_TRY(FG_CU(trial->driver, cuMemsetD32Async, (uintptr_t)gradient,
+                     gradient == trial->args.d_sinks ? ~0U : 0, fg_element_count(&in->host[i]),
+                     trial->stream));
+    }
+    return FG_OK;
+}
+
+fg_status fg_trial_inputs_download(fg_trial *trial) {
+    const fg_trial_inputs *in = trial->inputs;
+    for (int i = 0; in && i < in->count; i++) {
+        if (!in->gradients[i]) continue;
+        FG_TRY(FG_CU(trial->driver, cuMemcpyDtoH, in->gradients[i],
+                     (uintptr_t)in->device[i].gradient,
+                     fg_element_count(&in->host[i]) * sizeof(float)));
+    }
+    return FG_OK;
+}

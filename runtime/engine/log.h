@@ -1,0 +1,24 @@
+// An engine's log.
+#ifndef FG_LOG_H
+#define FG_LOG_H
+
+#include "runtime/os/status.h"
+
+typedef struct fg_log_sink {
+    int32_t level; // the last that is passed on
+    fg_logger *logger;
+    void *user;
+} fg_log_sink;
+
+// The standard error stream if $FLASHGEN_LOG names a level, and else nothing.
+fg_status fg_log_default(fg_log_sink *sink);
+
+void fg_log(const fg_engine *engine, int32_t level, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+// For a warning that may come once for each line of a file: counts it and gives its level, which is
+// debug after the first few. At the end, fg_log_rest says how many of those there were.
+int32_t fg_log_repeated(size_t *count);
+void fg_log_rest(const fg_engine *engine, size_t count);
+
+#endif

@@ -1,0 +1,61 @@
+#include "runtime/engine/plan.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+fg_status fg_plan_create(fg_engine *engine, const fg_problem *problem, int32_t device,
+                         fg_plan **plan) {
+    FG_REQUIRE(plan);
+    *plan = NULL;
+    fg_plan made;
+    FG_TRY(fg_request_on(problem, device, &made.request, &made.driver, &made.device));
+
+    fg_module *module;
+    bool compiled;
+    FG_TRY(fg_engine_resolve(&engine));
+    FG_TRY(fg_engine_module(engine, &made.request, &module, &compiled));
+    FG_TRY(fg_engine_load(engine, module, made.driver, &made.device));
+    made.request.variant = made.request.variant_name = NULL;
+    made.engine = engine;
+    made.module = module;
+
+    *plan = malloc(sizeof **plan);
+    if (!*plan) return FG_OUT_OF_MEMORY();
+    **plan = made;
+    fg_engine_retain(engine);
+    return FG_OK;
+}
+
+void fg_plan_destroy(fg_plan *plan) {
+    if (!plan) return;
+    fg_engine_release(plan->engine);
+    free(plan);
+}
+
+const char *fg_plan_tiling(const fg_plan *plan) { return plan ? plan->module->kernel.tiling : ""; }
+
+fg_status fg_plan_kernel(const fg_plan *plan, fg_kernel_report *report) {
+    FG_REQUIRE(plan);
+    FG_TRY(fg_check_struct(report, FG_THROUGH(fg_kernel_report, tiling), "fg_kernel_report"));
+    const fg_kernel_report ours = fg_kernel_describe(&plan->module->kernel);
+    fg_write_struct(report, &ours, sizeof ours);
+    return FG_OK;
+}
+
+fg_status fg_plan_input(const fg_plan *plan, const char *name, fg_input_report *report) {
+    static const int32_t DTYPES[] = {
+        [FG_INPUT_INT] = FG_DTYPE_I32,   [FG_INPUT_FLOAT] = FG_DTYPE_F32,
+        [FG_INPUT_BYTE] = FG_DTYPE_U8,   [FG_INPUT_F16] = FG_DTYPE_F16,
+        [FG_INPUT_BF16] = FG_DTYPE_BF16, [FG_INPUT_LONG] = FG_DTYPE_I64};
+    FG_REQUIRE(plan);
+    FG_REQUIRE(name);
+    FG_TRY(fg_check_struct(report, FG_THROUGH(fg_input_report, gradient), "fg_input_report"));
+    const fg_inputs *inputs = &plan->module->kernel.inputs;
+    for (const fg_input *in = inputs->of; in < inputs->of + inputs->count; in++) {
+        if (*name == '.' || strcmp(in->name, name) != 0) continue;
+        const fg_input_report ours = {sizeof ours, DTYPES[in->type], in->rank, in->gradient};
+        fg_write_struct(report, &ours, sizeof ours);
+        return FG_OK;
+    }
+    return FG_FAIL(FG_ERROR_INVALID, "the plan's variant declares no '%.60s'", name);
+}

@@ -1,0 +1,14 @@
+#ifndef FG_PLAN_H
+#define FG_PLAN_H
+
+#include "runtime/engine/engine.h"
+
+struct fg_plan {
+    fg_engine *engine;
+    const fg_module *module;
+    const fg_driver *driver;
+    fg_device device;
+    fg_request request;
+};
+
+#endif

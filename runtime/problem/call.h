@@ -1,0 +1,71 @@
+// A validated call: the caller's arguments with every default filled in.
+#ifndef FG_CALL_H
+#define FG_CALL_H
+
+#include "runtime/kernel_params.h"
+#include "runtime/problem/request.h"
+
+typedef enum fg_tensor_id {
+    FG_Q,
+    FG_K,
+    FG_V,
+    FG_O,
+    FG_LSE,
+    FG_D_O,
+    FG_D_LSE,
+    FG_DQ,
+    FG_DK,
+    FG_DV,
+    FG_K_CACHE,
+    FG_V_CACHE,
+    FG_K_SCALE,
+    FG_V_SCALE,
+    FG_Q_ROTATED,
+    FG_O_A,
+    FG_O_B,
+    FG_LSE_A,
+    FG_LSE_B,
+    FG_TENSORS
+} fg_tensor_id;
+
+// What each tensor is, and where fg_args keeps it.
+typedef struct fg_tensor_kind {
+    const char *name;
+    size_t pointer_offset, strides_offset;
+    const char *uses; // by pass: r(ead), w(ritten) or -; a capital means that it is optional
+    bool of_keys;     // it has the keys' heads and rows, not the queries'
+    bool of_values;   // its last axis is head_dim_v, not head_dim
+    bool statistic;   // it has one float for each row and no last axis
+} fg_tensor_kind;
+
+extern const fg_tensor_kind FG_TENSOR_KINDS[FG_TENSORS];
+
+// One of the letters of `uses`.
+char fg_tensor_use(const fg_request *request, fg_tensor_id id);
+
+// Elements in a row of one head, and bytes in an element.
+int fg_tensor_width(const fg_request *request, fg_tensor_id id);
+int fg_tensor_item(const fg_request *request, fg_tensor_id id);
+
+// Along the batch, the rows and the heads. `args` has its defaults filled in.
+void fg_tensor_extents(const fg_request *request, const fg_args *args, fg_tensor_id id,
+                       int64_t extents[3]);
+
+typedef struct fg_call {
+    fg_args args;
+    fg_side queries, keys;
+    int group;           // query heads per key head
+    int gqa_splits;      // these two say how backward is divided; see division.h
+    fg_head_round round; // the one being launched
+    float scale;
+    fg_view tensors[FG_TENSORS]; // an axis of length 1 has stride 0; an empty tensor, address 0
+} fg_call;
+
+// Reads and validates the sizes, then what decides which scores there are, and then the rest.
+fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_call *call);
+fg_status fg_call_read_lengths(const fg_request *request, const fg_call *call);
+fg_status fg_call_read_tensors(const fg_request *request, fg_call *call);
+
+fg_status fg_check_extent(const char *field, int64_t value, int64_t least);
+
+#endif

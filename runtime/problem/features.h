@@ -1,0 +1,15 @@
+// From the features and bindings in fg_args to what kernels read.
+#ifndef FG_FEATURES_H
+#define FG_FEATURES_H
+
+#include "runtime/problem/call.h"
+#include "runtime/problem/inputs.h"
+
+// Validates them, and sets the inputs, the sinks and the dropout in `params`.
+fg_status fg_features_bind(const fg_request *request, const fg_inputs *inputs, const fg_call *call,
+                           fg_params *params);
+
+// The n-th of a caller's bindings, whatever their size. It fails if `count` is negative.
+fg_status fg_binding_read(const fg_binding *bindings, int64_t count, int64_t n, fg_binding *b);
+
+#endif

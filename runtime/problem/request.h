@@ -1,0 +1,61 @@
+// A validated problem: what goes into the kernel, and what steers the choice of its tiling.
+#ifndef FG_REQUEST_H
+#define FG_REQUEST_H
+
+#include "runtime/os/driver.h"
+#include "runtime/problem/bucket.h"
+
+enum { FG_SPEC_BYTES = 192, FG_ARCH_BYTES = 16, FG_TILING_BYTES = 256, FG_NAME_BYTES = 96 };
+enum { FG_PASSES = 5, FG_FEATURES = 10, FG_LARGEST_VARIANT = 64 << 10 };
+
+extern const char *const FG_PASS_NAMES[FG_PASSES];
+extern const char *const FG_FEATURE_NAMES[FG_FEATURES]; // by bit
+
+typedef struct fg_request {
+    char spec[FG_SPEC_BYTES]; // names the fields up to `shared_limit`
+    int32_t pass, dtype;
+    int d_qk, d_v;
+    bool causal, packed, deterministic;
+    bool cached, fp8, invariant;
+    uint32_t features;
+    bool wide_bias;
+    const char *variant; // the problem's own string, or NULL. Plans and routes must not read it.
+    bool force_sm80;
+    int shared_limit; // 0: the target's
+
+    const char *variant_name; // likewise
+    bool top_left;            // an argument of the kernel
+    bool needs_sm90;          // the problem names that family
+    char arch[FG_ARCH_BYTES]; // empty until it is known
+    char gpu[FG_NAME_BYTES];  // likewise; it selects tuning records
+    char tiling[FG_TILING_BYTES];
+    fg_shape shape; // the caller's, with what it left out filled in
+    fg_bucket bucket;
+} fg_request;
+
+// Reads the caller's struct, whatever its size.
+fg_status fg_problem_read(const fg_problem *theirs, fg_problem *problem);
+
+// The same, into one block with copies of all its strings, which the caller frees.
+fg_status fg_problem_copy(const fg_problem *theirs, fg_problem **copy);
+
+fg_status fg_request_from(const fg_problem *problem, fg_request *request);
+
+// Aims the request at a device, if there are kernels for it.
+fg_status fg_request_target(fg_request *request, const fg_device *device);
+
+// Both steps, for a device's ordinal.
+fg_status fg_request_on(const fg_problem *problem, int32_t ordinal, fg_request *request,
+                        const fg_driver **driver, fg_device *device);
+
+// Aims a request without an architecture at the current device, or at sm_90a if there is none.
+fg_status fg_request_settle(fg_request *request);
+
+// The request's architecture, or sm_90a while it has none; and that as 10 * major + minor.
+const char *fg_request_arch(const fg_request *request);
+int fg_request_capability(const fg_request *request);
+
+// Whether the two are served by the same kernels.
+bool fg_request_same(const fg_request *a, const fg_request *b);
+
+#endif

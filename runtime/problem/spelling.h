@@ -1,0 +1,14 @@
+// Requests as text.
+#ifndef FG_SPELLING_H
+#define FG_SPELLING_H
+
+#include "runtime/problem/request.h"
+
+// Sets request->spec. A variant is named by a hash of its text, since packs are read without Lua.
+fg_status fg_request_name(fg_request *request);
+
+// The command that packs the kernel. With `lua`, the kernel and its shape, as a line of a
+// manifest. The caller frees the text. NULL if memory runs out.
+char *fg_request_spell(const fg_request *request, bool lua);
+
+#endif

@@ -1,0 +1,86 @@
+// Forward's slow path. Its weights are normalised before they meet V, so it also serves rows whose
+// sums have overflowed.
+//% include "aux/slow_path.cuh"
+//% include "softmax/softmax.cuh"
+//% if spec.cached then include "kv/cache.cuh" end
+
+DEVICE u64 find_key(const fg_params &params, bool values, Slice keys, int key) {
+    //% if spec.cached then
+    const Slot slot = slot_of(params.cache, keys.batch, key, keys.has(key));
+    const fg_view &view = values ? params.cache.v : params.cache.k;
+    return slot.exists(params.cache) ? slot.address(view, keys.head) : 0;
+    //% else
+    return keys.find(values ? params.v : params.k, key);
+    //% end
+}
+
+// How the softmax has left a thread's two rows.
+struct ClosedRows {
+    float reference[2];
+    float factor[2]; // for the sum of values
+    bool spoilt[2];  // that sum is not finite in this lane
+
+    DEVICE bool any_spoilt() const { return __builtin_expect(vote_any(spoilt[0] | spoilt[1]), 0); }
+
+    // r need not be a constant.
+    DEVICE void set(int r, float its_reference, float its_factor, bool not_finite) {
+        UNROLL for (int i = 0; i < 2; i++) {
+            if (i != r) continue;
+            reference[i] = its_reference, factor[i] = its_factor;
+            spoilt[i] = not_finite;
+        }
+    }
+};
+
+// Writes the spoilt rows of O again, from column `first` on. `o` is scratch for as many columns as
+// there shall be. A row whose weights are NaN stays as it is.
+template <int N>
+DEVICE void repair_values(const fg_params &params, float (&o)[N], int first,
+                          const Site<false> &site, ClosedRows rows) {
+    constexpr bool E4M3 = $(spec.fp8);
+    const Place &place = site.place[0];
+    const Slice keys = {
+        place.batch, (int)((u32)place.head / params.group), {place.first_k, place.len_k}};
+    auto own = [&](const fg_view &view, int r) {
+        const Slice queries = {place.batch, site.place[r].head, {place.first_q, place.len_q}};
+        return queries.find(view, site.row[r]);
+    };
+    UNROLL for (int r = 0; r < 2; r++) rows.spoilt[r] =
+        (row_max(rows.spoilt[r]) != 0) & is_finite(rows.factor[r]) & (own(params.q, r) != 0);
+    if (!vote_any(rows.spoilt[0] | rows.spoilt[1])) return;
+
+    UNROLL for (int i = 0; i < N; i++) o[i] = 0;
+    auto weigh = [&](const Site<false> &at, int key, float(&s)[4]) {
+        const u64 k = find_key(params, false, keys, key + own_row(0));
+        multiply_rows<D_QK, E4M3>(s, {own(params.q, 0), own(params.q, 1)}, k,
+                                  E4M3 ? 1 : params.q_factor);
+        //% if spec.fp8 then
+        const float k_scale = cache_scale(params.cache.k_scale, keys.batch, keys.head);
+        UNROLL for (int i = 0; i < 4; i++) s[i] *= k_scale * params.q_factor;
+        //% end
+        at.rescore(params, s);
+        UNROLL for (int i = 0; i < 4; i++) s[i] =
+            fast_exp2((s[i] - rows.reference[row_of(i)]) * binary_scale(params)) *
+            rows.factor[row_of(i)];
+        at.drop(params, s);
+        return find_key(params, true, keys, key + own_row(0)) + (E4M3 ? 1 : 2) * first;
+    };
+    const int columns = min(D_V - first, 2 * N);
+    add_seen_rows<E4M3>(params, o, columns, site, rows.spoilt, weigh);
+    store_some_rows({own(params.o, 0) + 2 * first, own(params.o, 1) + 2 * first}, o, 1, columns,
+                    rows.spoilt);
+}
+
+// Closes a warp's rows of one head. O is then `o` times the factors.
+DEVICE ClosedRows close_rows(const fg_params &params, int head, const RowSums &sums,
+                             const float (&o)[D_V / 2], float (&lse)[2]) {
+    ClosedRows rows;
+    float checks[2];
+    check_rows(o, checks);
+    UNROLL for (int r = 0; r < 2; r++) {
+        const float factor = sums.finish(r, natural_scale(params), lse[r]);
+        rows.set(r, sums.reference[r], factor * close_row(params, head, lse[r]),
+                 !is_finite(checks[r]));
+    }
+    return rows;
+}

@@ -1,0 +1,114 @@
+-- The decode kernel's tiling space, defaults and layout. It is the same on every GPU.
+
+local space = require("space")
+
+local M = {}
+
+local COMBINE_THREADS = 128
+
+M.knobs = {
+  space.choice("m", { 16, 32, 64 }), -- rows: queries times the heads of a group
+  space.choice("n", { 16, 32, 64, 128 }), -- keys in a crew's step
+  space.choice("warps", { 1, 2, 4, 8 }),
+  space.range("stages", 2, 6, 1),
+  space.choice("blocks", { 1, 2, 4 }), -- for each processor
+  space.switch("once"), -- tell L2 that the cache is read only once
+  space.switch("ahead"), -- plan before the kernel ahead has ended
+}
+
+--- Bytes of a key and its value in shared memory.
+---@param spec Spec
+---@return integer
+local function row_bytes(spec)
+  local item = spec.fp8 and 1 or 2
+  return ((spec.d_qk * item + 127) // 128 + (spec.d_v * item + 127) // 128) * 128
+end
+
+--- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
+--- is taken.
+---@param spec Spec
+---@param shape Shape
+---@return table[]
+function M.preferences(spec, shape)
+  local wanted = {}
+  -- A batch-invariant kernel cannot follow the shape, and most requests have few rows.
+  local m = spec.invariant and 16 or math.min(shape.len_q, 64)
+  if m == 16 and shape.len_k <= 2048 and spec.capability == 90 and row_bytes(spec) <= 512 then
+    -- Short requests end often. Smaller blocks pool less, and each works while another pools.
+    wanted[1] = { m = m, n = row_bytes(spec) <= 256 and 32 or 16, warps = spec.fp8 and 2 or 4,
+      blocks = spec.fp8 and 4 or 2 }
+  end
+  while m >= 16 do
+    -- About 8 KiB for each warp's step. More than 128 KiB under way only slows memory down.
+    local n = row_bytes(spec) <= 256 and 2 * m or m
+    for _, keys in ipairs(n > m and { n, m } or { n }) do
+      for _, warps in ipairs({ 8, 4, 2, 1 }) do
+        wanted[#wanted + 1] = { m = m, n = keys, warps = warps }
+      end
+    end
+    m = m // 2
+  end
+  local recent = spec.capability >= 90 -- before, the hint to L2 costs too many registers
+  return space.over({ stages = 2, blocks = 1, once = recent, ahead = recent }, wanted)
+end
+
+--- The values of a knob that the tuner tries, given the knobs before it; nil keeps the default.
+---@param name string
+---@param t table
+---@return (integer|boolean)[]?
+function M.worth_trying(name, t)
+  return ({
+    n = t.m and { t.m, 2 * t.m },
+    warps = { 2, 4, 8 },
+    stages = { 2, 3 },
+    blocks = t.warps and (t.warps < 8 and { 1, 8 // t.warps } or { 1 }),
+    once = { false, true },
+  })[name]
+end
+
+--- The template's names and the launches for one tiling, or nil and why it is impossible.
+---@param spec Spec
+---@param t table
+---@return Layout?
+---@return string?
+function M.layout(spec, t)
+  local crew_warps, d_v = t.m // 16, (spec.d_v + 15) // 16 * 16
+  local steps, held = (spec.d_qk + 15) // 16, spec.d_qk + spec.d_v <= 256
+  local live = d_v // 2 + (held and 4 * steps or 0) + t.n // 2
+  local registers = math.min(255, 2048 // (t.warps * t.blocks))
+  -- A stage also holds the crew's sums of values where a piece ends.
+  local stage_bytes = math.max(t.n * row_bytes(spec), t.m * d_v * 4)
+  local sums_at = t.warps // crew_warps * t.stages * stage_bytes
+  local stash_at = sums_at + t.warps * 256
+  local shared_bytes = stash_at + (held and 0 or crew_warps * steps * 512)
+  if t.warps < crew_warps or t.n < 8 * crew_warps or t.n > 32 * crew_warps then
+    return nil, "it needs a warp for every 16 rows, and 8 to 32 keys for each of those"
+  elseif live + (t.m > 16 and 72 or 40) > registers then
+    return nil, ("its fragments need %d of a thread's %d registers"):format(live, registers)
+  elseif t.blocks * (shared_bytes + 1024) > spec.shared_limit + 1024 then
+    return nil, ("it needs %d bytes of shared memory, and a processor has %d"):format(
+      t.blocks * shared_bytes, spec.shared_limit)
+  end
+  -- Claiming more threads caps the registers, so that a block of the joining kernel fits beside.
+  local light = spec.capability == 90 and t.m == 16 and held and live <= 104
+    and not (spec.variant.scored or spec.variant.masked)
+  local bound = 32 * t.warps + (t.warps == 8 and light and COMBINE_THREADS or 0)
+  local early = spec.capability >= 90
+  return {
+    templates = { "decode/decode.cu" },
+    names = {
+      short_queries = 0,
+      decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
+        once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
+        sums_at = sums_at, held = held, stash_at = stash_at, combine_threads = COMBINE_THREADS },
+    },
+    launches = {
+      { name = "fg_decode", grid = "decode", threads = 32 * t.warps, shared_bytes = shared_bytes,
+        per_processor = t.blocks, tile_rows = t.m, early = early },
+      { name = "fg_decode_combine", grid = "pieces", threads = COMBINE_THREADS, per_processor = 8,
+        early = early },
+    },
+  }
+end
+
+return M

@@ -1,0 +1,26 @@
+// Where a request's keys lie in a KV cache.
+//% include "schedule/sequence.cuh"
+
+struct Slot {
+    int page, row;
+
+    DEVICE bool exists(const fg_cache &cache) const { return (u32)page < (u32)cache.pages; }
+    DEVICE u64 address(const fg_view &view, int head) const {
+        return view.address + page * view.batch + row * view.row + head * view.head;
+    }
+};
+
+// A key that is not `wanted` gets a slot that does not exist, and the table is not read for it.
+DEVICE Slot slot_of(const fg_cache &cache, int request, int key, bool wanted) {
+    if (!cache.table) return {wanted ? request : -1, key};
+    const u32 column = (u32)((u64)(2u * key) * cache.divider >> 32) >> cache.shift;
+    return {wanted ? load_global<int>(cache.table + request * cache.table_stride + 4ull * column)
+                   : -1,
+            (int)(key - column * cache.page_size)};
+}
+
+// What an e4m3 cache's values have been divided by.
+DEVICE float cache_scale(const fg_view &scales, int request, int head) {
+    if (!$(spec.fp8) || !scales.address) return 1;
+    return load_global<float>(scales.address + request * scales.batch + head * scales.head);
+}

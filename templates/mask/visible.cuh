@@ -1,0 +1,109 @@
+// Which tiles a variant's mask lets a sweep skip, and which need no masking.
+//% include "variant/variant.cuh"
+
+// The tile map has a byte for each cell of scores, with these bits.
+enum : u32 { CELL_SHOWS = 1, CELL_HIDES = 2 };
+constexpr bool MAPPED = $(variant.mapped), MAP_BY_HEAD = $(variant.by_head);
+constexpr bool MAP_BY_BATCH = $(variant.by_batch) || PACKED || CACHED;
+
+// The first cell of a row of them. Packed sequences each get a spare row.
+DEVICE u64 map_row(const fg_params &params, const Place &place, int head, int cell_row) {
+    const u64 each = (params.queries.rows + FG_MAP_CELL - 1u) / FG_MAP_CELL;
+    const u64 row = cell_row + (PACKED         ? (u64)place.first_q / FG_MAP_CELL + place.batch
+                                : MAP_BY_BATCH ? place.batch * each
+                                               : 0);
+    return params.tile_map +
+           (MAP_BY_HEAD ? row * params.queries.heads + head : row) * params.map_pitch;
+}
+
+// Without the map. The ranges may reach past the sequence, and are cut to it.
+DEVICE Verdict judge_by_bounds(const fg_params &params, const Place &place, Range heads, Range &q,
+                               Range &k) {
+    q = {max(q.low, 0), min(q.high, place.len_q - 1)};
+    k.high = min(k.high, place.len_k - 1);
+    if (q.low > q.high || k.low > k.high || (CAUSAL && k.low > q.high + place.shift)) return {};
+    const Verdict verdict = variant_bounds(params, place, heads, q, k);
+    return {verdict.some, verdict.all && (!CAUSAL || k.high <= q.low + place.shift)};
+}
+
+// The tiles of STREAMED rows that pass the ROWS resident ones from `first` on. With OVER_KEYS, keys
+// are resident, and place.head is the first query head of their group.
+template <bool OVER_KEYS, int ROWS, int STREAMED> struct Passing {
+    Place place;
+    int first;
+
+    // A tile with a column past the sequence is never all visible, nor one with such a key.
+    DEVICE Verdict judge(const fg_params &params, int tile) const {
+        const Range resident = {first, first + ROWS - 1},
+                    streamed = {tile * STREAMED, tile * STREAMED + STREAMED - 1};
+        const Range heads = {place.head, place.head + (OVER_KEYS ? params.group - 1 : 0)};
+        Range q = OVER_KEYS ? streamed : resident, k = OVER_KEYS ? resident : streamed;
+        const bool whole = k.high < place.len_k && (!OVER_KEYS || q.high < place.len_q);
+        Verdict verdict = judge_by_bounds(params, place, heads, q, k);
+        if (MAPPED && verdict.some && !verdict.all) {
+            u32 bits = 0;
+            ROLLED for (int head = heads.low; head <= (MAP_BY_HEAD ? heads.high : heads.low);
+                        head++) {
+                UNROLL for (int i = 0; i < cells_of(OVER_KEYS ? STREAMED : ROWS); i++) {
+                    const u64 row = map_row(params, place, head, cell_of(q, i));
+                    UNROLL for (int j = 0; j < cells_of(OVER_KEYS ? ROWS : STREAMED); j++) {
+                        bits |= load_global<unsigned char>(row + cell_of(k, j));
+                    }
+                }
+            }
+            verdict = {(bits & CELL_SHOWS) != 0, !(bits & CELL_HIDES)};
+        }
+        return {verdict.some, verdict.some && verdict.all && whole};
+    }
+
+    // How many cells a tile can touch, and the i-th that it does.
+    static constexpr int cells_of(int rows) {
+        return rows % FG_MAP_CELL ? rows / FG_MAP_CELL + 2 : rows / FG_MAP_CELL;
+    }
+    DEVICE static u32 cell_of(Range range, int i) {
+        return min((u32)range.low / FG_MAP_CELL + i, (u32)range.high / FG_MAP_CELL);
+    }
+
+    // How many tiles there are, visible or not.
+    DEVICE int tiles() const {
+        const int seen =
+            CAUSAL && !OVER_KEYS
+                ? min(max(min(first + ROWS, place.len_q) + place.shift, 0), place.len_k)
+                : place.len_k;
+        return ((OVER_KEYS ? place.len_q : seen) + STREAMED - 1u) / STREAMED;
+    }
+
+    // How many may be visible. `end` comes after the last of them. The whole warp calls this.
+    DEVICE int count(const fg_params &params, int &end) const {
+        int total = 0;
+        end = 0;
+        ROLLED for (int base = 0, all = tiles(); base < all; base += 32) {
+            const u32 live =
+                vote_bits(base + lane_id() < all && judge(params, base + lane_id()).some);
+            total += count_bits(live);
+            if (live) end = base + highest_bit(live) + 1;
+        }
+        return total;
+    }
+};
+
+// A warp's way through the tiles that may be visible, from the last before `end` to the first.
+struct TileWalk {
+    int base; // starts as `end`
+    u32 live = 0, open = 0;
+
+    template <class Tiles>
+    DEVICE bool next(const fg_params &params, const Tiles &tiles, int &tile, bool &is_open) {
+        while (!live) {
+            if (base <= 0) return false;
+            base -= 32;
+            const Verdict verdict =
+                base + lane_id() >= 0 ? tiles.judge(params, base + lane_id()) : Verdict{};
+            live = vote_bits(verdict.some), open = vote_bits(verdict.all);
+        }
+        const int bit = highest_bit(live);
+        live ^= 1u << bit;
+        tile = base + bit, is_open = open >> bit & 1;
+        return true;
+    }
+};

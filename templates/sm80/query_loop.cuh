@@ -1,0 +1,110 @@
+// The sweep that keeps queries resident while keys and values stream past, last tile first. Each
+// warp has its own strips of queries. A step has two halves, of which the first reads only the
+// Early tile and the second only the Late one. With one stage, each is filled during the other
+// half.
+//% include "sm80/mainloop.cuh"
+
+template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> struct QuerySweep {
+    static constexpr bool OVER_KEYS = false;
+    static constexpr int ROWS = ROWS_, THREADS = 32 * WARPS;
+    static constexpr int WARP_ROWS = ROWS / WARPS, WARP_STRIPS = WARP_ROWS / 16;
+    static constexpr u32 WORK = WORK_;
+
+    const fg_params &params;
+    mutable Own own = {};
+
+    DEVICE Work work() const { return Work::read(params, WORK); }
+
+    // The first row of the warp within the tile, and of one of its strips within the sequence.
+    DEVICE static int warp_row(u32 warp = threadIdx.x / 32) { return warp * WARP_ROWS; }
+    DEVICE static int first_row(const Work &w, int strip) {
+        return w.row + warp_row() + 16 * strip;
+    }
+
+    DEVICE Site<false> site(const Work &w, int strip, int key) const {
+        return Site<false>::at(w.place(params), first_row(w, strip), key);
+    }
+
+    // Sets the hidden scores of a tile to minus infinity.
+    DEVICE void hide(float (&s)[WARP_STRIPS][KEYS / 2], Step step) const {
+        if (__builtin_expect(step.open, 1)) return;
+        const Work w = work();
+        const int key = step.tile * KEYS;
+        UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
+            const Mask mask = w.mask(params).from_query(first_row(w, strip));
+            if (MASKED) {
+                site(w, strip, key).hide(params, s[strip], -INF);
+            } else {
+                hide_from(s[strip], mask.key_end(own_row(0)) - key, mask.key_end(own_row(1)) - key,
+                          -INF);
+            }
+        }
+    }
+
+    template <class To>
+    DEVICE static void load_resident(const Work &w, To tile, const fg_view &view) {
+        Copy<To, THREADS>(tile, Source::of(view, w.query_slice()), w.row)(0, 1);
+    }
+
+    // Where the Early and the Late tiles come from, outside a KV cache.
+    DEVICE Source source(int late, const fg_view &view) const {
+        const Work w = work();
+        return {w.streamed[late], (u64)view.row, w.keys.length};
+    }
+
+    // Calls begin() once the resident tiles have landed, and then for each step that the warp sees
+    // first(early tile, chore) and second(late tile, chore, step).
+    template <class Early, class Late, class From, class Begin, class First, class Second>
+    DEVICE void run(Early early, Late late, From source, Begin begin, First first,
+                    Second second) const {
+        auto tiles = [&] {
+            const Work w = work();
+            return Passing<false, ROWS, KEYS>{w.place(params), w.row};
+        };
+        const Work w = work();
+        const int top = first_row(w, 0), end = min(top + WARP_ROWS, w.queries.length);
+        const int seen = shuffle(top < end ? w.mask(params).key_end(end - 1) : 0, 0);
+        const int open_tiles = shuffle((u32)w.mask(params).key_end(top) / KEYS, 0);
+        const int all_tiles = shuffle(tiles().tiles(), 0);
+        Walk walk(0, all_tiles);
+        Step step = walk.after(all_tiles, params, tiles);
+        u32 stage = 0;
+        auto copy_early = [&](u32 to, Step of) {
+            return Copy<Early, THREADS>(early[to], source(0), of.tile * KEYS);
+        };
+        auto copy_late = [&](u32 to, Step of) {
+            return Copy<Late, THREADS>(late[to], source(1), of.tile * KEYS);
+        };
+        auto take_step = [&](auto first_half, auto second_half) {
+            const Step next = walk.after(step.tile, params, tiles);
+            if (!MASKED) step.open = step.tile < open_tiles;
+            if constexpr (STAGES == 1) {
+                first_half(early, spread<SPREAD>(copy_late(0, step)));
+                finish_copies();
+                second_half(late, spread<SPREAD>(copy_early(0, next)), step);
+            } else {
+                const auto one = copy_early(stage ^ 1, next);
+                const auto other = copy_late(stage ^ 1, next);
+                first_half(early[stage], spread<SPREAD>([&](int part, int parts) {
+                               one(part, parts), other(part, parts);
+                           }));
+                second_half(late[stage], NoChore(), step);
+                stage ^= 1;
+            }
+            own.renew();
+            finish_copies();
+            step = next;
+        };
+
+        copy_early(0, step)(0, 1);
+        if (STAGES > 1) copy_late(0, step)(0, 1);
+        own.renew();
+        finish_copies();
+        begin();
+
+        // Tiles that only other warps see.
+        auto only_copy = [](auto, const auto &copy, auto...) { copy(0, 1); };
+        ROLLED while (step.tile * KEYS >= seen) take_step(only_copy, only_copy);
+        ROLLED while (step.tile >= 0) take_step(first, second);
+    }
+};

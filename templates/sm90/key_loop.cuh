@@ -1,0 +1,252 @@
+// The sweep that keeps keys and values resident while Q, dO and the row statistics stream past,
+// last tile first. It takes the query heads of a group one after another, so dK and dV stay in
+// registers. Products are transposed: a fragment's rows are keys and its columns queries.
+struct KeySweep {
+    $(keys.constants)
+    static constexpr bool OVER_KEYS = true;
+    static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, GROUPS = $(keys.threads) / 128 - 1;
+
+    using Queue = WorkQueue<WORK_QUEUE>;
+    using KeyRing = Ring<KEY_BARRIERS, $(tiling.kv_stages)>;
+    using QueryRing = Ring<QUERY_BARRIERS, $(tiling.stages)>;
+    using KTile = Tile<ROWS, D_QK>;
+    using VTile = Tile<ROWS, D_V>;
+    using QTile = Tile<BM, D_QK>;
+    using DoTile = Tile<BM, D_V>;
+
+    DEVICE static KTile k_tile(KeyRing ring) {
+        return KTile{shared_base() + K_TILES}[ring.stage()];
+    }
+    DEVICE static VTile v_tile(KeyRing ring) {
+        return VTile{shared_base() + V_TILES}[ring.stage()];
+    }
+    DEVICE static QTile q_tile(QueryRing ring) {
+        return QTile{shared_base() + Q_TILES}[ring.stage()];
+    }
+    DEVICE static DoTile do_tile(QueryRing ring) {
+        return DoTile{shared_base() + DO_TILES}[ring.stage()];
+    }
+    DEVICE static u32 stats(QueryRing ring) {
+        return shared_base() + STATS + ring.stage() * Stats::BYTES;
+    }
+
+    DEVICE static void init_rings() {
+        KeyRing::init(1, GROUPS);
+        QueryRing::init(1, GROUPS);
+    }
+
+    // With few key tiles, a group's query heads are shared out, and Work::head numbers the shares.
+    DEVICE static u32 shares(const fg_params &params) {
+        return $(tiling.share) ? params.gqa_splits : 1;
+    }
+    DEVICE static int key_head(const fg_params &params, const Work &work) {
+        return work.head / shares(params);
+    }
+    DEVICE static int first_head(const fg_params &params, u32 share) {
+        const u32 each = params.group / shares(params), spare = params.group % shares(params),
+                  i = share % shares(params);
+        return share / shares(params) * params.group + i * each + min(i, spare);
+    }
+
+    // Writes a warp's rows of dK or dV.
+    template <bool VALUES, int N>
+    DEVICE static void store(const fg_params &params, const Work &work, int row, float (&x)[N],
+                             Out &out, Consumer self) {
+        const Slice keys = {work.batch, work.head, work.keys};
+        const float factor = VALUES ? 1 : params.scale;
+        check_gradient(params, x);
+        if (shares(params) == 1) {
+            return out.store(VALUES ? params.dv : params.dk, params.map_out[VALUES], keys, row, x,
+                             {factor, factor}, self);
+        }
+        UNROLL for (int r = 0; r < 2; r++) {
+            const u64 at = keys.address(params.key_sums, row + own_row(r)) +
+                           4 * (first_column() + (VALUES ? D_QK : 0));
+            if (!keys.has(row + own_row(r))) continue;
+            UNROLL for (int i = 2 * r; i < N; i += 4)
+                store_global(at + 4 * column_of(i), Floats2{x[i], x[i + 1]});
+        }
+    }
+
+    DEVICE static int last_tile(const Work &work) { return (work.queries.length - 1u) / BM; }
+
+    DEVICE static Passing<true, ROWS, BM> passing(const fg_params &params, const Work &work) {
+        return {work.place(params, key_head(params, work) * params.group), work.row};
+    }
+
+    DEVICE static void place(const fg_params &params, Position at, Work &work) {
+        work.row = at.rank * ROWS;
+        const int begin = Mask(params, work.queries.length, work.keys.length).query_begin(work.row);
+        work.steps = begin < work.queries.length ? last_tile(work) - begin / BM + 1 : 0;
+        if constexpr (MASKED) work.steps = passing(params, work).count(params, work.end);
+    }
+
+    DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
+        if (shares(params) > 1)
+            return clear_rows<2 * (D_QK + D_V)>(params.key_sums, slice, first, count);
+        clear_rows<D_QK>(params.dk, slice, first, count);
+        clear_rows<D_V>(params.dv, slice, first, count);
+    }
+
+    DEVICE static void clear_all_padding(const fg_params &params) {
+        const fg_side keys = {params.keys.offsets, params.keys.rows,
+                              params.keys.heads * (int)shares(params)};
+        clear_padding(keys, params.batch, [&](Slice slice, int first, int count) {
+            clear(params, slice, first, count);
+        });
+        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
+            clear_rows<D_QK>(params.dq, slice, first, count);
+        });
+    }
+
+    // Counts through the query tiles of a work item, head by head. Where a mask skips some,
+    // `tile` is a mere count.
+    struct Cursor {
+        int head, heads_left, tile, first, last;
+
+        DEVICE Cursor(const fg_params &params, const Work &work)
+            : head(first_head(params, work.head)),
+              heads_left(shares(params) == 1 ? params.group
+                                             : first_head(params, work.head + 1) - head),
+              tile(last_tile(work)), first(tile - work.steps + 1), last(tile) {}
+
+        DEVICE bool more() const { return heads_left > 0; }
+        DEVICE bool at_end() const { return heads_left == 1 && tile == first; }
+        DEVICE void next() {
+            if (tile-- == first) tile = last, head++, heads_left--;
+        }
+    };
+
+    DEVICE static void load(const fg_params &params, int) {
+        Queue queue;
+        KeyRing resident;
+        QueryRing ring;
+        for (Work work; (work = queue.take()).steps;) {
+            const Slice keys = {work.batch, key_head(params, work), work.keys};
+            KTile::prefetch(params.map_k, keys, work.row);
+            VTile::prefetch(params.map_v, keys, work.row);
+            bool keys_due = true;
+            TileWalk walk{};
+            ROLLED for (Cursor at(params, work); at.more(); at.next()) {
+                if (at.at_end()) Queue::ask_for_more();
+                const Slice queries = {work.batch, at.head, work.queries};
+                Step step = {at.tile, false};
+                if constexpr (MASKED) {
+                    if (at.tile == at.last) walk = TileWalk{work.end};
+                    walk.next(params, passing(params, work), step.tile, step.open);
+                }
+                ring.reserve(QTile::BYTES + DoTile::BYTES + Stats::BYTES, step);
+                q_tile(ring).load(params.map_q, ring.full(), queries, step.tile * BM);
+                do_tile(ring).load(params.map_d_o, ring.full(), queries, step.tile * BM);
+                const u64 block =
+                    params.row_stats + slot_of(params, queries, step.tile) * Stats::BYTES;
+                if (leads_loader()) bulk_load(stats(ring), block, Stats::BYTES, ring.full());
+                ring.next();
+                if (!keys_due) continue;
+                keys_due = false;
+                resident.reserve(KTile::BYTES + VTile::BYTES);
+                k_tile(resident).load(params.map_k, resident.full(), keys, work.row);
+                v_tile(resident).load(params.map_v, resident.full(), keys, work.row);
+                resident.next();
+            }
+        }
+    }
+
+    // How the 64 keys from `first` on meet the query tiles.
+    struct Reach {
+        int begin[2];  // this thread's keys are seen by the queries from these on
+        int open_from; // query tiles from this one on need no mask
+        int row;       // the warp's first
+
+        DEVICE Reach(const fg_params &params, const Work &work, int first, Consumer self) {
+            const Mask mask(params, work.queries.length, work.keys.length);
+            auto begin_of = [&](int key) {
+                return key < mask.keys ? mask.query_begin(key) : 0x7fffffff;
+            };
+            UNROLL for (int r = 0; r < 2; r++) begin[r] =
+                begin_of(first + self.warp_row + own_row(r));
+            open_from = (begin_of(first + 63) + (BM - 1u)) / BM;
+            row = first + self.warp_row;
+        }
+
+        // A score function may give anything for queries that do not exist, so they are masked too.
+        DEVICE Step step(QueryRing ring, const Cursor &at) const {
+            return ring.step(at.tile, at.tile >= open_from && !(SCORED && at.tile == at.last));
+        }
+
+        DEVICE Site<true> site(const fg_params &params, const Work &work, const Cursor &at,
+                               Step step) const {
+            return Site<true>::at(work.place(params, at.head), row, step.tile * BM);
+        }
+    };
+
+    // Feeds a fragment's columns their statistics, a strip at a time: the offsets from strip 0 on,
+    // (or the LSEs, for Weights) and the deltas from STRIPS on. Shared memory answers slowly while
+    // wgmma reads it, so the loads run ahead of their use.
+    template <int END> struct Columns {
+        static constexpr int AHEAD = REWEIGHED ? 2 : MASKED ? 3 : 4; // variants need the registers
+        u32 stats;
+        Words4 ahead[AHEAD];
+
+        DEVICE Words4 read(int strip) const {
+            const u32 array = REWEIGHED && strip < STRIPS ? Stats::LSE : 0;
+            return load_shared4(stats + array + 64 * strip + lane_id() % 4 * 16);
+        }
+
+        DEVICE void start(int first) {
+            UNROLL for (int strip = first; strip < min(first + AHEAD, END); strip++) {
+                ahead[strip % AHEAD] = read(strip);
+            }
+        }
+
+        // Calls visit(i, value) for each element of the fragment.
+        template <class Visit> DEVICE void take(int first, Visit visit) {
+            UNROLL for (int strip = first; strip < first + STRIPS; strip++) {
+                const Words4 values = ahead[strip % AHEAD];
+                if (strip + AHEAD < END) ahead[strip % AHEAD] = read(strip + AHEAD);
+                UNROLL for (int i = 0; i < 8; i++)
+                    visit(8 * (strip - first) + i, Stats::of_element(values, i));
+            }
+        }
+    };
+
+    // Between them, the lanes read the flags of all strips.
+    DEVICE static u32 large_flag(u32 stats) {
+        return load_shared1(stats + Stats::LARGE + lane_id() % STRIPS * 4);
+    }
+
+    // Products to probabilities, as in Weights. `columns` has started at 0, and is left at STRIPS.
+    template <int END>
+    DEVICE static void weigh(const fg_params &params, float (&s)[BM / 2], u32 (&p)[BM / 4],
+                             Weights<true, BM / 2> &weights, Columns<END> &columns, u32 large,
+                             const Reach &reach, Step step) {
+        auto read = [&](u32 array, int strip) {
+            return load_shared4(columns.stats + array + 64 * strip + lane_id() % 4 * 16);
+        };
+        if constexpr (REWEIGHED) {
+            columns.take(0, [&](int i, float lse) { weights.take(s, p, i, lse); });
+            if (__builtin_expect(vote_any(large), 0)) {
+                UNROLL for (int strip = 0; strip < STRIPS; strip++)
+                    weights.correct(s, p, strip, read(Stats::OFFSET, strip));
+            }
+        } else if (__builtin_expect(vote_any(large && s[0] != INF), 0)) {
+            // Mentioning a score keeps the vote, which waits for the flags, from among the
+            // products.
+            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+                const Words4 lse = read(Stats::LSE, strip);
+                UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i++) s[i] =
+                    large_probability(params, s[i], Stats::of_element(lse, i));
+                weights.correct(s, p, strip, read(Stats::OFFSET, strip));
+            }
+            columns.start(STRIPS);
+        } else {
+            columns.take(0, [&](int i, float offset) { s[i] = probability(params, s[i], offset); });
+        }
+        if (__builtin_expect(step.open, 1)) return;
+        if constexpr (REWEIGHED || MASKED) {
+            weights.hide(s, p);
+        } else {
+            hide_before(s, reach.begin[0] - step.tile * BM, reach.begin[1] - step.tile * BM, 0);
+        }
+    }
+};

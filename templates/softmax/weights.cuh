@@ -1,0 +1,71 @@
+// Backward's arithmetic on one fragment of scores, for score functions and dropout.
+//% include "softmax/gradient.cuh"
+//% include "variant/variant.cuh"
+
+// Without these, P is just probability() of each product, and dS = P * (dP - delta).
+constexpr bool REWEIGHED = SCORED || DROPOUT;
+
+// In order: `take` each element, `correct` if a row is large, `hide` unless the tile is open,
+// `gradient` of each, `finish`.
+template <bool BY_KEYS, int N> struct Weights {
+    // P as dV needs it differs from P as dS does, so it is packed at once.
+    static constexpr bool TWO_FORMS = $(variant.sloped) || DROPOUT;
+    const fg_params &params;
+    Site<BY_KEYS> site;
+    DropoutMask dropout;
+    u32 kept[(N + 31) / 32] = {};
+    float even; // P of the element before
+
+    // Dropout's factor makes O round even where one key has all the weight, and dP less delta would
+    // be that rounding alone. Where P rounds to 1, the true dS is smaller, and 0 is nearer to it.
+    float certain;
+
+    // `large`: P may still need its correction.
+    DEVICE Weights(const fg_params &all, const Site<BY_KEYS> &where, bool large)
+        : params(all), site(where), dropout(all, where.place[0]),
+          certain(large || all.d_lse.address ? INF : 1 - (BF16 ? 0x1p-9f : 0x1p-12f)) {}
+
+    // s[i] goes from a product to P times the score's slope.
+    DEVICE void take(float (&s)[N], u32 (&p)[N / 2], int i, float lse) {
+        float slope, weight = probability_of(site.score(params, i, s[i], slope), lse);
+        s[i] = $(variant.sloped) ? weight * slope : weight;
+        if (DROPOUT) {
+            if (weight > certain) s[i] = 0;
+            const bool keeps = dropout.keeps(params, site.query(i), site.key(i));
+            kept[i / 32] |= (u32)keeps << i % 32;
+            weight = keeps ? weight * params.dropout.factor : 0;
+        }
+        if (TWO_FORMS && i % 2) p[i / 2] = pack_pair(even, weight);
+        even = weight;
+    }
+
+    // Applies Stats::correction to the 16 columns of a strip of queries, given this lane's offsets.
+    DEVICE static void correct(float (&s)[N], u32 (&p)[N / 2], int strip, Words4 offsets) {
+        UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i += 2) {
+            float factor[2];
+            UNROLL for (int c = 0; c < 2; c++) {
+                factor[c] = Stats::correction(Stats::of_element(offsets, i + c));
+                s[i + c] *= factor[c];
+            }
+            if (TWO_FORMS)
+                p[i / 2] =
+                    pack_pair(widen(p[i / 2]) * factor[0], widen(p[i / 2] >> 16) * factor[1]);
+        }
+    }
+
+    DEVICE void hide(float (&s)[N], u32 (&p)[N / 2]) const {
+        site.template look<0, N>(params, [&](int i, bool seen) {
+            s[i] = seen ? s[i] : 0;
+            if (TWO_FORMS && !seen) p[i / 2] &= i % 2 ? 0xffff : 0xffff0000;
+        });
+    }
+
+    DEVICE float gradient(const float (&s)[N], int i, float dp, float delta) const {
+        if (DROPOUT) dp = kept[i / 32] >> i % 32 & 1 ? dp * params.dropout.factor : 0;
+        return s[i] * (dp - delta);
+    }
+
+    DEVICE static void finish(const float (&s)[N], u32 (&p)[N / 2]) {
+        if (!TWO_FORMS) pack_fragment(p, s);
+    }
+};

@@ -1,0 +1,101 @@
+// A warp's products of rows that it reads straight from global memory. They are slow, but need no
+// shared memory and no other warp. A row is given by its address, and 0 stands for a row of zeros.
+//% include "ptx/mma.cuh"
+//% include "tile/fragment.cuh"
+
+// Two elements of an e4m3 row, in the problem's dtype.
+DEVICE u32 pair_from_e4m3(u32 bytes) {
+    const u32 pair = widen_e4m3<0, 1>(bytes);
+    return BF16 ? pack_pair(widen<false>(pair), widen<false>(pair >> 16)) : pair;
+}
+
+// Columns 32c to 32c + 31 of a row, eight to each lane of a quad.
+template <int WIDTH> DEVICE Words4 load_steps(u64 row, int c) {
+    const int column = 32 * c + lane_id() % 4 * 8;
+    return row && column < WIDTH ? load_global<Words4>(row + 2 * column) : Words4{};
+}
+
+// Deals those to the quad as two steps of a product, which then has the main loops' bits.
+DEVICE void deal_steps(Words4 &x) {
+    const bool second = lane_id() & 2;
+    UNROLL for (int i = 0; i < 2; i++) {
+        const u32 got = shuffle_xor(second ? x.word[i] : x.word[2 + i], 2);
+        x.word[i] = second ? got : x.word[i];
+        x.word[2 + i] = second ? x.word[2 + i] : got;
+    }
+}
+
+DEVICE void multiply_steps(float (&sums)[4], const Words4 (&left)[2], const Words4 &right) {
+    UNROLL for (int w = 0; w < 4; w += 2) {
+        mma_sync(sums, {left[0].word[w], left[1].word[w], left[0].word[w + 1], left[1].word[w + 1]},
+                 {right.word[w], right.word[w + 1]});
+    }
+}
+
+// Four elements of a row, from `column` on.
+template <int WIDTH, bool E4M3 = false> DEVICE u64 load_four(u64 row, int column) {
+    if (!row || column >= WIDTH) return 0;
+    if constexpr (!E4M3) return load_global<u64>(row + 2 * column);
+    const u32 bytes = load_global<u32>(row + column);
+    return (u64)pair_from_e4m3(bytes >> 16) << 32 | pair_from_e4m3(bytes);
+}
+
+// Adds the products of 16 rows with 8 others, in few registers. A lane gives its own two, and the
+// own_row(0)-th other. In forward, the 16 are first multiplied by a power of two.
+template <int WIDTH, bool E4M3 = false>
+DEVICE void multiply_rows(float (&sums)[4], const u64 (&own)[2], u64 other, float factor = 1) {
+    ROLLED for (int step = 0; step < WIDTH; step += 16) {
+        const int column = step + lane_id() % 4 * 4;
+        const u64 a[2] = {load_four<WIDTH>(own[0], column), load_four<WIDTH>(own[1], column)};
+        const u64 b = load_four<WIDTH, E4M3>(other, column);
+        u32 left[4] = {(u32)a[0], (u32)a[1], (u32)(a[0] >> 32), (u32)(a[1] >> 32)};
+        UNROLL for (int i = 0; factor != 1 && i < 4; i++) left[i] =
+            multiply_pairs(left[i], pack_pair(factor, factor));
+        mma_sync(sums, left, {(u32)b, (u32)(b >> 32)});
+    }
+}
+
+// The same for 16 rows that meet many others, and so stay in registers.
+template <int WIDTH> struct HeldRows {
+    static constexpr int GROUPS = (WIDTH + 31) / 32;
+    Words4 steps[GROUPS][2];
+
+    DEVICE explicit HeldRows(const u64 (&own)[2]) {
+        UNROLL for (int i = 0; i < 2 * GROUPS; i++) steps[i / 2][i % 2] =
+            load_steps<WIDTH>(own[i % 2], i / 2);
+        UNROLL for (int i = 0; i < 2 * GROUPS; i++) deal_steps(steps[i / 2][i % 2]);
+    }
+
+    DEVICE void multiply(float (&sums)[4], u64 other) const {
+        Words4 right[GROUPS];
+        UNROLL for (int c = 0; c < GROUPS; c++) right[c] = load_steps<WIDTH>(other, c);
+        UNROLL for (int c = 0; c < GROUPS; c++) {
+            deal_steps(right[c]);
+            multiply_steps(sums, steps[c], right[c]);
+        }
+    }
+};
+
+// Adds the first `columns` elements of 8 rows to a fragment, by a fragment of weights. A lane gives
+// the own_row(0)-th row. Unlike a tensor core, this leaves a row out where its weight is zero.
+template <bool E4M3, int N>
+DEVICE void add_weighted_rows(float (&sums)[N], const float (&weights)[4], u64 row, int columns) {
+    ROLLED for (int j = 0; j < 8; j++) {
+        float weight[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            const float own = j % 2 ? weights[2 * r + 1] : weights[2 * r];
+            weight[r] = as_float(shuffle(as_bits(own), lane_id() / 4 * 4 + j / 2));
+        }
+        const u64 from = shuffle_wide(row, 4 * j) + (E4M3 ? 1 : 2) * first_column();
+        if (weight[0] == 0 && weight[1] == 0) continue;
+        UNROLL for (int i = 0; i < N; i += 4) {
+            const int column = min(column_of(i), columns - 8);
+            const u32 pair = E4M3 ? pair_from_e4m3(load_global<unsigned short>(from + column))
+                                  : load_global<u32>(from + 2 * column);
+            UNROLL for (int e = 0; e < 4; e++) {
+                if (weight[e / 2] != 0)
+                    sums[i + e] = fmaf(weight[e / 2], widen(pair >> e % 2 * 16), sums[i + e]);
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+flashgen_test(stored_pack LABELS gpu ARGUMENTS "${fixtures}/v1.launches.fgpack")

@@ -1,0 +1,207 @@
+#include "tests/emulator/machine.h"
+
+#include <algorithm>
+#include <boost/context/pooled_fixedsize_stack.hpp>
+#include <cstdarg>
+#include <numeric>
+#include <random>
+
+namespace emulator {
+namespace {
+
+constexpr size_t STACK_BYTES = 96 << 10;
+constexpr int REGISTER_FILE = 65536;
+constexpr int STEPS_PER_MOOD = 3000;
+
+std::string format_text(const char *format, va_list arguments) {
+    char buffer[512];
+    // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): both callers have started it
+    vsnprintf(buffer, sizeof buffer, format, arguments);
+    return buffer;
+}
+
+// Some blocks that run side by side.
+class Wave {
+  public:
+    explicit Wave(u64 seed) : random(seed) {}
+    void add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid);
+    void run();
+
+    Thread *current = nullptr;
+    Waiters ready;
+
+  private:
+    Thread *choose();
+    std::string wait_of(size_t i) const;
+    std::string describe_deadlock() const;
+    void check_nothing_pending() const;
+
+    std::minstd_rand random;
+    std::array<u32, 16> sloth{}; // by warp: it runs once in so many of its chances
+    std::deque<Block> blocks;
+    std::deque<Thread> threads;
+    std::string failure;
+};
+
+Wave *wave;
+
+void Wave::add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid) {
+    const int count = grid.threads;
+    static boost::context::pooled_fixedsize_stack stacks(STACK_BYTES);
+    Block &block = blocks.emplace_back();
+    block.threads = count;
+    block.shared.assign(SHARED_BASE + grid.shared_bytes, POISON);
+    block.chunks.resize(block.shared.size() / CHUNK + 1);
+    block.warps.resize(count / LANES);
+    block.groups.resize((count + GROUP_THREADS - 1) / GROUP_THREADS);
+    for (Warp &warp : block.warps) warp.registers = REGISTER_FILE / count / 8 * 8;
+
+    for (int id = 0; id < count; id++) {
+        Thread &thread = threads.emplace_back();
+        thread.indices = {{static_cast<u32>(id)}, {index}, {grid.blocks}};
+        thread.waited = !grid.early;
+        thread.block = &block;
+        thread.fiber = {std::allocator_arg, stacks,
+                        [this, kernel, &params, &thread](boost::context::fiber &&scheduler) {
+                            thread.scheduler = std::move(scheduler);
+                            try {
+                                kernel(params);
+                                if (!thread.bulk_stores.empty() || !thread.committed.empty() ||
+                                    !thread.uncommitted.empty()) {
+                                    fault("exits before it has waited for a wgmma or a bulk store");
+                                }
+                            } catch (const Fault &f) {
+                                failure = text("block %u, thread %d ", thread.indices.block.x,
+                                               thread.id()) +
+                                          f.what();
+                            }
+                            return std::move(thread.scheduler);
+                        }};
+        ready.push_back(&thread);
+    }
+}
+
+// Warps are slowed by turns, so that each role gets to run far ahead of the others.
+Thread *Wave::choose() {
+    for (;;) {
+        const size_t i = random() % ready.size();
+        Thread *thread = ready[i];
+        if (random() % sloth[thread->id() / LANES % sloth.size()] != 0) continue;
+        ready[i] = ready.back();
+        ready.pop_back();
+        return thread;
+    }
+}
+
+// A lane that only waits for the rest of its warp is stuck on whatever they are.
+std::string Wave::wait_of(size_t i) const {
+    auto waits_for_warp = [&](size_t j) {
+        const Waiters &lanes = threads[j].warp().waiters;
+        return std::find(lanes.begin(), lanes.end(), &threads[j]) != lanes.end();
+    };
+    for (size_t j = i / LANES * LANES; waits_for_warp(i) && j / LANES == i / LANES; j++) {
+        if (threads[j].fiber && !waits_for_warp(j)) i = j;
+    }
+    return threads[i].fiber ? (*threads[i].waiting_for)() : "";
+}
+
+std::string Wave::describe_deadlock() const {
+    std::string report;
+    for (size_t first = 0, end; first < threads.size(); first = end) {
+        const Thread &thread = threads[first];
+        const std::string what = wait_of(first);
+        for (end = first + 1; end < threads.size(); end++) {
+            if (threads[end].block != thread.block || wait_of(end) != what) break;
+        }
+        if (what.empty()) continue;
+        report += text("\n  block %u, threads %d-%d: %s", thread.indices.block.x, thread.id(),
+                       threads[end - 1].id(), what.c_str());
+    }
+    return report;
+}
+
+void Wave::check_nothing_pending() const {
+    for (const Block &block : blocks) {
+        for (const auto &[address, barrier] : block.mbarriers) {
+            if (barrier.copies.empty()) continue;
+            fault("a block exits with a load pending on the mbarrier at %u", address - SHARED_BASE);
+        }
+    }
+}
+
+void Wave::run() {
+    for (u64 step = 0; !ready.empty() && failure.empty(); step++) {
+        if (step % STEPS_PER_MOOD == 0) {
+            for (size_t warp = 0; warp < sloth.size(); warp++) {
+                const bool as_its_group = warp % 4 != 0 && random() % 4 != 0;
+                sloth[warp] = as_its_group ? sloth[warp - 1] : random() % 3 == 0 ? 16 : 1;
+            }
+        }
+        current = choose();
+        current->fiber = std::move(current->fiber).resume();
+    }
+    if (!failure.empty()) throw Fault(failure);
+    const std::string stuck = describe_deadlock();
+    if (!stuck.empty()) throw Fault("deadlock:" + stuck);
+    check_nothing_pending();
+}
+
+void switch_out() {
+    Thread &thread = self();
+    thread.scheduler = std::move(thread.scheduler).resume();
+}
+
+} // namespace
+
+std::string text(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    std::string result = format_text(format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+void fault(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const std::string message = format_text(format, arguments);
+    va_end(arguments);
+    throw Fault(message);
+}
+
+Thread &self() { return *wave->current; }
+const Indices &indices() { return self().indices; }
+
+void yield() {
+    wave->ready.push_back(&self());
+    switch_out();
+}
+
+void sleep_on(Waiters &waiters, const std::function<std::string()> &what) {
+    self().waiting_for = &what;
+    waiters.push_back(&self());
+    switch_out();
+}
+
+void wake(Waiters &waiters) {
+    wave->ready.insert(wave->ready.end(), waiters.begin(), waiters.end());
+    waiters.clear();
+}
+
+void run_grid(Kernel kernel, const fg_params &params, const Grid &grid, u64 seed) {
+    const u32 blocks = grid.blocks;
+    std::mt19937_64 random(seed);
+    std::vector<u32> order(blocks);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random);
+    for (u32 first = 0; first < blocks; first += PROCESSORS) {
+        Wave resident(random());
+        wave = &resident;
+        for (u32 i = first; i < std::min(first + PROCESSORS, blocks); i++) {
+            resident.add_block(kernel, params, order[i], grid);
+        }
+        resident.run();
+    }
+}
+
+} // namespace emulator

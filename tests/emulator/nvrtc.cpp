@@ -1,0 +1,192 @@
+// An NVRTC whose "cubins" are shared libraries of the host. It compiles the source as it is, except
+// that the lines from templates/ptx/ give way to their emulator.
+// $EMULATOR_NVRTC_VERSION changes the version that it reports.
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+#include <spawn.h>
+#include <sstream>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <vector>
+
+#pragma GCC visibility push(default)
+#include <nvrtc.h>
+
+#include "tests/emulator/control.h"
+#pragma GCC visibility pop
+
+#include "tests/emulator/faults.h"
+
+extern "C" {
+#include "gen/lua/sources.h"
+}
+
+struct _nvrtcProgram { // NOLINT(bugprone-reserved-identifier): NVRTC's own name for it
+    std::string source, log, image;
+};
+
+namespace {
+
+constexpr int ARCHS[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
+
+std::atomic<long> compilations;
+
+// The latest programs, for tests that compile one again and again.
+constexpr size_t MOST_REMEMBERED = 16;
+std::deque<_nvrtcProgram> remembered;
+std::mutex remembering;
+
+bool recall(nvrtcProgram program) {
+    const std::lock_guard alone(remembering);
+    for (const _nvrtcProgram &past : remembered) {
+        if (past.source != program->source) continue;
+        *program = past;
+        return true;
+    }
+    return false;
+}
+
+void remember(nvrtcProgram program) {
+    const std::lock_guard alone(remembering);
+    if (remembered.size() == MOST_REMEMBERED) remembered.pop_front();
+    remembered.push_back(*program);
+}
+
+std::string embedded(const std::string &name) {
+    const fg_source *source = fg_source_named(name.c_str());
+    return "#line 1 \"" + name + "\"\n" + reinterpret_cast<const char *>(source->text);
+}
+
+std::string with_emulator(const std::string &source) {
+    std::string result = embedded("primitives.h") + embedded("builtins.inc");
+    std::istringstream lines(source);
+    bool in_ptx = false, replaced = false;
+    for (std::string line; std::getline(lines, line);) {
+        if (line.rfind("#line ", 0) == 0) in_ptx = line.find(" \"ptx/") != std::string::npos;
+        if (!in_ptx) result += line + '\n';
+        if (in_ptx && !replaced) result += embedded("ptx.inc");
+        replaced = replaced || in_ptx;
+    }
+    return result;
+}
+
+std::string read_file(const std::string &path) {
+    std::ostringstream bytes;
+    bytes << std::ifstream(path, std::ios::binary).rdbuf();
+    return bytes.str();
+}
+
+bool run(const std::vector<std::string> &words, const std::string &log) {
+    std::vector<char *> argv;
+    argv.reserve(words.size() + 1);
+    for (const std::string &word : words) argv.push_back(const_cast<char *>(word.c_str()));
+    argv.push_back(nullptr);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT,
+                                     S_IRWXU);
+    pid_t child;
+    int status = 1;
+    if (posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ) == 0)
+        waitpid(child, &status, 0);
+    posix_spawn_file_actions_destroy(&actions);
+    return status == 0;
+}
+
+nvrtcResult give_size(const std::string &bytes, size_t *size) {
+    if (emulator::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
+    *size = bytes.size();
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult give_bytes(const std::string &bytes, char *to) {
+    if (emulator::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
+    bytes.copy(to, bytes.size());
+    return NVRTC_SUCCESS;
+}
+
+} // namespace
+
+long emulator_compilations() { return compilations; }
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
+nvrtcResult nvrtcVersion(int *major, int *minor) {
+    const char *text = getenv("EMULATOR_NVRTC_VERSION");
+    const int version = text ? static_cast<int>(strtol(text, nullptr, 10)) : 13000;
+    *major = version / 1000;
+    *minor = version % 1000 / 10;
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetNumSupportedArchs(int *count) {
+    *count = std::size(ARCHS);
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int *archs) {
+    std::copy(std::begin(ARCHS), std::end(ARCHS), archs);
+    return NVRTC_SUCCESS;
+}
+
+const char *nvrtcGetErrorString(nvrtcResult) { return "an error of the host compiler"; }
+
+nvrtcResult nvrtcCreateProgram(nvrtcProgram *program, const char *source, const char *, int,
+                               const char *const *, const char *const *) {
+    if (emulator::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
+    *program = emulator::counted(new _nvrtcProgram{source, {}, {}});
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) {
+    delete *program;
+    emulator::live_objects--;
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char *const *) {
+    if (emulator::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
+    if (program->source.empty()) return NVRTC_SUCCESS;
+    compilations++;
+    if (recall(program)) return NVRTC_SUCCESS;
+    std::string folder = std::filesystem::temp_directory_path() / "flashgen-emulator-XXXXXX";
+    Dl_info emulator;
+    if (!mkdtemp(folder.data()) || !dladdr(&compilations, &emulator))
+        return NVRTC_ERROR_INTERNAL_ERROR;
+    std::ofstream(folder + "/kernel.cpp") << with_emulator(program->source);
+    // Signed overflow traps: a GPU would wrap, or not, as its compiler pleases.
+    const bool compiled =
+        run({"c++", "-std=c++17", "-Og", "-ffp-contract=off",
+             "-fsanitize=signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error",
+             "-fvisibility=hidden", "-fPIC", "-shared", "-s", "-w", "-o", folder + "/kernel.so",
+             folder + "/kernel.cpp", emulator.dli_fname},
+            folder + "/log");
+    program->log = read_file(folder + "/log");
+    program->image = read_file(folder + "/kernel.so");
+    std::filesystem::remove_all(folder);
+    if (compiled) remember(program);
+    return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+}
+
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) {
+    return give_size(program->log, size);
+}
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *to) {
+    return give_bytes(program->log, to);
+}
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t *size) {
+    return give_size(program->image, size);
+}
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char *to) { return give_bytes(program->image, to); }
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram, size_t *) { return NVRTC_ERROR_INVALID_PROGRAM; }
+nvrtcResult nvrtcGetPTX(nvrtcProgram, char *) { return NVRTC_ERROR_INVALID_PROGRAM; }
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

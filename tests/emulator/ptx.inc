@@ -1,0 +1,159 @@
+// The host emulator of templates/ptx/. The emulator compiler puts this where the first of those
+// files was.
+
+// arithmetic.cuh
+DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
+DEVICE float flush_to_zero(float x) { return fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
+DEVICE float fast_exp2(float x) { return flush_to_zero(__builtin_exp2f(x)); }
+DEVICE float fast_log2(float x) { return __builtin_log2f(flush_to_zero(x)); }
+DEVICE float fast_reciprocal(float x) { return flush_to_zero(1 / flush_to_zero(x)); }
+DEVICE float rounded_product(float a, float b) { return a * b; }
+DEVICE float fast_tanh(float x) { return __builtin_tanhf(x); }
+template <bool BRAIN = BF16> DEVICE u32 pack_pair(float low, float high) {
+    return emulator::encode(BRAIN, low) | emulator::encode(BRAIN, high) << 16;
+}
+template <bool BRAIN = BF16> DEVICE float widen(u32 pair) { return emulator::decode(BRAIN, pair); }
+template <int FIRST, int SECOND> DEVICE u32 widen_e4m3(u32 word) {
+    return pack_pair<false>(emulator::decode_e4m3(word >> 8 * FIRST),
+                            emulator::decode_e4m3(word >> 8 * SECOND));
+}
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+    return pack_pair(emulator::decode(BF16, a) * emulator::decode(BF16, b),
+                     emulator::decode(BF16, a >> 16) * emulator::decode(BF16, b >> 16));
+}
+
+// warp.cuh
+using emulator::shuffle;
+using emulator::sync_warp;
+DEVICE u32 shuffle_xor(u32 x, int mask) { return shuffle(x, threadIdx.x % 32 ^ mask); }
+DEVICE u32 shuffle_up(u32 x, int distance) {
+    const int lane = threadIdx.x % 32;
+    return shuffle(x, lane >= distance ? lane - distance : lane);
+}
+DEVICE u32 transpose_matrix(u32 pair) {
+    const int row = threadIdx.x % 32 / 4, from = threadIdx.x % 4 * 8 + row / 2, half = row % 2 * 16;
+    const u32 low = shuffle(pair, from), high = shuffle(pair, from + 4);
+    return (low >> half & 0xffff) | high >> half << 16;
+}
+DEVICE bool vote_any(bool x) { return emulator::ballot(x); }
+DEVICE int vote_first(bool x) { return __builtin_ffs(emulator::ballot(x)) - 1; }
+DEVICE u32 vote_bits(bool x) { return emulator::ballot(x); }
+DEVICE int count_bits(u32 x) { return __builtin_popcount(x); }
+DEVICE int highest_bit(u32 x) { return x ? 31 - __builtin_clz(x) : -1; }
+
+// mma.cuh
+template <bool BRAIN = BF16>
+DEVICE void mma_sync(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    emulator::mma_sync(BRAIN, d, a, b);
+}
+
+// copy.cuh
+using emulator::copy_async;
+using emulator::copy_commit;
+DEVICE void copy_async_once(u32 to, u64 from, bool present) { copy_async(to, from, present); }
+template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }
+
+// launch.cuh
+using emulator::wait_for_earlier_kernels;
+DEVICE void let_later_kernels_start() {}
+
+// memory.cuh
+using emulator::add_global;
+using emulator::count_up;
+DEVICE u32 shared_base() { return emulator::SHARED_BASE; }
+DEVICE u32 load_shared1(u32 address) {
+    u32 x;
+    emulator::load_shared(address, &x, sizeof x);
+    return x;
+}
+DEVICE Words4 load_shared4(u32 address) {
+    Words4 x;
+    emulator::load_shared(address, &x, sizeof x);
+    return x;
+}
+DEVICE void store_shared1(u32 address, u32 x) { emulator::store_shared(address, &x, sizeof x); }
+DEVICE void store_shared4(u32 address, Words4 x) { emulator::store_shared(address, &x, sizeof x); }
+DEVICE Words4 load_matrices(u32 row_address) {
+    Words4 x;
+    emulator::load_matrices(row_address, x.word);
+    return x;
+}
+DEVICE Words4 load_matrices_transposed(u32 row_address) {
+    Words4 x;
+    emulator::load_matrices_transposed(row_address, x.word);
+    return x;
+}
+DEVICE void store_matrices(u32 row_address, Words4 x) {
+    emulator::store_matrices(row_address, x.word);
+}
+template <class T> DEVICE T load_global(u64 address) {
+    T x;
+    emulator::load_global(address, &x, sizeof x);
+    return x;
+}
+using emulator::peek_global;
+DEVICE u64 load_optional(u64 address) { return address ? load_global<u64>(address) : 0; }
+template <class T> DEVICE void store_global(u64 address, T x) {
+    emulator::store_global(address, &x, sizeof x);
+}
+DEVICE void raise_flag(u64 address, bool wanted) {
+    if (wanted) store_global(address, 1u);
+}
+DEVICE void store_global_once(u64 address, Words4 x) { store_global(address, x); }
+
+// barrier.cuh
+using emulator::fence_async;
+using emulator::mbarrier_init;
+using emulator::mbarrier_wait;
+using emulator::sync_block;
+DEVICE void named_sync(int id, int threads) { emulator::named_barrier(id, threads, true); }
+DEVICE void named_arrive(int id, int threads) { emulator::named_barrier(id, threads, false); }
+DEVICE void fence_mbarrier_init() {}
+DEVICE void mbarrier_arrive(u32 barrier) { emulator::mbarrier_arrive(barrier, 0); }
+DEVICE void mbarrier_expect(u32 barrier, u32 bytes) { emulator::mbarrier_arrive(barrier, bytes); }
+template <int N> DEVICE void shrink_registers() { emulator::set_registers(N, false); }
+template <int N> DEVICE void grow_registers() { emulator::set_registers(N, true); }
+
+// tma.cuh
+using emulator::bulk_add;
+using emulator::bulk_load;
+using emulator::bulk_wait_read;
+DEVICE void bulk_wait() { bulk_wait_read(); } // the emulator write when they read
+DEVICE bool elected() { return vote_first(true) == (int)threadIdx.x % 32; }
+DEVICE void bulk_load_once(u32 to, u64 from, u32 bytes, u32 barrier) {
+    bulk_load(to, from, bytes, barrier);
+}
+DEVICE void tma_load(u32 to, const fg_tensor_map &map, u32 barrier, const int (&at)[5]) {
+    emulator::tma_load(to, &map, barrier, at);
+}
+DEVICE void tma_store(const fg_tensor_map &map, u32 from, const int (&at)[5]) {
+    emulator::tma_store(&map, from, at);
+}
+DEVICE void tma_prefetch(const fg_tensor_map &map, const int (&)[5]) {
+    emulator::tma_prefetch(&map);
+}
+
+// wgmma.cuh
+using emulator::wgmma_commit;
+using emulator::wgmma_fence;
+template <int PENDING> DEVICE void wgmma_wait() { emulator::wgmma_wait(PENDING); }
+template <class T, int N> DEVICE void pin(T (&)[N]) {}
+
+template <class Operand> DEVICE emulator::Descriptors descriptors_of(Operand x, int steps) {
+    emulator::Descriptors all = {{}, Operand::TRANSPOSED != 0};
+    for (int k = 0; k < steps; k++)
+        all.of_step[k] = (u64)Operand::HIGH << 32 | (x.low + Operand::step(k));
+    return all;
+}
+template <int K, int N, class A, class B> DEVICE void wgmma(Depth<K>, float (&d)[N], A a, B b) {
+    emulator::wgmma_issue({BF16, false, 2 * N, K / 16, d, nullptr, descriptors_of(a, K / 16),
+                           descriptors_of(b, K / 16)});
+}
+template <int N, int WORDS, class B>
+DEVICE void wgmma_add(float (&d)[N], const u32 (&a)[WORDS], B b, bool keep) {
+    emulator::wgmma_issue({BF16, keep, 2 * N, WORDS / 4, d, a, {}, descriptors_of(b, WORDS / 4)});
+}
+template <int N, int WORDS, class B> DEVICE void wgmma(float (&d)[N], const u32 (&a)[WORDS], B b) {
+    wgmma_add(d, a, b, false);
+}

@@ -1,0 +1,110 @@
+// The tensor memory accelerator.
+#include <algorithm>
+#include <cstring>
+
+#include "tests/emulator/machine.h"
+
+namespace emulator {
+namespace {
+
+TensorMap open_map(const void *opaque) {
+    TensorMap map;
+    memcpy(&map, opaque, sizeof map);
+    if (map.magic != TensorMap::MAGIC) fault("uses a tensor map that was never encoded");
+    global_at(map.address, CHUNK, CHUNK); // the hardware touches it for elements out of bounds
+    return map;
+}
+
+bool inside(const TensorMap &map, int axis, long index) {
+    return index >= 0 && static_cast<u64>(index) < map.extents[axis];
+}
+
+u32 box_bytes(const TensorMap &map) {
+    return map.span * map.box[1] * map.box[2] * map.box[3] * map.box[4];
+}
+
+// Calls visit(offset in the box, global bytes, how many) for each chunk that lies inside the
+// tensor.
+template <class Visit>
+void for_each_chunk(const TensorMap &map, u32 box, const int *coordinates, Visit visit) {
+    const u32 item = map.strides[0];
+    if (map.box[0] * item != map.span) fault("copies a box that is narrower than its swizzle");
+    if (coordinates[0] * item % CHUNK) fault("copies a box at a misaligned column");
+    shared_at(box, box_bytes(map), 8 * map.span);
+
+    for (u32 row = 0; row < box_bytes(map) / map.span; row++) {
+        u64 address = map.address;
+        bool present = true;
+        for (u32 axis = 1, rest = row; axis < TensorMap::RANK; rest /= map.box[axis++]) {
+            const long index = long{coordinates[axis]} + rest % map.box[axis];
+            present = present && inside(map, static_cast<int>(axis), index);
+            address += index * map.strides[axis];
+        }
+        for (u32 at = 0; present && at < map.span; at += CHUNK) {
+            const long column = long{coordinates[0]} + at / item;
+            if (!inside(map, 0, column)) continue;
+            const u64 bytes = std::min<u64>(CHUNK, (map.extents[0] - column) * item);
+            visit(swizzled(box + row * map.span + at, map.span) - box,
+                  settled_global_at(address + column * item, bytes, CHUNK), bytes);
+        }
+    }
+}
+
+// Holds shared memory until the thread waits, and only then calls store with its bytes.
+void begin_store(u32 from, u32 bytes, const std::function<void(const unsigned char *)> &store) {
+    const unsigned char *source = shared_at(from, bytes, CHUNK);
+    for (u32 i = 0; i < bytes / CHUNK; i++)
+        begin_async_read(from / CHUNK + i, "a bulk store").readers++;
+    self().bulk_stores.emplace_back([=] {
+        store(source);
+        for (u32 i = 0; i < bytes / CHUNK; i++) self().block->chunks[from / CHUNK + i].readers--;
+    });
+    yield();
+}
+
+} // namespace
+
+void tma_prefetch(const void *map) { open_map(map); }
+
+void tma_load(u32 to, const void *opaque, u32 barrier, const int *coordinates) {
+    const TensorMap map = open_map(opaque);
+    Copy copy{to, std::vector<unsigned char>(box_bytes(map))};
+    for_each_chunk(map, to, coordinates, [&](u32 offset, const unsigned char *global, u64 bytes) {
+        memcpy(&copy.bytes[offset], global, bytes);
+    });
+    begin_copy(std::move(copy), barrier);
+}
+
+void tma_store(const void *opaque, u32 from, const int *coordinates) {
+    const TensorMap map = open_map(opaque);
+    const std::vector<int> at(coordinates, coordinates + TensorMap::RANK);
+    if (*std::min_element(at.begin(), at.end()) < 0) fault("stores a box at a negative coordinate");
+    begin_store(from, box_bytes(map), [=](const unsigned char *box) {
+        for_each_chunk(map, from, at.data(), [&](u32 offset, unsigned char *global, u64 bytes) {
+            memcpy(global, box + offset, bytes);
+        });
+    });
+}
+
+void bulk_load(u32 to, u64 from, u32 bytes, u32 barrier) {
+    if (bytes == 0 || bytes % CHUNK) fault("copies %u bytes in bulk", bytes);
+    const unsigned char *source = settled_global_at(from, bytes, CHUNK);
+    begin_copy({to, {source, source + bytes}}, barrier);
+}
+
+void bulk_add(u64 to, u32 from, u32 bytes) {
+    if (bytes == 0 || bytes % CHUNK) fault("adds %u bytes in bulk", bytes);
+    begin_store(from, bytes, [=](const unsigned char *source) {
+        auto *sums = reinterpret_cast<float *>(settled_global_at(to, bytes, CHUNK));
+        const auto *terms = reinterpret_cast<const float *>(source);
+        for (u32 i = 0; i < bytes / sizeof(float); i++) sums[i] += terms[i];
+    });
+}
+
+void bulk_wait_read() {
+    yield();
+    for (const auto &store : self().bulk_stores) store();
+    self().bulk_stores.clear();
+}
+
+} // namespace emulator

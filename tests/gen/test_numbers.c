@@ -1,0 +1,52 @@
+// The host's 16-bit floats and random numbers, which the reference and the emulator stand on.
+#include <math.h>
+
+#include "autotune/reference/numbers.h"
+#include "tests/support/harness.h"
+
+static void known_values_encode_right(void **state) {
+    const struct {
+        float value;
+        uint16_t f16, bf16;
+    } known[] = {
+        {1, 0x3c00, 0x3f80},         {-2, 0xc000, 0xc000},         {-0.0F, 0x8000, 0x8000},
+        {65504, 0x7bff, 0x4780},     {65520, 0x7c00, 0x4780},      {0x1p-24F, 0x0001, 0x3380},
+        {0x1p-25F, 0x0000, 0x3300},  {0x1.002p0F, 0x3c00, 0x3f80}, {0x1.006p0F, 0x3c02, 0x3f80},
+        {0x1.03p0F, 0x3c0c, 0x3f82}, {INFINITY, 0x7c00, 0x7f80},   {0x1.ffp127F, 0x7c00, 0x7f80}};
+    for (size_t i = 0; i < FG_COUNT(known); i++) {
+        assert_int_equal(fg_encode(FG_DTYPE_F16, known[i].value), known[i].f16);
+        assert_int_equal(fg_encode(FG_DTYPE_BF16, known[i].value), known[i].bf16);
+    }
+    assert_true(fg_ulp(FG_DTYPE_F16, 1.5) == 0x1p-10 && fg_ulp(FG_DTYPE_BF16, 300) == 2);
+}
+
+static void every_bit_pattern_survives_a_round_trip(void **state) {
+    for (int32_t dtype = FG_DTYPE_F16; dtype <= FG_DTYPE_BF16; dtype++) {
+        int nans = 0;
+        for (uint32_t bits = 0; bits <= UINT16_MAX; bits++) {
+            const float x = fg_decode(dtype, (uint16_t)bits);
+            nans += isnan(x) != 0;
+            assert_int_equal(fg_encode(dtype, x), isnan(x) ? 0x7fff : bits);
+        }
+        assert_int_equal(nans, dtype == FG_DTYPE_F16 ? 2046 : 254);
+    }
+}
+
+static void normal_numbers_have_the_right_moments(void **state) {
+    enum { COUNT = 200000 };
+    uint64_t seed = 1;
+    double moments[3] = {0};
+    for (int i = 0; i < COUNT; i++) {
+        const double x = fg_random_normal(&seed);
+        moments[0] += x / COUNT, moments[1] += x * x / COUNT, moments[2] += x * x * x * x / COUNT;
+    }
+    assert_true(fabs(moments[0]) < 0.01 && fabs(moments[1] - 1) < 0.02 &&
+                fabs(moments[2] - 3) < 0.1);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(known_values_encode_right),
+                                       cmocka_unit_test(every_bit_pattern_survives_a_round_trip),
+                                       cmocka_unit_test(normal_numbers_have_the_right_moments)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,165 @@
+// The search, on timings that exhaustive runs recorded. The argument is the fixtures' folder.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "autotune/reference/numbers.h"
+#include "autotune/search/search.h"
+#include "gen/lua/sources.h"
+#include "gen/records/records.h"
+#include "runtime/os/file.h"
+#include "tests/support/harness.h"
+
+enum { MOST = 256 };
+
+typedef struct replay {
+    char tilings[MOST][FG_TILING_BYTES];
+    double microseconds[MOST]; // 0: it could not be timed
+    fg_candidate candidates[MOST];
+    size_t count;
+    int tries, limit;
+    double noise, spread;
+    uint64_t seed;
+} replay;
+
+static char *timings;
+static replay lab;
+
+static fg_status try_batch(void *user, fg_candidate **batch, int count, double best) {
+    for (int i = 0; i < count && lab.tries < lab.limit; i++, lab.tries++) {
+        assert_false(batch[i]->tried);
+        batch[i]->tried = true;
+        batch[i]->microseconds = lab.microseconds[batch[i] - lab.candidates] *
+                                 (1 + lab.noise * fg_random_normal(&lab.seed));
+    }
+    return FG_OK;
+}
+
+static fg_status compare(void *user, fg_candidate **finalists, int count) {
+    for (int i = 0; i < count; i++) {
+        finalists[i]->final_microseconds = lab.microseconds[finalists[i] - lab.candidates];
+        finalists[i]->spread = lab.spread;
+    }
+    return FG_OK;
+}
+
+// The winner's number, or -1.
+static long search(bool exhaustive, int limit) {
+    lab.tries = 0, lab.limit = limit;
+    for (size_t i = 0; i < lab.count; i++) {
+        lab.candidates[i] = (fg_candidate){.tiling = lab.tilings[i]};
+        assert_true(fg_tiling_parse(lab.tilings[i], &lab.candidates[i].knobs));
+    }
+    const fg_candidate *winner;
+    bool finished;
+    assert_ok(fg_search(lab.candidates, lab.count, exhaustive, &(fg_lab){NULL, try_batch, compare},
+                        &winner, &finished));
+    assert_int_equal(finished, lab.tries < limit);
+    return winner ? winner - lab.candidates : -1;
+}
+
+// Loads the problem whose heading comes next. A line is a time and a tiling; the default is first.
+static bool load_next(const char **at) {
+    *at = strstr(*at, "\n[");
+    if (!*at) return false;
+    lab = (replay){.seed = 1};
+    for (*at = strchr(*at + 1, '\n'); (*at)[1] >= '0' && (*at)[1] <= '9';
+         *at = strchr(*at + 1, '\n')) {
+        char *tiling;
+        lab.microseconds[lab.count] = strtod(*at, &tiling);
+        snprintf(lab.tilings[lab.count++], FG_TILING_BYTES, "%.*s", (int)strcspn(tiling, "\n"),
+                 tiling);
+    }
+    return true;
+}
+
+static void picks_are_within_3_percent_of_the_best(void **state) {
+    int problems = 0;
+    for (const char *at = timings; load_next(&at); problems++) {
+        double best = INFINITY;
+        for (size_t i = 0; i < lab.count; i++)
+            best = lab.microseconds[i] > 0 ? fmin(best, lab.microseconds[i]) : best;
+        for (int run = 0; run < 10; run++) {
+            lab.noise = run ? 0.005 : 0;
+            const double picked = lab.microseconds[search(false, 1000)];
+            assert_true(picked <= 1.03 * best && picked <= lab.microseconds[0]);
+            assert_in_range(lab.tries, FG_BATCH, 4 * FG_BATCH);
+        }
+        search(true, 1000);
+        assert_int_equal(lab.tries, lab.count);
+    }
+    assert_int_equal(problems, 5);
+}
+
+static void a_tie_keeps_the_default_unless_it_fails(void **state) {
+    const char *at = timings;
+    assert_true(load_next(&at));
+    for (size_t i = 0; i < lab.count; i++) lab.microseconds[i] = i ? 99 : 100;
+    lab.noise = 0.02;
+    for (int run = 0; run < 5; run++) assert_int_equal(search(false, 1000), 0);
+    assert_int_equal(search(false, 3), 0);
+    lab.microseconds[0] = 0;
+    assert_true(search(false, 1000) > 0);
+    memset(lab.microseconds, 0, sizeof lab.microseconds);
+    assert_int_equal(search(false, 1000), -1);
+}
+
+static void a_gain_within_the_noise_keeps_the_default(void **state) {
+    const char *at = timings;
+    assert_true(load_next(&at));
+    for (size_t i = 0; i < lab.count; i++) lab.microseconds[i] = i ? 96 : 100;
+    lab.spread = 0.02;
+    assert_true(search(false, 1000) > 0);
+    lab.spread = 0.1;
+    assert_int_equal(search(false, 1000), 0);
+}
+
+// Shipped records never go stale, so a change to the kernels must leave their tilings sound.
+static void shipped_records_compile_cleanly(void **state) {
+    const fg_source *shipped = fg_source_named("shipped.jsonl");
+    int count = 0;
+    fg_engine *engine; // without records of its own
+    assert_ok(fg_engine_create(
+        &(fg_engine_options){.size = sizeof(fg_engine_options), .no_disk_cache = 1}, &engine));
+    for (fg_lines lines = fg_lines_of((const char *)shipped->text, shipped->size);
+         fg_lines_next(&lines); count++) {
+        fg_record record;
+        assert_ok(fg_record_parse(&lines, &record));
+        char *end;
+        fg_problem p = {.size = sizeof p,
+                        .pass = *record.spec == 'b',
+                        .arch = record.arch,
+                        .dtype = strstr(record.spec, "bf16") ? FG_DTYPE_BF16 : FG_DTYPE_F16,
+                        .causal = strstr(record.spec, "causal") != NULL,
+                        .layout = strstr(record.spec, "packed") != NULL,
+                        .deterministic = strstr(record.spec, "deterministic") != NULL};
+        p.head_dim = (int32_t)strtol(strstr(record.spec, "16-d") + 4, &end, 10);
+        p.head_dim_v = *end == 'v' ? (int32_t)strtol(end + 1, NULL, 10) : 0;
+        fg_request request;
+        assert_ok(fg_request_from(&p, &request));
+        assert_string_equal(request.spec, record.spec);
+        request.bucket = record.bucket;
+        fg_records_apply(engine, &request);
+        assert_string_equal(request.tiling, record.tiling);
+        fg_kernel_report k = {.size = sizeof k};
+        p.tiling = record.tiling;
+        assert_ok(fg_compile(NULL, &p, &k));
+        assert_true(k.spill_bytes == 0 && !k.serialized);
+    }
+    assert_true(count > 0);
+    fg_engine_destroy(engine);
+}
+
+int main(int argc, char **argv) {
+    char path[PATH_MAX];
+    size_t size;
+    if (argc != 2 || !fg_file_path(argv[1], "timings.txt", "", path) ||
+        !(timings = fg_file_read(path, 1 << 20, &size)))
+        return EXIT_FAILURE;
+    const struct CMUnitTest tests[] = {cmocka_unit_test(picks_are_within_3_percent_of_the_best),
+                                       cmocka_unit_test(a_tie_keeps_the_default_unless_it_fails),
+                                       cmocka_unit_test(a_gain_within_the_noise_keeps_the_default),
+                                       cmocka_unit_test(shipped_records_compile_cleanly)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,142 @@
+// Appending to a KV cache, and merging results.
+#include <math.h>
+#include <string.h>
+
+#include "autotune/reference/numbers.h"
+#include "tests/support/harness.h"
+
+static fg_trial trial;
+
+static void begin(const fg_case *c) {
+    fg_trial_destroy(&trial);
+    assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, c, &trial));
+}
+
+static void new_rows_land_in_their_slots_and_nowhere_else(void **state) {
+    const int32_t offsets[] = {1, 4, 4, 24}, used[] = {3, 9, 37};
+    for (int32_t i = 0; i < 24; i++) {
+        fg_case c = simple_case(FG_PASS_APPEND, 3, 40);
+        c.problem.batch = 3, c.problem.heads = 4, c.problem.heads_kv = 2, c.problem.head_dim_v = 80;
+        c.problem.dtype = i % 2 ? FG_DTYPE_BF16 : FG_DTYPE_F16;
+        c.problem.kv_dtype = i / 2 % 2 ? FG_DTYPE_E4M3 : 0;
+        if (i / 4 % 2)
+            c.problem.layout = FG_LAYOUT_PACKED, c.problem.len_q = 26, c.offsets_q = offsets;
+        c.rotary = i / 8, c.rotary_dim = i % 3 * 22;
+        c.used_k = used, c.page_size = i % 5 * 4L, c.seed = (uint64_t)i;
+        for (int id = 0; id < FG_TENSORS; id++)
+            c.arrangements[id] = (fg_arrangement)((id + i) % FG_ARRANGEMENTS);
+        begin(&c);
+        assert_true(trial_passes(&trial));
+        if (c.offsets_q || c.problem.kv_dtype) continue;
+        assert_memory_equal(trial.tensors[FG_V].values, trial.tensors[FG_V_CACHE].values,
+                            fg_trial_count(&trial.tensors[FG_V]) * sizeof(float));
+    }
+}
+
+static void every_half_rounds_to_the_nearest_e4m3(void **state) {
+    fg_case c = simple_case(FG_PASS_APPEND, 1024, 1024);
+    c.problem.kv_dtype = FG_DTYPE_E4M3;
+    begin(&c);
+    trial.args.v_scale = NULL, trial.cache.scales[1][0] = 1;
+    memcpy(trial.tensors[FG_V].values, fg_decoding_table(FG_DTYPE_F16), 65536 * sizeof(float));
+    assert_ok(fg_trial_run(&trial));
+    for (int i = 0; i < 65536; i++) {
+        const float x = trial.tensors[FG_V].values[i], got = trial.tensors[FG_V_CACHE].values[i];
+        assert_true(isnan(x) ? isnan(got) : got == fg_decode_e4m3(fg_encode_e4m3(x)));
+    }
+    assert_true(fg_decode_e4m3(0x7e) == 448 && fg_decode_e4m3(0x81) == -0x1p-9F);
+    assert_int_equal(fg_encode_e4m3(17), fg_encode_e4m3(16)); // a tie goes to the even one
+}
+
+// Its last row would be past the capacity, and the other must not take its place.
+static void a_full_request_loses_no_earlier_key(void **state) {
+    const int32_t used[] = {16}, beyond[] = {17};
+    fg_case c = simple_case(FG_PASS_APPEND, 2, 16);
+    c.used_k = used, c.page_size = 8;
+    begin(&c);
+    assert_ok(
+        FG_CU(trial.driver, cuMemcpyHtoD, (uintptr_t)trial.args.seqused_k, beyond, sizeof beyond));
+    assert_ok(fg_trial_run(&trial));
+    assert_true(isnan(trial.tensors[FG_K_CACHE].values[0]));
+    assert_memory_equal(trial.tensors[FG_K_CACHE].values + 64, trial.tensors[FG_K].values,
+                        64 * sizeof(float));
+}
+
+static fg_case rotary(const int32_t *used) {
+    fg_case c = simple_case(FG_PASS_APPEND, 2, 16);
+    c.used_k = used, c.page_size = 8, c.rotary = FG_ROTARY_HALVES, c.rotary_dim = 32;
+    return c;
+}
+
+// The new rows stand at 8 and 9, and the tables are cut short between them.
+static void a_position_outside_the_rotary_tables_gives_nan(void **state) {
+    const int32_t used[] = {10};
+    const fg_tensor_id turned[] = {FG_Q_ROTATED, FG_K_CACHE};
+    for (int fp8 = 0; fp8 < 2; fp8++) {
+        fg_case c = rotary(used);
+        c.problem.kv_dtype = fp8 ? FG_DTYPE_E4M3 : 0;
+        begin(&c);
+        trial.args.rotary_rows = 9;
+        assert_ok(fg_trial_run(&trial));
+        for (int i = 0; i < 2 * 128; i++)
+            assert_true(isfinite(trial.tensors[turned[i % 2]].values[i / 2]) == (i < 128));
+    }
+}
+
+static void slips_with_rotary_are_named(void **state) {
+    const fg_case c = rotary(NULL);
+    begin(&c);
+    trial.args.rotary_rows = 15;
+    assert_refused(fg_trial_run(&trial), FG_ERROR_INVALID, "position is 15, but the rotary tables");
+    trial.args.rotary_rows = 16, trial.args.q_rotated = NULL;
+    assert_refused(fg_trial_run(&trial), FG_ERROR_INVALID, "q_rotated is NULL");
+    trial.args.q = NULL;
+    assert_ok(fg_trial_run(&trial));
+}
+
+// Such a scale comes from the largest of keys that are all zero.
+static void zeros_may_have_a_scale_of_zero(void **state) {
+    fg_case c = simple_case(FG_PASS_APPEND, 2, 2);
+    c.problem.kv_dtype = FG_DTYPE_E4M3;
+    begin(&c);
+    fill(&trial, FG_K, 0);
+    assert_ok(FG_CU(trial.driver, cuMemcpyHtoD, (uintptr_t)trial.args.k_scale, &(float){0}, 4));
+    assert_ok(fg_trial_run(&trial));
+    assert_rows(&trial, FG_K_CACHE, 0, 2, 0);
+}
+
+static void merges_match_and_accept_empty_parts(void **state) {
+    fg_case c = simple_case(FG_PASS_MERGE, 9, 0);
+    c.problem.batch = 2, c.problem.heads = 3, c.problem.head_dim = 200;
+    for (int id = 0; id < FG_TENSORS; id++)
+        c.arrangements[id] = (fg_arrangement)(id % FG_ARRANGEMENTS);
+    begin(&c);
+    const float pairs[][2] = {{-INFINITY, 2},        {INFINITY, -3}, {1, -INFINITY},
+                              {-INFINITY, INFINITY}, {1e30F, 1e30F}, {-500, 500}};
+    for (size_t row = 0; row < FG_COUNT(pairs); row++) {
+        for (int i = 0; i < 2; i++) {
+            trial.tensors[FG_LSE_A + i].values[row] = pairs[row][i];
+            if (isinf(pairs[row][i])) trial.tensors[FG_O_A + i].values[200 * row] = NAN;
+        }
+    }
+    assert_true(trial_passes(&trial));
+    assert_true(trial.tensors[FG_LSE].values[3] == -INFINITY &&
+                trial.tensors[FG_O].values[600] == 0);
+    assert_true(trial.tensors[FG_O].values[0] == trial.tensors[FG_O_B].values[0]);
+}
+
+int main(void) {
+    require_device();
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(new_rows_land_in_their_slots_and_nowhere_else),
+        cmocka_unit_test(every_half_rounds_to_the_nearest_e4m3),
+        cmocka_unit_test(a_full_request_loses_no_earlier_key),
+        cmocka_unit_test(a_position_outside_the_rotary_tables_gives_nan),
+        cmocka_unit_test(slips_with_rotary_are_named),
+        cmocka_unit_test(zeros_may_have_a_scale_of_zero),
+        cmocka_unit_test(merges_match_and_accept_empty_parts),
+    };
+    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    fg_trial_destroy(&trial);
+    return failures;
+}

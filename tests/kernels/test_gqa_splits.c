@@ -1,0 +1,64 @@
+// Backward with so few key tiles that blocks share out a group's query heads.
+#include "runtime/launch/division.h"
+#include "tests/support/harness.h"
+
+static fg_case few_keys(int64_t heads, int32_t head_dim) {
+    fg_case c = simple_case(FG_PASS_BACKWARD, 330, 60);
+    c.problem.heads = heads, c.problem.heads_kv = 1, c.problem.head_dim = head_dim;
+    return c;
+}
+
+static int count_shares(const fg_trial *trial) {
+    fg_call call;
+    assert_ok(fg_call_read_shape(fg_trial_request(trial), &trial->args, &call));
+    return fg_choose_shares(trial->plans[1], &call);
+}
+
+static void shared_heads_give_the_right_gradients(void **state) {
+    const int32_t queries[] = {2, 320}, keys[] = {3, 50};
+    for (int32_t i = 0; i < 6; i++) {
+        fg_case c = few_keys(7, i < 2 ? 64 : i < 4 ? 104 : 200);
+        c.problem.causal = i % 3, c.problem.deterministic = i == 1;
+        if (i % 2) pack_case(&c, 1, queries, keys);
+        for (int id = 0; id < FG_TENSORS; id++)
+            c.arrangements[id] = (fg_arrangement)((id + i) % FG_ARRANGEMENTS);
+        fg_trial trial;
+        assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, &c, &trial));
+        assert_true(count_shares(&trial) > 1);
+        assert_true(trial_passes(&trial));
+        const uint64_t first = hash_outputs(&trial);
+        assert_ok(fg_trial_rerun(&trial));
+        assert_true(!c.problem.deterministic || hash_outputs(&trial) == first);
+        fg_trial_destroy(&trial);
+    }
+}
+
+static void a_workspace_serves_every_smaller_shape(void **state) {
+    const fg_case c = few_keys(8, 64);
+    fg_plan *plan;
+    assert_ok(fg_plan_create(NULL, &c.problem, FG_CURRENT_DEVICE, &plan));
+    fg_args args = {.size = sizeof args, .batch = 1, .heads = 8, .heads_kv = 1, .len_q = 100};
+    for (uint64_t before = 0, bytes; args.len_k < 1 << 20;
+         args.len_k += args.len_k / 2 + 1, before = bytes) {
+        assert_ok(fg_workspace_size(plan, &args, &bytes));
+        assert_true(bytes >= before);
+    }
+    fg_plan_destroy(plan);
+}
+
+static void batch_invariance_shares_nothing(void **state) {
+    fg_case c = few_keys(7, 64);
+    c.problem.batch_invariant = 1;
+    fg_trial trial;
+    assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, &c, &trial));
+    assert_int_equal(count_shares(&trial), 1);
+    fg_trial_destroy(&trial);
+}
+
+int main(void) {
+    require_device();
+    const struct CMUnitTest tests[] = {cmocka_unit_test(shared_heads_give_the_right_gradients),
+                                       cmocka_unit_test(a_workspace_serves_every_smaller_shape),
+                                       cmocka_unit_test(batch_invariance_shares_nothing)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,100 @@
+// The emulator must catch real faults. Each is planted in a copy of a template, and a problem that
+// passes without it must then fail, for the right reason.
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/support/harness.h"
+
+typedef struct planted {
+    const char *what;
+    int32_t pass;
+    const char *file, *before, *after;
+    const char *symptom; // in the driver's message; NULL: a wrong result
+} planted;
+
+enum { F = FG_PASS_FORWARD, B = FG_PASS_BACKWARD };
+
+static const planted FAULTS[] = {
+    {"no correction of the accumulator", F, "sm90/forward_loop.cuh",
+     "scale_rows(o, softmax.correction);", ";", NULL},
+    {"no correction of the normaliser", F, "softmax/softmax.cuh", "rows.sum[r] *= factor[r];", "",
+     NULL},
+    {"a false hope goes unnoticed", F, "sm90/speculation.cuh", "return !lost;", "return true;",
+     NULL},
+    {"no wait for the kernel before", F, "sm90/pipeline.cuh", "wait_for_earlier_kernels();", "",
+     "earlier kernels"},
+    {"causal bound off by one", F, "mask/mask.cuh", "query + shift + 1", "query + shift + 2", NULL},
+    {"causal bound off by one, transposed", B, "mask/mask.cuh", "key - shift", "key - shift + 1",
+     NULL},
+    {"a stage released before its wgmma is waited for", F, "sm90/forward_loop.cuh",
+     "wgmma_wait<0>();\n            pin(o);\n            if (holds_v) v.release(self.leader);",
+     "if (holds_v) v.release(self.leader); wgmma_wait<0>();", "may still read it"},
+    {"a missing mbarrier arrival", F, "sm90/forward_loop.cuh",
+     "if (holds_v) v.release(self.leader);", "if (holds_v) v.next();", "threads 0-0: phase"},
+    {"a missing named-barrier arrival", F, "sm90/pipeline.cuh", "if (group == GROUPS - 1) pass();",
+     "", "named barrier 1, which 128 of 256 threads have reached"},
+    {"a wrong swizzle in the descriptors", F, "sm90/tile.cuh", "= 1u << 30", "= 2u << 30", "wgmma"},
+    {"a wrong swizzle in ldmatrix", F, "sm90/tile.cuh", "^ lane % 8", "^ lane % 4", NULL},
+    {"no wait for a load", F, "sm90/forward.cu", "v.wait_full();", "", "waited for"},
+    {"scores read before their wait", F, "sm90/forward_loop.cuh", "wgmma_wait<1>();", "", "wgmma"},
+    {"no proxy fence", B, "sm90/backward_keys.cuh", "fence_async();", "", "fence_async"},
+    {"a store past the last row", F, "sm90/forward.cu", "r < 2 && slice.has(row)", "r < 2",
+     "out of bounds"},
+    {"unwritten shared memory read", B, "sm90/backward_keys.cuh", "k < BM / 16;",
+     "k < BM / 16 - 1;", NULL},
+    {"too many registers claimed", F, "sm90/block.lua", "{ 40, 232 }", "{ 40, 240 }",
+     "registers to be free"},
+};
+
+// Scores are spread widely, so that running maxima move often.
+static fg_status run(int32_t pass, fg_check_report *report) {
+    fg_case c = simple_case(pass, 600, 600);
+    c.problem.head_dim = 128, c.problem.heads = 2, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT,
+    c.scale = 1;
+    fg_engine *engine; // a new one, which has not seen the sound template
+    fg_trial trial;
+    assert_ok(fg_engine_create(NULL, &engine));
+    assert_ok(fg_trial_create(engine, FG_CURRENT_DEVICE, &c, &trial));
+    fg_status status = fg_trial_run(&trial);
+    if (status == FG_OK) status = fg_trial_judge(&trial, report);
+    fg_trial_destroy(&trial);
+    fg_engine_destroy(engine);
+    return status;
+}
+
+static void the_problem_passes_without_faults(void **state) {
+    fg_check_report report = {0};
+    assert_ok(run(FG_PASS_BACKWARD, &report));
+    assert_true(report.passed);
+}
+
+static void is_caught(void **state) {
+    const planted *fault = *state;
+    char *folder = make_folder();
+    write_edited_template(folder, fault->file, fault->before, fault->after);
+    write_failing_slow_path(folder);
+    setenv("FLASHGEN_TEMPLATE_DIR", folder, 1);
+    fg_check_report report = {0};
+    const fg_status status = run(fault->pass, &report);
+    unsetenv("FLASHGEN_TEMPLATE_DIR");
+    remove_folder(folder);
+
+    print_message("%.600s\n", status == FG_OK ? report.detail : fg_last_error());
+    if (fault->symptom) {
+        assert_refused(status, FG_ERROR_DRIVER, fault->symptom);
+    } else {
+        assert_ok(status);
+        assert_false(report.passed);
+    }
+}
+
+int main(void) {
+    require_device();
+    struct CMUnitTest tests[1 + FG_COUNT(FAULTS)] = {
+        cmocka_unit_test(the_problem_passes_without_faults)};
+    for (size_t i = 0; i < FG_COUNT(FAULTS); i++) {
+        tests[1 + i] =
+            (struct CMUnitTest){FAULTS[i].what, is_caught, .initial_state = (void *)&FAULTS[i]};
+    }
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,1 @@
+flashgen_test(primitives LABELS emulated gpu ARGUMENTS "${CMAKE_CURRENT_LIST_DIR}")

@@ -1,0 +1,3 @@
+flashgen_test(pack LABELS host ARGUMENTS "${fixtures}")
+flashgen_test(api LABELS emulated)
+target_link_libraries(test_api PRIVATE emulator)
