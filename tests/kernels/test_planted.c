@@ -1,8 +1,11 @@
 // The emulator must catch real faults. Each is planted in a copy of a template, and a problem that
-// passes without it must then fail, for the right reason.
+// passes without it must then fail, for the right reason. Whitespace in the text that a fault
+// replaces does not count.
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "gen/lua/sources.h"
 #include "tests/support/harness.h"
 
 typedef struct planted {
@@ -27,7 +30,7 @@ static const planted FAULTS[] = {
     {"causal bound off by one, transposed", B, "mask/mask.cuh", "key - shift", "key - shift + 1",
      NULL},
     {"a stage released before its wgmma is waited for", F, "sm90/forward_loop.cuh",
-     "wgmma_wait<0>();\n            pin(o);\n            if (holds_v) v.release(self.leader);",
+     "wgmma_wait<0>(); pin(o); if (holds_v) v.release(self.leader);",
      "if (holds_v) v.release(self.leader); wgmma_wait<0>();", "may still read it"},
     {"a missing mbarrier arrival", F, "sm90/forward_loop.cuh",
      "if (holds_v) v.release(self.leader);", "if (holds_v) v.next();", "threads 0-0: phase"},
@@ -46,11 +49,27 @@ static const planted FAULTS[] = {
      "registers to be free"},
 };
 
-// Scores are spread widely, so that running maxima move often.
+// The first piece of a template that differs from `wanted` in whitespace alone. Free it.
+static char *as_spelt_in(const char *file, const char *wanted) {
+    for (const char *start = (const char *)fg_source_named(file)->text; *start; start++) {
+        const char *text = start, *rest = wanted;
+        while (*rest && *text == *rest) {
+            text++, rest++;
+            while (isspace((unsigned char)*rest)) rest++;
+            while (*rest && isspace((unsigned char)*text)) text++;
+        }
+        if (!*rest) return strndup(start, (size_t)(text - start));
+    }
+    fail_msg("%s does not hold '%s'", file, wanted);
+    return NULL;
+}
+
+// There are more query tiles than blocks, and more key tiles than stages. Scores are spread
+// widely, so that running maxima move often.
 static fg_status run(int32_t pass, fg_check_report *report) {
-    fg_case c = simple_case(pass, 600, 600);
-    c.problem.head_dim = 128, c.problem.heads = 2, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT,
-    c.scale = 1;
+    fg_case c = simple_case(pass, 400, 440);
+    c.problem.head_dim = 128, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT, c.scale = 1;
+    if (pass == FG_PASS_BACKWARD) c.problem.tiling = "fused=1,saved=0";
     fg_engine *engine; // a new one, which has not seen the sound template
     fg_trial trial;
     assert_ok(fg_engine_create(NULL, &engine));
@@ -70,8 +89,9 @@ static void the_problem_passes_without_faults(void **state) {
 
 static void is_caught(void **state) {
     const planted *fault = *state;
-    char *folder = make_folder();
-    write_edited_template(folder, fault->file, fault->before, fault->after);
+    char *folder = make_folder(), *before = as_spelt_in(fault->file, fault->before);
+    write_edited_template(folder, fault->file, before, fault->after);
+    free(before);
     write_failing_slow_path(folder);
     setenv("FLASHGEN_TEMPLATE_DIR", folder, 1);
     fg_check_report report = {0};
