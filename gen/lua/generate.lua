@@ -76,9 +76,11 @@ end
 ---@return Variant?
 ---@return string?
 local function variant_of(spec)
-  local f = spec.features
-  if spec.variant_text or f.softcap or f.alibi or f.bias or f.window or f.chunk or f.mask
-    or f.tree then
+  local any = spec.variant_text
+  for _, builtin in ipairs(require("variant/builtins")) do
+    any = any or spec.features[builtin.feature]
+  end
+  if any then
     return require("variant/compile").compile(spec)
   end
   return { scored = false, sloped = false, masked = false, mapped = false, by_batch = false,
