@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "gen/cache/cache.h"
+#include "gen/nvrtc/compiler.h"
 #include "gen/nvrtc/guard.h"
 #include "gen/records/records.h"
 #include "runtime/engine/engine.h"

@@ -2,7 +2,7 @@
 #ifndef FG_REFERENCE_H
 #define FG_REFERENCE_H
 
-#include "autotune/trial/trial.h"
+#include "autotune/reference/trial_data.h"
 
 // A read with an index out of range, which makes its query's row NaN.
 typedef struct fg_stray {

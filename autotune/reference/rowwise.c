@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "autotune/reference/numbers.h"
-#include "autotune/trial/cache.h"
 
 static void merge(const fg_trial *trial, bool rounded, double *const *results) {
     const fg_trial_tensor *t = trial->tensors;

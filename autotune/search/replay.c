@@ -26,22 +26,23 @@ static fg_status take(trials *t, const fg_record *trial) {
     return FG_OK;
 }
 
-fg_status fg_replay_trials(fg_gpu_lab *lab, const fg_record *record) {
+fg_status fg_replay_trials(fg_gpu_runner *runner, const fg_record *record) {
     size_t size;
-    char *journal =
-        lab->options->listener ? fg_file_read(lab->journal_path, LARGEST_JOURNAL, &size) : NULL;
+    char *journal = runner->options->listener
+                        ? fg_file_read(runner->journal_path, LARGEST_JOURNAL, &size)
+                        : NULL;
     if (!journal) return FG_OK;
     trials t = {0};
     fg_status status = FG_OK;
     for (fg_lines lines = fg_lines_of(journal, size); status == FG_OK && fg_lines_next(&lines);) {
         fg_record trial;
-        if (memmem(lines.line, lines.length, lab->request.spec, strlen(lab->request.spec)) &&
+        if (memmem(lines.line, lines.length, runner->request.spec, strlen(runner->request.spec)) &&
             fg_record_parse(&lines, &trial) == FG_OK && fg_record_same_key(&trial, record) &&
             trial.nvrtc == record->nvrtc && strcmp(trial.shape, record->shape) == 0)
             status = take(&t, &trial);
     }
     for (size_t i = 0; status == FG_OK && i < t.count; i++)
-        fg_gpu_lab_report(lab, FG_TUNE_CANDIDATE, &t.all[i]);
+        fg_gpu_runner_report(runner, FG_TUNE_CANDIDATE, &t.all[i]);
     free(t.all);
     free(journal);
     return status;

@@ -124,7 +124,7 @@ static void add_promising(search *s, const fg_candidate *best) {
     }
 }
 
-static fg_status explore(search *s, bool exhaustive, const fg_lab *lab, bool *finished) {
+static fg_status explore(search *s, bool exhaustive, const fg_runner *runner, bool *finished) {
     double before = INFINITY;
     *finished = true;
     for (int round = 0; *finished; round++) {
@@ -137,7 +137,7 @@ static fg_status explore(search *s, bool exhaustive, const fg_lab *lab, bool *fi
         if (round == 1) cover_tiles(s);
         add_promising(s, best ? best : s->all);
         if (s->size == 0) break;
-        FG_TRY(lab->try_batch(lab->user, s->batch, s->size, best ? before : 0));
+        FG_TRY(runner->try_batch(runner->user, s->batch, s->size, best ? before : 0));
         for (int i = 0; i < s->size; i++) *finished &= s->batch[i]->tried;
     }
     return FG_OK;
@@ -160,13 +160,13 @@ static double margin(const fg_candidate *c, const fg_candidate *by_default) {
     return fmax(TIE, (c->spread + by_default->spread) / 4);
 }
 
-fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive, const fg_lab *lab,
-                    const fg_candidate **winner, bool *finished) {
+fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive,
+                    const fg_runner *runner, const fg_candidate **winner, bool *finished) {
     search s = {.all = candidates, .count = count};
-    FG_TRY(explore(&s, exhaustive, lab, finished));
+    FG_TRY(explore(&s, exhaustive, runner, finished));
 
     choose_finalists(&s);
-    FG_TRY(lab->compare(lab->user, s.batch, s.size));
+    FG_TRY(runner->compare(runner->user, s.batch, s.size));
 
     *winner = NULL;
     double best = INFINITY;

@@ -18,17 +18,17 @@ typedef struct fg_candidate {
     double final_microseconds, spread; // finalists only
 } fg_candidate;
 
-typedef struct fg_lab {
+typedef struct fg_runner {
     void *user;
     // Tries candidates, or leaves some untried once time is up. `best` is the time to beat, or 0.
     fg_status (*try_batch)(void *user, fg_candidate **batch, int count, double best);
     // Times them side by side, carefully. One that fails gets a time of 0.
     fg_status (*compare)(void *user, fg_candidate **finalists, int count);
-} fg_lab;
+} fg_runner;
 
 // The first candidate is the default, and wins ties. `winner` is NULL if none could be timed, and
-// `finished` is false if the lab ran out of time.
-fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive, const fg_lab *lab,
-                    const fg_candidate **winner, bool *finished);
+// `finished` is false if the runner ran out of time.
+fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive,
+                    const fg_runner *runner, const fg_candidate **winner, bool *finished);
 
 #endif

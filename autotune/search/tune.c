@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "autotune/search/fixture.h"
 #include "autotune/search/replay.h"
+#include "autotune/search/runner.h"
 #include "gen/lua/sources.h"
 #include "gen/nvrtc/compiler.h"
 #include "gen/pack/manifest.h"
@@ -26,19 +26,19 @@ static fg_candidate *list_candidates(char *lines, size_t *count) {
 
 // With `settled`, the record is that of an earlier search, which one that is cut short leaves
 // alone.
-static fg_status search_among(fg_gpu_lab *lab, fg_candidate *all, size_t count, bool settled,
+static fg_status search_among(fg_gpu_runner *runner, fg_candidate *all, size_t count, bool settled,
                               fg_record *record) {
-    snprintf(lab->worker.setup.tiling, FG_TILING_BYTES, "%s", all->tiling);
-    const fg_lab interface = fg_gpu_lab_open(lab);
+    snprintf(runner->worker.setup.tiling, FG_TILING_BYTES, "%s", all->tiling);
+    const fg_runner interface = fg_gpu_runner_open(runner);
     const fg_candidate *winner;
     bool finished;
-    FG_TRY(fg_search(all, count, lab->options->exhaustive, &interface, &winner, &finished));
+    FG_TRY(fg_search(all, count, runner->options->exhaustive, &interface, &winner, &finished));
     if (settled && !finished) return FG_OK;
     if (!winner) {
         return FG_FAIL(FG_ERROR_DRIVER, "no tiling of %s ran correctly; %s has each outcome",
-                       lab->request.spec, lab->journal_path);
+                       runner->request.spec, runner->journal_path);
     }
-    *record = fg_record_for(&lab->request);
+    *record = fg_record_for(&runner->request);
     snprintf(record->tiling, sizeof record->tiling, "%s", winner->tiling);
     snprintf(record->outcome, sizeof record->outcome, winner == all ? "default" : "tuned");
     record->microseconds = winner->final_microseconds;
@@ -46,49 +46,49 @@ static fg_status search_among(fg_gpu_lab *lab, fg_candidate *all, size_t count, 
     record->spread = winner->spread;
     record->error = winner->error;
     record->unfinished = !finished;
-    FG_TRY(fg_tiling_digest(&lab->request, record->tiling, record->digest));
-    return fg_records_store(lab->engine, &lab->request, record);
+    FG_TRY(fg_tiling_digest(&runner->request, record->tiling, record->digest));
+    return fg_records_store(runner->engine, &runner->request, record);
 }
 
-static fg_status tune_problem(fg_gpu_lab *lab, fg_record *record) {
-    const bool repeat = lab->options->again || lab->options->exhaustive;
-    const bool found = fg_records_find(lab->engine, &lab->request, record),
+static fg_status tune_problem(fg_gpu_runner *runner, fg_record *record) {
+    const bool repeat = runner->options->again || runner->options->exhaustive;
+    const bool found = fg_records_find(runner->engine, &runner->request, record),
                settled = found && !record->unfinished &&
-                         fg_tiling_agrees(record->tiling, lab->request.tiling);
+                         fg_tiling_agrees(record->tiling, runner->request.tiling);
     snprintf(record->outcome, sizeof record->outcome, "recorded");
-    if ((found && record->pinned) || (settled && !repeat)) return fg_replay_trials(lab, record);
-    if (fg_seconds() > lab->deadline) {
-        *record = fg_record_for(&lab->request);
+    if ((found && record->pinned) || (settled && !repeat)) return fg_replay_trials(runner, record);
+    if (fg_seconds() > runner->deadline) {
+        *record = fg_record_for(&runner->request);
         snprintf(record->outcome, sizeof record->outcome, "skipped");
         return FG_OK;
     }
     char *lines;
     size_t count;
-    FG_TRY(fg_tiling_space(&lab->request, &lines));
+    FG_TRY(fg_tiling_space(&runner->request, &lines));
     fg_candidate *all = list_candidates(lines, &count);
     const fg_status status =
-        all ? search_among(lab, all, count, settled, record) : FG_OUT_OF_MEMORY();
-    fg_worker_stop(&lab->worker);
+        all ? search_among(runner, all, count, settled, record) : FG_OUT_OF_MEMORY();
+    fg_worker_stop(&runner->worker);
     free(all);
     free(lines);
     return status;
 }
 
-static fg_status aim(fg_gpu_lab *lab, const fg_manifest_item *item, const fg_device *device) {
-    lab->request = item->request;
-    const fg_shape *s = &lab->request.shape;
-    fg_problem *p = &lab->worker.setup.problem;
+static fg_status aim(fg_gpu_runner *runner, const fg_manifest_item *item, const fg_device *device) {
+    runner->request = item->request;
+    const fg_shape *s = &runner->request.shape;
+    fg_problem *p = &runner->worker.setup.problem;
     *p = *item->problem;
-    fg_worker_setup *setup = &lab->worker.setup;
+    fg_worker_setup *setup = &runner->worker.setup;
     snprintf(setup->family, sizeof setup->family, "%s", p->family ? p->family : "");
     snprintf(setup->variant, sizeof setup->variant, "%s", p->variant ? p->variant : "");
     p->tiling = p->arch = p->family = p->variant = p->variant_name = NULL;
     p->batch = s->batch, p->heads = s->heads, p->heads_kv = s->heads_kv, p->len_q = s->len_q,
     p->len_k = s->len_k;
-    return fg_request_target(&lab->request, device);
+    return fg_request_target(&runner->request, device);
 }
 
-static fg_status tune_all(fg_gpu_lab *lab, const fg_manifest *manifest, int32_t ordinal) {
+static fg_status tune_all(fg_gpu_runner *runner, const fg_manifest *manifest, int32_t ordinal) {
     const fg_driver *driver;
     const fg_compiler *compiler;
     fg_device device;
@@ -97,23 +97,24 @@ static fg_status tune_all(fg_gpu_lab *lab, const fg_manifest *manifest, int32_t 
     FG_TRY(fg_device_query(driver, ordinal, &device));
     FG_TRY(fg_compiler_get(&compiler)); // or every candidate would count as rejected
     snprintf(lock_name, sizeof lock_name, "tuning-%d.lock", device.handle);
-    FG_TRY(fg_records_path(lab->engine, lock_name, lock_path));
-    FG_TRY(fg_records_path(lab->engine, "trials.jsonl", lab->journal_path));
-    snprintf(lab->worker.setup.cache_dir, PATH_MAX, "%s", lab->engine->cache_dir);
-    snprintf(lab->worker.setup.nvrtc, PATH_MAX, "%s", compiler->path);
-    lab->worker.setup.cache_limit = lab->engine->cache_limit;
-    lab->worker.setup.device = device.handle;
+    FG_TRY(fg_records_path(runner->engine, lock_name, lock_path));
+    FG_TRY(fg_records_path(runner->engine, "trials.jsonl", runner->journal_path));
+    snprintf(runner->worker.setup.cache_dir, PATH_MAX, "%s", runner->engine->cache_dir);
+    snprintf(runner->worker.setup.nvrtc, PATH_MAX, "%s", compiler->path);
+    runner->worker.setup.cache_limit = runner->engine->cache_limit;
+    runner->worker.setup.device = device.handle;
 
-    lab->event = (fg_tune_event){.size = sizeof lab->event, .problems = (int32_t)manifest->count};
-    for (; lab->event.problem < lab->event.problems; lab->event.problem++) {
-        FG_TRY(aim(lab, &manifest->items[lab->event.problem], &device));
+    runner->event =
+        (fg_tune_event){.size = sizeof runner->event, .problems = (int32_t)manifest->count};
+    for (; runner->event.problem < runner->event.problems; runner->event.problem++) {
+        FG_TRY(aim(runner, &manifest->items[runner->event.problem], &device));
         // Two tuners on one GPU would spoil each other's timings, and the second may find it done.
         const int lock = fg_file_lock(lock_path);
         fg_record record;
-        const fg_status status = tune_problem(lab, &record);
+        const fg_status status = tune_problem(runner, &record);
         fg_file_unlock(lock);
         FG_TRY(status);
-        fg_gpu_lab_report(lab, FG_TUNE_RESULT, &record);
+        fg_gpu_runner_report(runner, FG_TUNE_RESULT, &record);
     }
     return FG_OK;
 }
@@ -135,17 +136,17 @@ fg_status fg_tune(fg_engine *engine, const fg_manifest *manifest, int32_t device
     fg_tune_options o;
     FG_TRY(read_options(options, &o));
     FG_TRY(fg_engine_resolve(&engine));
-    fg_gpu_lab lab = {.engine = engine,
-                      .options = &o,
-                      .deadline =
-                          o.budget_seconds > 0 ? fg_seconds() + o.budget_seconds : INFINITY};
-    if (manifest) return tune_all(&lab, manifest, device);
+    fg_gpu_runner runner = {.engine = engine,
+                            .options = &o,
+                            .deadline =
+                                o.budget_seconds > 0 ? fg_seconds() + o.budget_seconds : INFINITY};
+    if (manifest) return tune_all(&runner, manifest, device);
 
     const fg_source *text = fg_source_named("suite.lua");
     fg_manifest *suite;
     FG_TRY(fg_manifest_create(&suite));
     fg_status status = fg_manifest_read(suite, (const char *)text->text, text->size, text->name);
-    if (status == FG_OK) status = tune_all(&lab, suite, device);
+    if (status == FG_OK) status = tune_all(&runner, suite, device);
     fg_manifest_destroy(suite);
     return status;
 }

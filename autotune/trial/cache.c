@@ -129,11 +129,6 @@ void fg_trial_cache_turn(const fg_trial *trial, int turn, fg_args *args) {
     }
 }
 
-float fg_trial_cache_scale(const fg_trial *trial, bool values, int64_t request, int64_t head) {
-    const float *scales = trial->cache.scales[values];
-    return scales ? scales[request * trial->args.heads_kv + head] : 1;
-}
-
 // Moves one head of one key into its bytes, or out of them, leaving poison behind.
 static void exchange_row(const fg_trial *trial, float *values, int64_t width, float scale,
                          void *bytes, bool in) {

@@ -3,7 +3,7 @@
 #ifndef FG_TRIAL_CACHE_H
 #define FG_TRIAL_CACHE_H
 
-#include "autotune/trial/trial.h"
+#include "autotune/reference/trial_data.h"
 
 fg_status fg_trial_cache_create(fg_trial *trial);
 void fg_trial_cache_destroy(fg_trial *trial);
@@ -17,8 +17,5 @@ fg_status fg_trial_cache_download(fg_trial *trial);
 
 // Points `args` at the turn-th copy.
 void fg_trial_cache_turn(const fg_trial *trial, int turn, fg_args *args);
-
-// What an e4m3 cache's K or V is divided by; else 1.
-float fg_trial_cache_scale(const fg_trial *trial, bool values, int64_t request, int64_t head);
 
 #endif

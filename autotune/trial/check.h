@@ -7,6 +7,7 @@
 #define FG_CHECK_H
 
 #include "autotune/reference/reference.h"
+#include "autotune/trial/trial.h"
 
 typedef struct fg_standard {
     fg_results exact;
@@ -16,8 +17,9 @@ typedef struct fg_standard {
 // The trial's inputs have been uploaded. Release `exact` even if this fails.
 fg_status fg_standard_compute(const fg_trial *trial, fg_standard *standard);
 
-// The same, after broadcasting each axis of a made-up tensor that an index leaves. It fails instead
-// if the trial has `callers_shape` and no tensor could do, since the index is negative by itself.
+// The same, after broadcasting each axis of a synthetic tensor that an index leaves. It fails
+// instead if the trial has `callers_shape` and no tensor could do, since the index is negative by
+// itself.
 fg_status fg_standard_fit(fg_trial *trial, bool callers_shape, fg_standard *standard);
 
 fg_check_report fg_standard_apply(const fg_standard *standard, const fg_trial *trial);

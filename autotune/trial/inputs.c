@@ -7,24 +7,6 @@
 #include "autotune/trial/synthetic.h"
 #include "runtime/problem/features.h"
 
-fg_host_input *fg_trial_input(const fg_trial *trial, const char *name) {
-    for (int i = 0; trial->inputs && i < trial->inputs->count; i++) {
-        if (strcmp(trial->inputs->host[i].input.name, name) == 0) return &trial->inputs->host[i];
-    }
-    return NULL;
-}
-
-fg_site fg_trial_site(const fg_trial *trial, int64_t sequence) {
-    const fg_problem *p = &trial->setup.problem;
-    fg_site site = {.batch = sequence, .heads = p->heads, .heads_kv = p->heads_kv};
-    fg_trial_span(trial, false, sequence, &site.first_q, &site.len_q);
-    fg_trial_span(trial, true, sequence, &site.first_k, &site.len_k);
-    if (p->layout != FG_LAYOUT_PACKED) site.first_q = site.first_k = 0;
-    if (p->kv_cache || p->pass == FG_PASS_DECODE) site.first_k = 0;
-    site.offset = p->causal == FG_CAUSAL_TOP_LEFT ? 0 : site.len_k - site.len_q;
-    return site;
-}
-
 static fg_status take_bindings(const fg_trial *trial) {
     const fg_case_inputs *given = &trial->setup.inputs;
     bool taken[FG_TRIAL_INPUTS] = {false};
@@ -108,9 +90,9 @@ fg_status fg_trial_inputs_create(fg_trial *trial) {
         in->host[in->count++].input =
             (fg_input){.name = ".sinks", .type = FG_INPUT_FLOAT, .rank = 1, .gradient = true};
     }
-    fg_make_up_scalars(trial);
+    fg_synthesize_scalars(trial);
     FG_TRY(take_bindings(trial));
-    FG_TRY(fg_make_up_tensors(trial));
+    FG_TRY(fg_synthesize_tensors(trial));
     for (int i = 0; i < in->count; i++) {
         if (in->host[i].input.rank) FG_TRY(allocate(trial, i));
     }

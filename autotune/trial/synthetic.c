@@ -47,7 +47,7 @@ static double scalar_for(const fg_host_input *host, const fg_case_inputs *given,
     return fmin(fmax(input->type == FG_INPUT_INT ? reach : 1, input->min), input->max);
 }
 
-void fg_make_up_scalars(fg_trial *trial) {
+void fg_synthesize_scalars(fg_trial *trial) {
     const fg_case *c = &trial->setup;
     const int64_t longest = longest_of(trial);
     for (int i = 0; i < trial->inputs->count; i++) {
@@ -143,7 +143,7 @@ static void draw(fg_host_input *t, int64_t longest, uint64_t state) {
 }
 
 // Later rounds size the axes whose indices depend on a tensor's values or lengths.
-fg_status fg_make_up_tensors(fg_trial *trial) {
+fg_status fg_synthesize_tensors(fg_trial *trial) {
     fg_trial_inputs *in = trial->inputs;
     const int64_t longest = longest_of(trial);
     int64_t reach[FG_TRIAL_INPUTS][4] = {0};

@@ -7,48 +7,14 @@
 
 #include "autotune/reference/numbers.h"
 #include "autotune/trial/cache.h"
+#include "autotune/trial/inputs.h"
 
 enum { POISON = 0xff }; // bytes of it are NaN in every float format
 
 static size_t item_bytes(fg_tensor_id id) { return FG_TENSOR_KINDS[id].statistic ? 4 : 2; }
 
-size_t fg_trial_count(const fg_trial_tensor *t) {
-    return (size_t)(t->batch * t->rows * t->heads * t->width);
-}
-
-static bool is_output(fg_tensor_id id) { return strpbrk(FG_TENSOR_KINDS[id].uses, "wW"); }
-
 static bool is_backward(const fg_trial *trial) {
     return trial->setup.problem.pass == FG_PASS_BACKWARD;
-}
-
-const fg_request *fg_trial_request(const fg_trial *trial) {
-    return &trial->plans[is_backward(trial)]->request;
-}
-
-bool fg_trial_writes(const fg_trial *trial, fg_tensor_id id) {
-    return trial->tensors[id].values && is_output(id);
-}
-
-void fg_trial_span(const fg_trial *trial, bool keys, int64_t i, int64_t *start, int64_t *length) {
-    const int32_t *offsets = keys ? trial->setup.offsets_k : trial->setup.offsets_q;
-    const int64_t rows = keys ? trial->setup.problem.len_k : trial->setup.problem.len_q;
-    *start = offsets ? offsets[i] : i * rows;
-    *length = offsets ? offsets[i + 1] - offsets[i] : rows;
-    if (keys && trial->setup.used_k) *length = trial->setup.used_k[i];
-}
-
-void fg_trial_arrange(fg_trial_tensor *t, fg_arrangement arrangement, bool statistic) {
-    if (arrangement == FG_STANDARD && statistic) arrangement = FG_HEAD_MAJOR;
-    const int64_t w = t->width, token = t->heads * w;
-    const int64_t strides[FG_ARRANGEMENTS][3] = {
-        [FG_STANDARD] = {t->rows * token, token, w},
-        [FG_HEAD_MAJOR] = {t->rows * token, w, t->rows * w},
-        [FG_ROW_MAJOR] = {token, t->batch * token, w},
-        [FG_SPACED] = {3 * t->rows * token, 3 * token, w}};
-    memcpy(t->strides, strides[arrangement], sizeof t->strides);
-    t->elements = fg_trial_count(t) * (arrangement == FG_SPACED ? 3 : 1);
-    t->lead = arrangement == FG_SPACED && t->elements ? (size_t)token : 0;
 }
 
 static void draw_values(fg_trial *trial, fg_tensor_id id) {
@@ -90,7 +56,7 @@ static fg_status make_tensor(fg_trial *trial, fg_tensor_id id) {
     if (!c->timing_only) {
         t->values = calloc(fg_trial_count(t) + 1, sizeof(float));
         if (!t->values) return FG_OUT_OF_MEMORY();
-        if (!is_output(id)) draw_values(trial, id);
+        if (!fg_is_output(id)) draw_values(trial, id);
     }
 
     const uintptr_t address = t->buffer + t->lead * item_bytes(id);
@@ -126,7 +92,7 @@ static fg_status make_plan(fg_engine *engine, int32_t device, int32_t pass, fg_t
     return FG_OK;
 }
 
-// Exactly as large as the plans ask, so that the emulator notice a write beyond it.
+// Exactly as large as the plans ask, so that the emulator notices a write beyond it.
 static fg_status make_workspace(fg_trial *trial) {
     uint64_t bytes[2] = {0, 0};
     for (int i = 0; i <= is_backward(trial); i++)
@@ -247,7 +213,7 @@ static fg_status upload_noise(const fg_trial *trial) {
     uint64_t state = trial->setup.seed;
     for (int id = 0; id < FG_TENSORS; id++) {
         const fg_trial_tensor *t = &trial->tensors[id];
-        if (is_output((fg_tensor_id)id)) continue;
+        if (fg_is_output((fg_tensor_id)id)) continue;
         for (size_t i = 0; i < BLOCK && i < t->elements; i++)
             block[i] = fg_encode(trial->setup.problem.dtype, fg_random_normal(&state));
         for (size_t at = 0; status == FG_OK && at < t->elements; at += BLOCK) {
@@ -268,7 +234,7 @@ static fg_status poison(const fg_trial *trial, CUdeviceptr buffer, size_t bytes)
 
 static fg_status poison_outputs(const fg_trial *trial) {
     for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
-        if (is_output(id))
+        if (fg_is_output(id))
             FG_TRY(poison(trial, trial->tensors[id].buffer,
                           trial->tensors[id].elements * item_bytes(id)));
     }
@@ -280,7 +246,7 @@ static fg_status poison_outputs(const fg_trial *trial) {
 fg_status fg_trial_upload(fg_trial *trial) {
     if (trial->setup.timing_only) FG_TRY(upload_noise(trial));
     for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
-        if (trial->tensors[id].values && !is_output(id)) FG_TRY(transfer(trial, id, true));
+        if (trial->tensors[id].values && !fg_is_output(id)) FG_TRY(transfer(trial, id, true));
     }
     FG_TRY(fg_trial_cache_upload(trial));
     FG_TRY(fg_trial_inputs_upload(trial));

@@ -7,6 +7,7 @@
 #include <xxhash.h>
 
 #include "gen/nvrtc/guard.h"
+#include "gen/nvrtc/options.h"
 
 static bool knows(const fg_compiler *compiler, int capability) {
     int count, known[256];
@@ -42,23 +43,6 @@ static fg_status choose_target(const fg_compiler *compiler, const char *arch,
 fg_status fg_compiler_targets(const fg_compiler *compiler, const char *arch) {
     char target[FG_ARCH_BYTES];
     return choose_target(compiler, arch, target);
-}
-
-void fg_compiler_choose_options(const fg_compiler *compiler, const char *arch,
-                                fg_compiler_options *o) {
-    snprintf(o->arch, sizeof o->arch, "-arch=%s", arch);
-    o->count = 0;
-    o->list[o->count++] = o->arch;
-    o->list[o->count++] = "-std=c++17";
-    o->list[o->count++] = "-default-device";
-    o->list[o->count++] = "--ptxas-options=-v";
-    if (compiler->version >= 12090) {
-        // NVRTC's own cache would initialise the driver, and drop ptxas's statistics.
-        o->list[o->count++] = "--no-cache";
-        o->list[o->count++] = "--minimal";
-    }
-    o->shaping = o->count;
-    if (compiler->version >= 12090) o->list[o->count++] = "--modify-stack-limit=false";
 }
 
 static XXH128_hash_t hash_on(XXH128_hash_t before, const char *text) {

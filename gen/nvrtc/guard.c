@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "gen/nvrtc/options.h"
 #include "runtime/os/process.h"
 
 static const double LONGEST_EXIT_SECONDS = 60;

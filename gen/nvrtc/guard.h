@@ -1,9 +1,9 @@
 // Keeps NVRTC's habits from the host. NVRTC overflows small stacks, replaces signal handlers during
 // its first compilation, and holds locks and globals that neither fork nor exit knows of.
-#ifndef FG_COMPILER_GUARD_H
-#define FG_COMPILER_GUARD_H
+#ifndef FG_NVRTC_GUARD_H
+#define FG_NVRTC_GUARD_H
 
-#include "gen/nvrtc/compiler.h"
+#include "gen/nvrtc/api.h"
 
 // Gets that first compilation over with. From then on, exit waits for running ones.
 fg_status fg_compiler_prime(const fg_compiler *compiler);

@@ -1,4 +1,4 @@
-// Reading the records. records_change.c changes them.
+// Reading the records. change.c changes them.
 #include "gen/records/records.h"
 
 #include <ctype.h>

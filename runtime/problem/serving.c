@@ -85,7 +85,7 @@ static fg_status check_turned(const fg_args *a) {
 
 fg_status fg_serving_bind(const fg_request *request, const fg_call *call, fg_params *params) {
     if (!request->cached) return FG_OK;
-    // Decode counts a request's rows, and its strands, in 32 bits.
+    // Decode counts a request's rows, and its work tiles, in 32 bits.
     FG_TRY(fg_check_extent("len_q times heads", call->args.len_q * call->args.heads, 0));
     params->cache = describe_cache(call);
     if (request->pass != FG_PASS_APPEND) return check_turned(&call->args);

@@ -24,52 +24,52 @@ typedef struct replay {
 } replay;
 
 static char *timings;
-static replay lab;
+static replay runner;
 
 static fg_status try_batch(void *user, fg_candidate **batch, int count, double best) {
-    for (int i = 0; i < count && lab.tries < lab.limit; i++, lab.tries++) {
+    for (int i = 0; i < count && runner.tries < runner.limit; i++, runner.tries++) {
         assert_false(batch[i]->tried);
         batch[i]->tried = true;
-        batch[i]->microseconds = lab.microseconds[batch[i] - lab.candidates] *
-                                 (1 + lab.noise * fg_random_normal(&lab.seed));
+        batch[i]->microseconds = runner.microseconds[batch[i] - runner.candidates] *
+                                 (1 + runner.noise * fg_random_normal(&runner.seed));
     }
     return FG_OK;
 }
 
 static fg_status compare(void *user, fg_candidate **finalists, int count) {
     for (int i = 0; i < count; i++) {
-        finalists[i]->final_microseconds = lab.microseconds[finalists[i] - lab.candidates];
-        finalists[i]->spread = lab.spread;
+        finalists[i]->final_microseconds = runner.microseconds[finalists[i] - runner.candidates];
+        finalists[i]->spread = runner.spread;
     }
     return FG_OK;
 }
 
 // The winner's number, or -1.
 static long search(bool exhaustive, int limit) {
-    lab.tries = 0, lab.limit = limit;
-    for (size_t i = 0; i < lab.count; i++) {
-        lab.candidates[i] = (fg_candidate){.tiling = lab.tilings[i]};
-        assert_true(fg_tiling_parse(lab.tilings[i], &lab.candidates[i].knobs));
+    runner.tries = 0, runner.limit = limit;
+    for (size_t i = 0; i < runner.count; i++) {
+        runner.candidates[i] = (fg_candidate){.tiling = runner.tilings[i]};
+        assert_true(fg_tiling_parse(runner.tilings[i], &runner.candidates[i].knobs));
     }
     const fg_candidate *winner;
     bool finished;
-    assert_ok(fg_search(lab.candidates, lab.count, exhaustive, &(fg_lab){NULL, try_batch, compare},
-                        &winner, &finished));
-    assert_int_equal(finished, lab.tries < limit);
-    return winner ? winner - lab.candidates : -1;
+    assert_ok(fg_search(runner.candidates, runner.count, exhaustive,
+                        &(fg_runner){NULL, try_batch, compare}, &winner, &finished));
+    assert_int_equal(finished, runner.tries < limit);
+    return winner ? winner - runner.candidates : -1;
 }
 
 // Loads the problem whose heading comes next. A line is a time and a tiling; the default is first.
 static bool load_next(const char **at) {
     *at = strstr(*at, "\n[");
     if (!*at) return false;
-    lab = (replay){.seed = 1};
+    runner = (replay){.seed = 1};
     for (*at = strchr(*at + 1, '\n'); (*at)[1] >= '0' && (*at)[1] <= '9';
          *at = strchr(*at + 1, '\n')) {
         char *tiling;
-        lab.microseconds[lab.count] = strtod(*at, &tiling);
-        snprintf(lab.tilings[lab.count++], FG_TILING_BYTES, "%.*s", (int)strcspn(tiling, "\n"),
-                 tiling);
+        runner.microseconds[runner.count] = strtod(*at, &tiling);
+        snprintf(runner.tilings[runner.count++], FG_TILING_BYTES, "%.*s",
+                 (int)strcspn(tiling, "\n"), tiling);
     }
     return true;
 }
@@ -78,16 +78,16 @@ static void picks_are_within_3_percent_of_the_best(void **state) {
     int problems = 0;
     for (const char *at = timings; load_next(&at); problems++) {
         double best = INFINITY;
-        for (size_t i = 0; i < lab.count; i++)
-            best = lab.microseconds[i] > 0 ? fmin(best, lab.microseconds[i]) : best;
+        for (size_t i = 0; i < runner.count; i++)
+            best = runner.microseconds[i] > 0 ? fmin(best, runner.microseconds[i]) : best;
         for (int run = 0; run < 10; run++) {
-            lab.noise = run ? 0.005 : 0;
-            const double picked = lab.microseconds[search(false, 1000)];
-            assert_true(picked <= 1.03 * best && picked <= lab.microseconds[0]);
-            assert_in_range(lab.tries, FG_BATCH, 4 * FG_BATCH);
+            runner.noise = run ? 0.005 : 0;
+            const double picked = runner.microseconds[search(false, 1000)];
+            assert_true(picked <= 1.03 * best && picked <= runner.microseconds[0]);
+            assert_in_range(runner.tries, FG_BATCH, 4 * FG_BATCH);
         }
         search(true, 1000);
-        assert_int_equal(lab.tries, lab.count);
+        assert_int_equal(runner.tries, runner.count);
     }
     assert_int_equal(problems, 5);
 }
@@ -95,23 +95,23 @@ static void picks_are_within_3_percent_of_the_best(void **state) {
 static void a_tie_keeps_the_default_unless_it_fails(void **state) {
     const char *at = timings;
     assert_true(load_next(&at));
-    for (size_t i = 0; i < lab.count; i++) lab.microseconds[i] = i ? 99 : 100;
-    lab.noise = 0.02;
+    for (size_t i = 0; i < runner.count; i++) runner.microseconds[i] = i ? 99 : 100;
+    runner.noise = 0.02;
     for (int run = 0; run < 5; run++) assert_int_equal(search(false, 1000), 0);
     assert_int_equal(search(false, 3), 0);
-    lab.microseconds[0] = 0;
+    runner.microseconds[0] = 0;
     assert_true(search(false, 1000) > 0);
-    memset(lab.microseconds, 0, sizeof lab.microseconds);
+    memset(runner.microseconds, 0, sizeof runner.microseconds);
     assert_int_equal(search(false, 1000), -1);
 }
 
 static void a_gain_within_the_noise_keeps_the_default(void **state) {
     const char *at = timings;
     assert_true(load_next(&at));
-    for (size_t i = 0; i < lab.count; i++) lab.microseconds[i] = i ? 96 : 100;
-    lab.spread = 0.02;
+    for (size_t i = 0; i < runner.count; i++) runner.microseconds[i] = i ? 96 : 100;
+    runner.spread = 0.02;
     assert_true(search(false, 1000) > 0);
-    lab.spread = 0.1;
+    runner.spread = 0.1;
     assert_int_equal(search(false, 1000), 0);
 }
 

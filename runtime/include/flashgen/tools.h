@@ -89,7 +89,7 @@ typedef struct fg_trial_options {
     int64_t page_size; /* of a KV cache, whose pages are shuffled; 0: contiguous */
 
     /* The features' values. Setting one that the problem lacks is an error. Those that are 0, and
-     * all tensors, are made up. */
+     * all tensors, are synthetic. */
     double softcap, dropout;
     int64_t window_left, window_right, chunk;
     const fg_binding *bindings; /* of a variant's parameters */

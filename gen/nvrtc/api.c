@@ -1,4 +1,5 @@
-// Finding and identifying NVRTC.
+#include "gen/nvrtc/api.h"
+
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
@@ -7,7 +8,7 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
-#include "gen/nvrtc/compiler.h"
+#include "runtime/os/driver.h"
 #include "runtime/os/file.h"
 #include "runtime/os/process.h"
 

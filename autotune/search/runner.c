@@ -1,4 +1,4 @@
-#include "autotune/search/fixture.h"
+#include "autotune/search/runner.h"
 
 #include <errno.h>
 #include <math.h>
@@ -13,13 +13,13 @@
 enum { FINAL_ROUNDS = 5, LARGEST_JOURNAL = 256 << 20 };
 
 // Screening is brief, and briefer still for what is this much slower than the best.
-static const double HOPELESS = 1.15;
+static const double GIVE_UP = 1.15;
 static const fg_pace SCREENING = {0, 6, INFINITY}, FINAL = {60, 60, INFINITY};
 
-void fg_gpu_lab_report(fg_gpu_lab *lab, int32_t kind, const fg_record *r) {
-    const double megaflops = fg_count_flops(&lab->request) / 1e6;
-    const bool same_shape = strcmp(r->shape, fg_record_for(&lab->request).shape) == 0;
-    fg_tune_event event = lab->event;
+void fg_gpu_runner_report(fg_gpu_runner *runner, int32_t kind, const fg_record *r) {
+    const double megaflops = fg_count_flops(&runner->request) / 1e6;
+    const bool same_shape = strcmp(r->shape, fg_record_for(&runner->request).shape) == 0;
+    fg_tune_event event = runner->event;
     event.kind = kind;
     event.gpu = r->gpu, event.spec = r->spec, event.shape = r->shape;
     event.tiling = r->tiling, event.outcome = r->outcome;
@@ -27,12 +27,12 @@ void fg_gpu_lab_report(fg_gpu_lab *lab, int32_t kind, const fg_record *r) {
     if (same_shape && r->microseconds > 0) event.tflops = megaflops / r->microseconds;
     if (same_shape && r->default_microseconds > 0)
         event.default_tflops = megaflops / r->default_microseconds;
-    if (lab->options->listener && lab->options->listener(lab->options->user, &event))
-        lab->deadline = 0;
+    if (runner->options->listener && runner->options->listener(runner->options->user, &event))
+        runner->deadline = 0;
 }
 
 typedef struct batch {
-    fg_gpu_lab *lab;
+    fg_gpu_runner *runner;
     char *journal;
     size_t journal_size;
     fg_record records[FG_BATCH];
@@ -59,56 +59,57 @@ static bool recall(const batch *b, fg_record *wanted) {
 static void prepare(void *user, size_t i) {
     batch *b = user;
     fg_record *r = &b->records[i];
-    fg_request request = b->lab->request;
-    const bool is_default = strcmp(r->tiling, b->lab->worker.setup.tiling) == 0;
+    fg_request request = b->runner->request;
+    const bool is_default = strcmp(r->tiling, b->runner->worker.setup.tiling) == 0;
     memcpy(request.tiling, r->tiling, sizeof request.tiling);
     const bool generates = fg_tiling_digest(&request, r->tiling, r->digest) == FG_OK;
     b->recalled[i] = generates && b->journal && recall(b, r);
-    if (b->recalled[i] || (!is_default && fg_seconds() > b->lab->deadline)) return;
+    if (b->recalled[i] || (!is_default && fg_seconds() > b->runner->deadline)) return;
     fg_module *module;
     bool compiled;
-    if (fg_provide(b->lab->engine, &request, &module, &compiled) != FG_OK ||
+    if (fg_provide(b->runner->engine, &request, &module, &compiled) != FG_OK ||
         (!is_default && (module->kernel.spill_bytes || module->kernel.serialized))) {
         snprintf(r->outcome, sizeof r->outcome, "rejected");
     }
 }
 
 // Generous: a GPU that manages 1 TFLOP/s would be done in time.
-static double patience(const fg_gpu_lab *lab) {
-    const double chosen = lab->options->candidate_seconds;
-    return chosen > 0 ? chosen : 15 + 8 * fg_count_flops(&lab->request) / 1e12;
+static double patience(const fg_gpu_runner *runner) {
+    const double chosen = runner->options->candidate_seconds;
+    return chosen > 0 ? chosen : 15 + 8 * fg_count_flops(&runner->request) / 1e12;
 }
 
-static fg_status run(fg_gpu_lab *lab, bool check, fg_pace pace, fg_record *r) {
+static fg_status run(fg_gpu_runner *runner, bool check, fg_pace pace, fg_record *r) {
     fg_worker_order order = {.check = check, .pace = pace};
     fg_worker_reply reply;
     const char *outcome;
     memcpy(order.tiling, r->tiling, sizeof order.tiling);
-    FG_TRY(fg_worker_run(&lab->worker, &order, patience(lab), &reply, &outcome));
+    FG_TRY(fg_worker_run(&runner->worker, &order, patience(runner), &reply, &outcome));
     snprintf(r->outcome, sizeof r->outcome, "%s", outcome);
     r->microseconds = strcmp(outcome, "timed") == 0 ? reply.microseconds : 0;
     r->error = reply.error;
     return FG_OK;
 }
 
-static fg_status journal(const fg_gpu_lab *lab, const fg_record *record) {
+static fg_status journal(const fg_gpu_runner *runner, const fg_record *record) {
     char *line = fg_record_format(record);
-    const bool written = line && fg_file_append(lab->journal_path, line);
+    const bool written = line && fg_file_append(runner->journal_path, line);
     const int error = errno;
     free(line);
     return written
                ? FG_OK
-               : FG_FAIL(FG_ERROR_IO, "cannot write %s: %s", lab->journal_path, strerror(error));
+               : FG_FAIL(FG_ERROR_IO, "cannot write %s: %s", runner->journal_path, strerror(error));
 }
 
 static fg_status try_batch(void *user, fg_candidate **candidates, int count, double best) {
-    fg_gpu_lab *lab = user;
-    batch b = {.lab = lab};
-    if (!lab->worker.pid) FG_TRY(fg_worker_start(&lab->worker)); // it prepares while we compile
-    if (!lab->options->again)
-        b.journal = fg_file_read(lab->journal_path, LARGEST_JOURNAL, &b.journal_size);
+    fg_gpu_runner *runner = user;
+    batch b = {.runner = runner};
+    if (!runner->worker.pid)
+        FG_TRY(fg_worker_start(&runner->worker)); // it prepares while we compile
+    if (!runner->options->again)
+        b.journal = fg_file_read(runner->journal_path, LARGEST_JOURNAL, &b.journal_size);
     for (int i = 0; i < count; i++) {
-        b.records[i] = fg_record_for(&lab->request);
+        b.records[i] = fg_record_for(&runner->request);
         snprintf(b.records[i].tiling, FG_TILING_BYTES, "%s", candidates[i]->tiling);
     }
     fg_parallel((size_t)count, prepare, &b);
@@ -116,12 +117,12 @@ static fg_status try_batch(void *user, fg_candidate **candidates, int count, dou
 
     for (int i = 0; i < count; i++) {
         fg_record *r = &b.records[i];
-        if (!*r->outcome && best > 0 && fg_seconds() > lab->deadline) continue;
+        if (!*r->outcome && best > 0 && fg_seconds() > runner->deadline) continue;
         fg_pace pace = SCREENING;
-        if (best > 0) pace.give_up_microseconds = HOPELESS * best;
-        if (!*r->outcome) FG_TRY(run(lab, true, pace, r));
-        if (!b.recalled[i]) FG_TRY(journal(lab, r));
-        fg_gpu_lab_report(lab, FG_TUNE_CANDIDATE, r);
+        if (best > 0) pace.give_up_microseconds = GIVE_UP * best;
+        if (!*r->outcome) FG_TRY(run(runner, true, pace, r));
+        if (!b.recalled[i]) FG_TRY(journal(runner, r));
+        fg_gpu_runner_report(runner, FG_TUNE_CANDIDATE, r);
         candidates[i]->tried = true;
         candidates[i]->microseconds = r->microseconds;
         candidates[i]->error = r->error;
@@ -132,7 +133,7 @@ static fg_status try_batch(void *user, fg_candidate **candidates, int count, dou
 
 // Whoever runs after a pause is favoured, so each round has an order of its own.
 static fg_status compare(void *user, fg_candidate **finalists, int count) {
-    fg_gpu_lab *lab = user;
+    fg_gpu_runner *runner = user;
     double times[FG_FINALISTS][FINAL_ROUNDS] = {{0}};
     bool failed[FG_FINALISTS] = {false};
     uint64_t seed = 1;
@@ -143,9 +144,9 @@ static fg_status compare(void *user, fg_candidate **finalists, int count) {
             order[i] = order[j], order[j] = i;
         }
         for (const int *i = order; i < order + count; i++) {
-            fg_record r = fg_record_for(&lab->request);
+            fg_record r = fg_record_for(&runner->request);
             snprintf(r.tiling, sizeof r.tiling, "%s", finalists[*i]->tiling);
-            if (!failed[*i]) FG_TRY(run(lab, false, FINAL, &r));
+            if (!failed[*i]) FG_TRY(run(runner, false, FINAL, &r));
             times[*i][round] = r.microseconds;
             failed[*i] = r.microseconds == 0;
         }
@@ -158,4 +159,6 @@ static fg_status compare(void *user, fg_candidate **finalists, int count) {
     return FG_OK;
 }
 
-fg_lab fg_gpu_lab_open(fg_gpu_lab *lab) { return (fg_lab){lab, try_batch, compare}; }
+fg_runner fg_gpu_runner_open(fg_gpu_runner *runner) {
+    return (fg_runner){runner, try_batch, compare};
+}
