@@ -27,8 +27,8 @@ function M.choose(spec)
     return require("aux/rowwise")("append", "kv/append.cu")
   elseif spec.pass == "merge" then
     return require("aux/rowwise")("merge", "aux/merge.cu")
-  elseif spec.pass == "decode" or spec.fp8 then -- only decode can widen e4m3
-    return require("decode/decode")
+  elseif spec.pass == "decode" or require("tile/elements").named(spec.cache_dtype).widened then
+    return require("decode/decode") -- no other kernel can widen a cache
   end
   return require("decode/mixed")(folder .. "forward")
 end

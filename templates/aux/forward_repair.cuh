@@ -37,7 +37,6 @@ struct ClosedRows {
 template <int N>
 DEVICE void repair_values(const fg_params &params, float (&o)[N], int first,
                           const Site<false> &site, ClosedRows rows) {
-    constexpr bool E4M3 = $(spec.fp8);
     const Place &place = site.place[0];
     const Slice keys = {
         place.batch, (int)((u32)place.head / params.group), {place.first_k, place.len_k}};
@@ -52,9 +51,9 @@ DEVICE void repair_values(const fg_params &params, float (&o)[N], int first,
     UNROLL for (int i = 0; i < N; i++) o[i] = 0;
     auto weigh = [&](const Site<false> &at, int key, float(&s)[4]) {
         const u64 k = find_key(params, false, keys, key + own_row(0));
-        multiply_rows<D_QK, E4M3>(s, {own(params.q, 0), own(params.q, 1)}, k,
-                                  E4M3 ? 1 : params.q_factor);
-        //% if spec.fp8 then
+        multiply_rows<D_QK, ElementKV>(s, {own(params.q, 0), own(params.q, 1)}, k,
+                                       ElementKV::SCALED ? 1 : params.q_factor);
+        //% if require("tile/elements").named(spec.cache_dtype).scaled then
         const float k_scale = cache_scale(params.cache.k_scale, keys.batch, keys.head);
         UNROLL for (int i = 0; i < 4; i++) s[i] *= k_scale * params.q_factor;
         //% end
@@ -63,10 +62,10 @@ DEVICE void repair_values(const fg_params &params, float (&o)[N], int first,
             fast_exp2((s[i] - rows.reference[row_of(i)]) * binary_scale(params)) *
             rows.factor[row_of(i)];
         at.drop(params, s);
-        return find_key(params, true, keys, key + own_row(0)) + (E4M3 ? 1 : 2) * first;
+        return find_key(params, true, keys, key + own_row(0)) + ElementKV::BYTES * first;
     };
     const int columns = min(D_V - first, 2 * N);
-    add_seen_rows<E4M3>(params, o, columns, site, rows.spoilt, weigh);
+    add_seen_rows<ElementKV>(params, o, columns, site, rows.spoilt, weigh);
     store_some_rows({own(params.o, 0) + 2 * first, own(params.o, 1) + 2 * first}, o, 1, columns,
                     rows.spoilt);
 }

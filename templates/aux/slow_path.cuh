@@ -7,8 +7,8 @@
 //% include "mask/visible.cuh"
 
 // Adds to the `wanted` rows of a fragment, 8 columns of scores at a time. For those from `first`
-// on, weigh(site, first, weights) sets the weights and returns the row for add_weighted_rows.
-template <bool E4M3 = false, bool BY_KEYS, int N, class Weigh>
+// on, weigh(site, first, weights) sets the weights and returns the row of T for add_weighted_rows.
+template <class T = Element, bool BY_KEYS, int N, class Weigh>
 DEVICE void add_seen_rows(const fg_params &params, float (&sums)[N], int columns,
                           Site<BY_KEYS> site, const bool (&wanted)[2], Weigh weigh) {
     constexpr int TILE = 64;
@@ -31,7 +31,7 @@ DEVICE void add_seen_rows(const fg_params &params, float (&sums)[N], int columns
             float weights[4] = {};
             const u64 row = weigh(site, first, weights);
             UNROLL for (int i = 0; i < 4; i++) weights[i] = seen >> i & 1 ? weights[i] : 0;
-            add_weighted_rows<E4M3>(sums, weights, row, columns);
+            add_weighted_rows<T>(sums, weights, row, columns);
         }
 
         // Where all is rightly lost, as in a step of training that has overflowed, stop early.

@@ -73,9 +73,11 @@ struct Feeder {
 struct Queries {
     static constexpr bool HELD =
         $(decode.held); // in registers; else all crews keep one copy in `stash`
+    static constexpr bool CONVERTED = !SAME<Element, Product>;
+    static constexpr bool FACTORED = CONVERTED || ElementKV::SCALED;
     u32 stash;
     u32 fragment[STEPS][4];
-    float factor[2]; // e4m3: what the scores are still to be multiplied by
+    float factor[2]; // if FACTORED, what the scores are still to be multiplied by
     Site<false> site;
     int count; // of the rows that exist
 
@@ -89,7 +91,7 @@ struct Queries {
             site.place[r] = request.place(params, row.slice.head), site.row[r] = row.query;
             const u64 address = row.slice.address(params.q, row.query);
             UNROLL for (int i = 0; i < 2 * STEPS; i++) {
-                const bool exists = FP8 || 8 * i < D_QK;
+                const bool exists = WIDENED || 8 * i < D_QK;
                 fragment[i / 2][i % 2 * 2 + r] =
                     exists ? load_global<u32>(address + 32 * (i / 2) + 2 * pair_column(i % 2)) : 0;
             }
@@ -100,9 +102,9 @@ struct Queries {
     // Waits for what was loaded.
     DEVICE void prepare(const fg_params &params) {
         UNROLL for (int r = 0; r < 2; r++) factor[r] *= params.q_factor;
-        if (FP8 && BF16) {
+        if (CONVERTED) {
             UNROLL for (int r = 0; r < 2; r++) narrow(r);
-        } else if (!FP8 && params.q_factor != 1) {
+        } else if (!FACTORED && params.q_factor != 1) {
             const u32 factors = pack_pair(params.q_factor, params.q_factor);
             UNROLL for (int i = 0; i < 4 * STEPS; i++) fragment[i / 4][i % 4] =
                 multiply_pairs(fragment[i / 4][i % 4], factors);
@@ -134,7 +136,7 @@ struct Queries {
         factor[r] *= as_float((field - 14) << 23);
         UNROLL for (int i = r; i < 4 * STEPS; i += 2) {
             u32 &pair = fragment[i / 4][i % 4];
-            pair = pack_pair<false>(widen(pair) * up, widen(pair >> 16) * up);
+            pair = pack_pair<Product>(widen(pair) * up, widen(pair >> 16) * up);
         }
     }
 };
@@ -274,14 +276,14 @@ DEVICE void sweep(const fg_params &params) {
                 float s[KEYS / 2];
                 u32 p[KEYS / 4];
                 Warp::stage(self.crew, stage).multiply_keys(s, queries);
-                if (FP8) scale_rows(s, queries.factor);
+                if (Queries::FACTORED) scale_rows(s, queries.factor);
                 queries.site.column = key + first_column();
                 queries.site.rescore(params, s);
                 if (!verdict.all) queries.site.hide(params, s, -INF);
                 softmax.follow<0, KEYS / 2, false>(s, scale);
                 softmax.exponentiate<0, KEYS / 2>(s, scale);
                 if (softmax.moved) scale_rows(o, softmax.correction);
-                pack_fragment<BRAIN>(p, s);
+                pack_fragment<Product>(p, s);
                 Warp::stage(self.crew, stage).add_values(o, p);
             }
             self.sync_crew();

@@ -1,5 +1,6 @@
 -- The decode kernel's tiling space, defaults and layout. It is the same on every GPU.
 
+local elements = require("tile/elements")
 local space = require("space")
 
 local M = {}
@@ -20,7 +21,7 @@ M.knobs = {
 ---@param spec Spec
 ---@return integer
 local function row_bytes(spec)
-  local item = spec.fp8 and 1 or 2
+  local item = elements.named(spec.cache_dtype).bits // 8
   return ((spec.d_qk * item + 127) // 128 + (spec.d_v * item + 127) // 128) * 128
 end
 
@@ -35,8 +36,9 @@ function M.preferences(spec, shape)
   local m = spec.invariant and 16 or math.min(shape.len_q, 64)
   if m == 16 and shape.len_k <= 2048 and spec.capability == 90 and row_bytes(spec) <= 512 then
     -- Short requests end often. Smaller blocks pool less, and each works while another pools.
-    wanted[1] = { m = m, n = row_bytes(spec) <= 256 and 32 or 16, warps = spec.fp8 and 2 or 4,
-      blocks = spec.fp8 and 4 or 2 }
+    local widened = elements.named(spec.cache_dtype).widened
+    wanted[1] = { m = m, n = row_bytes(spec) <= 256 and 32 or 16, warps = widened and 2 or 4,
+      blocks = widened and 4 or 2 }
   end
   while m >= 16 do
     -- About 8 KiB for each warp's step. More than 128 KiB under way only slows memory down.

@@ -1,39 +1,40 @@
 // A buffer of KEYS keys and values in shared memory: how a crew fills it, and multiplies by it.
 //
 // Each of the two is a run of boxes of 128 bytes a row, with 16-byte chunk c of row r at c ^ r % 8.
-// e4m3 is widened to fp16 on its way to the tensor cores. ldmatrix takes it for half as many 16-bit
-// elements, which permutes the columns within each 16; see pair_column.
+// 8-bit elements are widened on their way to the tensor cores. ldmatrix takes them for half as many
+// 16-bit ones, which permutes the columns within each 16; see pair_column.
 
-constexpr bool FP8 = $(spec.fp8), BRAIN = BF16 && !FP8; // the products' type
-constexpr int ITEM = FP8 ? 1 : 2;
+//% local widened = require("tile/elements").named(spec.cache_dtype).widened
+using Product = ElementKV::Product;
+constexpr bool WIDENED = $(widened);
 constexpr int STEPS = (D_QK + 15) / 16, GROUPS = (D_V + 15) / 16; // of 16 columns
 
 // Within 16 columns of Q or O, where this lane's first or second pair lies.
 DEVICE int pair_column(int half) {
-    return FP8 ? lane_id() % 4 * 4 + 2 * half : lane_id() % 4 * 2 + 8 * half;
+    return WIDENED ? lane_id() % 4 * 4 + 2 * half : lane_id() % 4 * 2 + 8 * half;
 }
 
 // Where O's fragment has element e of row r among those two pairs, for the c-th 16 columns.
 constexpr int element_of(int c, int r, int e) {
-    return 8 * c + 2 * r + (FP8 ? e % 2 * 4 + e / 2 : e / 2 * 4 + e % 2);
+    return 8 * c + 2 * r + (WIDENED ? e % 2 * 4 + e / 2 : e / 2 * 4 + e % 2);
 }
 
 template <int N>
 DEVICE void multiply_add(float (&x)[N], int tile, const u32 (&a)[4], u32 b0, u32 b1) {
     float d[4] = {x[4 * tile], x[4 * tile + 1], x[4 * tile + 2], x[4 * tile + 3]};
-    mma_sync<BRAIN>(d, a, {b0, b1});
+    mma_sync<Product>(d, a, {b0, b1});
     UNROLL for (int i = 0; i < 4; i++) x[4 * tile + i] = d[i];
 }
 
 struct Stage {
     static constexpr u32 BOX_BYTES = 128 * KEYS, BYTES = $(decode.stage_bytes);
-    static constexpr u32 VALUES = (D_QK * ITEM + 127) / 128 * BOX_BYTES;
+    static constexpr u32 VALUES = (D_QK * ElementKV::BYTES + 127) / 128 * BOX_BYTES;
     static constexpr int OWN = KEYS / CREW_WARPS; // rows that each warp copies
     u32 address;
 
     // Eight lanes copy a row of a box. Lane i has the address of the warp's i-th row, or 0.
     template <int WIDTH> DEVICE static void copy_rows(u32 to, u64 own) {
-        constexpr int CHUNKS = WIDTH * ITEM / 16;
+        constexpr int CHUNKS = WIDTH * ElementKV::BYTES / 16;
         const u32 chunk = lane_id() % 8;
         UNROLL for (int first = 0; first < OWN; first += 4) {
             const u32 row = first + lane_id() / 8;
@@ -70,20 +71,20 @@ struct Stage {
     template <class Q> DEVICE void multiply_keys(float (&s)[KEYS / 2], const Q &q) const {
         const u32 lane = lane_id();
         UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = 0;
-        UNROLL for (int pair = 0; 2 * pair < STEPS * ITEM; pair++) {
+        UNROLL for (int pair = 0; 2 * pair < STEPS * ElementKV::BYTES; pair++) {
             UNROLL for (int key = 0; key < KEYS; key += 16) {
                 const Words4 k =
                     load_matrices(matrix_row(key, pair, lane % 8 + lane / 16 * 8, lane / 8 % 2));
                 UNROLL for (int i = 0; i < 4; i++) {
                     const u32 x = k.word[i], tile = key / 8 + i / 2;
-                    if constexpr (FP8) {
-                        const int step = 2 * pair + i % 2;
-                        if (step < STEPS)
-                            multiply_add(s, tile, q(step).word, widen_e4m3<0, 1>(x),
-                                         widen_e4m3<2, 3>(x));
-                    } else if (i % 2 == 0) {
-                        multiply_add(s, tile, q(pair).word, x, k.word[i + 1]);
-                    }
+                    //% if widened then
+                    const int step = 2 * pair + i % 2;
+                    if (step >= STEPS) continue;
+                    multiply_add(s, tile, q(step).word, widen_fp8<ElementKV, 0, 1>(x),
+                                 widen_fp8<ElementKV, 2, 3>(x));
+                    //% else
+                    if (i % 2 == 0) multiply_add(s, tile, q(pair).word, x, k.word[i + 1]);
+                    //% end
                 }
             }
         }
@@ -92,17 +93,20 @@ struct Stage {
     DEVICE void add_values(float (&o)[8 * GROUPS], const u32 (&p)[KEYS / 4]) const {
         UNROLL for (int key = 0; key < KEYS; key += 16) {
             const u32 a[4] = {p[key / 4], p[key / 4 + 1], p[key / 4 + 2], p[key / 4 + 3]};
-            UNROLL for (int pair = 0; 2 * pair < GROUPS * ITEM; pair++) {
+            UNROLL for (int pair = 0; 2 * pair < GROUPS * ElementKV::BYTES; pair++) {
                 const Words4 v = load_matrices_transposed(
                     VALUES + matrix_row(key, pair, lane_id() % 16, lane_id() / 16));
                 UNROLL for (int i = 0; i < 2; i++) {
                     const u32 x = v.word[2 * i], y = v.word[2 * i + 1], chunk = 2 * pair + i;
-                    if constexpr (!FP8) {
-                        multiply_add(o, chunk, a, x, y);
-                    } else if (chunk < GROUPS) {
-                        multiply_add(o, 2 * chunk, a, widen_e4m3<0, 2>(x), widen_e4m3<0, 2>(y));
-                        multiply_add(o, 2 * chunk + 1, a, widen_e4m3<1, 3>(x), widen_e4m3<1, 3>(y));
-                    }
+                    //% if widened then
+                    if (chunk >= GROUPS) continue;
+                    multiply_add(o, 2 * chunk, a, widen_fp8<ElementKV, 0, 2>(x),
+                                 widen_fp8<ElementKV, 0, 2>(y));
+                    multiply_add(o, 2 * chunk + 1, a, widen_fp8<ElementKV, 1, 3>(x),
+                                 widen_fp8<ElementKV, 1, 3>(y));
+                    //% else
+                    multiply_add(o, chunk, a, x, y);
+                    //% end
                 }
             }
         }

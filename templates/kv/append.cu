@@ -9,18 +9,32 @@ DEVICE float load_half(u64 row, int column) {
     return widen(load_global<unsigned short>(row + 2 * column));
 }
 
-// To nearest, and to 448 from beyond.
-DEVICE unsigned char narrow_to_e4m3(float x) {
-    const u32 bits = min(as_bits(fabsf(x)), as_bits(448));
-    const u32 normal = (bits + 0x7ffff + (bits >> 20 & 1) >> 20) - (120 << 3);
-    const u32 subnormal = as_bits(as_float(bits) + 16384) & 15; // the sum's last place is 2^-9
-    return x != x ? 0x7f
-                  : (as_bits(x) >> 24 & 0x80) | (bits < as_bits(0x1p-6f) ? subnormal : normal);
+// Rounds to the nearest 8-bit float, and saturates at the largest finite one.
+template <class T> DEVICE unsigned char narrow_fp8(float x) {
+    constexpr u32 KEPT = T::FRACTION_BITS, DROPPED = 23 - KEPT, REBIAS = 127 - T::BIAS;
+    constexpr u32 LEAST_NORMAL = REBIAS + 1 << 23;
+    const u32 bits = min(as_bits(fabsf(x)), as_bits(T::LARGEST));
+    const u32 normal =
+        (bits + ((1 << DROPPED - 1) - 1) + (bits >> DROPPED & 1) >> DROPPED) - (REBIAS << KEPT);
+    // The last place of this sum is that of T's subnormals, so the addition rounds them.
+    const float sum = as_float(bits) + as_float(LEAST_NORMAL + (DROPPED << 23));
+    const u32 subnormal = as_bits(sum) & (2 << KEPT) - 1;
+    return x != x ? 0x7f : (as_bits(x) >> 24 & 0x80) | (bits < LEAST_NORMAL ? subnormal : normal);
+}
+
+// Stores x as a T. Zeros stay zeros, even with a scale of 0.
+template <class T> DEVICE void store_element(u64 row, int column, float x, float scale) {
+    const u64 address = row + T::BYTES * column;
+    if (T::SCALED) x = x == 0 ? x : x / scale;
+    if constexpr (T::BITS == 8)
+        store_global(address, narrow_fp8<T>(x));
+    else
+        store_global(address, (unsigned short)pack_pair<T>(x, 0));
 }
 
 // Each lane moves whole pairs, so a row may be turned where it lies. The first `pairs` are turned.
-// A position outside the tables makes the row NaN. Zeros stay zeros, even with a scale of 0.
-template <int WIDTH, bool FP8>
+// A position outside the tables makes the row NaN.
+template <int WIDTH, class T>
 DEVICE void move_row(const fg_rotary &rotary, int pairs, int position, u64 from, u64 to,
                      float scale) {
     const bool known = (u32)position < (u32)rotary.rows;
@@ -39,10 +53,7 @@ DEVICE void move_row(const fg_rotary &rotary, int pairs, int position, u64 from,
             const float first = x[0] * cos - x[1] * sin;
             x[1] = x[0] * sin + x[1] * cos, x[0] = first;
         }
-        UNROLL for (int i = 0; i < 2; i++) {
-            if (FP8) store_global(to + column[i], narrow_to_e4m3(x[i] == 0 ? x[i] : x[i] / scale));
-            if (!FP8) store_global(to + 2 * column[i], (unsigned short)pack_pair(x[i], 0));
-        }
+        UNROLL for (int i = 0; i < 2; i++) store_element<T>(to, column[i], x[i], scale);
     }
 }
 
@@ -79,22 +90,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         const i64 wanted = rotary.positions ? load_global<int>(rotary.positions + 4 * token) : key;
         const int position = max(min(wanted, (i64)rotary.rows), (i64)-1);
         if (params.q_rotated.address) {
-            move_row<D_QK, false>(rotary, rotary.pairs, position, slice.address(params.q, row),
-                                  slice.address(params.q_rotated, row), 1);
+            move_row<D_QK, Element>(rotary, rotary.pairs, position, slice.address(params.q, row),
+                                    slice.address(params.q_rotated, row), 1);
         }
 
         const int head = slice.head;
         const Slot slot = slot_of(cache, request, key,
                                   head < params.keys.heads && key >= 0 && key < params.keys.rows);
         if (params.k.address && slot.exists(cache)) {
-            move_row<D_QK, $(spec.fp8)>(rotary, rotary.pairs, position,
-                                        slice.address(params.k, row), slot.address(cache.k, head),
-                                        cache_scale(cache.k_scale, request, head));
+            move_row<D_QK, ElementKV>(rotary, rotary.pairs, position, slice.address(params.k, row),
+                                      slot.address(cache.k, head),
+                                      cache_scale(cache.k_scale, request, head));
         }
         if (params.v.address && slot.exists(cache)) {
-            move_row<D_V, $(spec.fp8)>(rotary, 0, 0, slice.address(params.v, row),
-                                       slot.address(cache.v, head),
-                                       cache_scale(cache.v_scale, request, head));
+            move_row<D_V, ElementKV>(rotary, 0, 0, slice.address(params.v, row),
+                                     slot.address(cache.v, head),
+                                     cache_scale(cache.v_scale, request, head));
         }
     });
 }

@@ -19,8 +19,8 @@ DEVICE Slot slot_of(const fg_cache &cache, int request, int key, bool wanted) {
             (int)(key - column * cache.page_size)};
 }
 
-// What an e4m3 cache's values have been divided by.
+// What the values of a scaled cache have been divided by.
 DEVICE float cache_scale(const fg_view &scales, int request, int head) {
-    if (!$(spec.fp8) || !scales.address) return 1;
+    if (!ElementKV::SCALED || !scales.address) return 1;
     return load_global<float>(scales.address + request * scales.batch + head * scales.head);
 }

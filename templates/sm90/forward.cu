@@ -15,7 +15,7 @@ constexpr bool SURVEYS = HOPEFUL && MAPPED; // the mask, ahead of the scores
 constexpr int SCORES = BN / 2;              // a thread's, of one tile
 
 // The further a reference may lag, the rarer is a false hope. fp16 weights end at 2^16.
-constexpr int SLACK = !HOPEFUL ? USUAL_SLACK : BF16 ? 40 : 15;
+constexpr int SLACK = !HOPEFUL ? USUAL_SLACK : SAME<Element, BF16> ? 40 : 15;
 
 //% include "sm90/speculation.cuh"
 

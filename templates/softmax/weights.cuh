@@ -23,7 +23,7 @@ template <bool BY_KEYS, int N> struct Weights {
     // `large`: P may still need its correction.
     DEVICE Weights(const fg_params &all, const Site<BY_KEYS> &where, bool large)
         : params(all), site(where), dropout(all, where.place[0]),
-          certain(large || all.d_lse.address ? INF : 1 - (BF16 ? 0x1p-9f : 0x1p-12f)) {}
+          certain(large || all.d_lse.address ? INF : 1 - 0.25f / (1 << Element::FRACTION_BITS)) {}
 
     // s[i] goes from a product to P times the score's slope.
     DEVICE void take(float (&s)[N], u32 (&p)[N / 2], int i, float lse) {

@@ -23,9 +23,9 @@ DEVICE float row_sum(float x) {
 }
 
 // Rounds a product's result so that it can be the left operand of the next.
-template <bool BRAIN = BF16, int N>
+template <class T = Element, int N>
 DEVICE void pack_fragment(u32 (&to)[N], const float (&from)[2 * N]) {
-    UNROLL for (int i = 0; i < N; i++) to[i] = pack_pair<BRAIN>(from[2 * i], from[2 * i + 1]);
+    UNROLL for (int i = 0; i < N; i++) to[i] = pack_pair<T>(from[2 * i], from[2 * i + 1]);
 }
 
 // Elements 4c to 4c + 3, as one 16-byte access moves them.

@@ -5,7 +5,6 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-constexpr bool BF16 = $(spec.dtype == "bf16"); // else fp16
 constexpr bool CAUSAL = $(spec.causal);
 constexpr bool PACKED = $(spec.packed);
 constexpr bool CACHED = $(spec.cached); // keys and values are in a KV cache
@@ -38,6 +37,7 @@ template <int K> struct Depth {};
 
 constexpr int round_up(int x, int step) { return (x + step - 1) / step * step; }
 
+//% include "tile/elements.cuh"
 //% include "kernel_params.h"
 //% include "ptx/arithmetic.cuh"
 //% include "ptx/warp.cuh"

@@ -3,10 +3,18 @@
 //% include "ptx/mma.cuh"
 //% include "tile/fragment.cuh"
 
-// Two elements of an e4m3 row, in the problem's dtype.
-DEVICE u32 pair_from_e4m3(u32 bytes) {
-    const u32 pair = widen_e4m3<0, 1>(bytes);
-    return BF16 ? pack_pair(widen<false>(pair), widen<false>(pair >> 16)) : pair;
+// Two 8-bit floats, as a pair of Element.
+template <class T> DEVICE u32 pair_from_fp8(u32 bytes) {
+    const u32 pair = widen_fp8<T, 0, 1>(bytes);
+    return SAME<Element, F16> ? pair : pack_pair(widen<F16>(pair), widen<F16>(pair >> 16));
+}
+
+// Two elements of a row of T, from `column` on, as a pair of Element.
+template <class T> DEVICE u32 load_two(u64 row, int column) {
+    if constexpr (SAME<T, Element>)
+        return load_global<u32>(row + 2 * column);
+    else
+        return pair_from_fp8<T>(load_global<unsigned short>(row + column));
 }
 
 // Columns 32c to 32c + 31 of a row, eight to each lane of a quad.
@@ -33,21 +41,24 @@ DEVICE void multiply_steps(float (&sums)[4], const Words4 (&left)[2], const Word
 }
 
 // Four elements of a row, from `column` on.
-template <int WIDTH, bool E4M3 = false> DEVICE u64 load_four(u64 row, int column) {
+template <int WIDTH, class T = Element> DEVICE u64 load_four(u64 row, int column) {
     if (!row || column >= WIDTH) return 0;
-    if constexpr (!E4M3) return load_global<u64>(row + 2 * column);
-    const u32 bytes = load_global<u32>(row + column);
-    return (u64)pair_from_e4m3(bytes >> 16) << 32 | pair_from_e4m3(bytes);
+    if constexpr (SAME<T, Element>) {
+        return load_global<u64>(row + 2 * column);
+    } else {
+        const u32 bytes = load_global<u32>(row + column);
+        return (u64)pair_from_fp8<T>(bytes >> 16) << 32 | pair_from_fp8<T>(bytes);
+    }
 }
 
 // Adds the products of 16 rows with 8 others, in few registers. A lane gives its own two, and the
 // own_row(0)-th other. In forward, the 16 are first multiplied by a power of two.
-template <int WIDTH, bool E4M3 = false>
+template <int WIDTH, class T = Element>
 DEVICE void multiply_rows(float (&sums)[4], const u64 (&own)[2], u64 other, float factor = 1) {
     ROLLED for (int step = 0; step < WIDTH; step += 16) {
         const int column = step + lane_id() % 4 * 4;
         const u64 a[2] = {load_four<WIDTH>(own[0], column), load_four<WIDTH>(own[1], column)};
-        const u64 b = load_four<WIDTH, E4M3>(other, column);
+        const u64 b = load_four<WIDTH, T>(other, column);
         u32 left[4] = {(u32)a[0], (u32)a[1], (u32)(a[0] >> 32), (u32)(a[1] >> 32)};
         UNROLL for (int i = 0; factor != 1 && i < 4; i++) left[i] =
             multiply_pairs(left[i], pack_pair(factor, factor));
@@ -78,7 +89,7 @@ template <int WIDTH> struct HeldRows {
 
 // Adds the first `columns` elements of 8 rows to a fragment, by a fragment of weights. A lane gives
 // the own_row(0)-th row. Unlike a tensor core, this leaves a row out where its weight is zero.
-template <bool E4M3, int N>
+template <class T, int N>
 DEVICE void add_weighted_rows(float (&sums)[N], const float (&weights)[4], u64 row, int columns) {
     ROLLED for (int j = 0; j < 8; j++) {
         float weight[2];
@@ -86,12 +97,11 @@ DEVICE void add_weighted_rows(float (&sums)[N], const float (&weights)[4], u64 r
             const float own = j % 2 ? weights[2 * r + 1] : weights[2 * r];
             weight[r] = as_float(shuffle(as_bits(own), lane_id() / 4 * 4 + j / 2));
         }
-        const u64 from = shuffle_wide(row, 4 * j) + (E4M3 ? 1 : 2) * first_column();
+        const u64 from = shuffle_wide(row, 4 * j) + T::BYTES * first_column();
         if (weight[0] == 0 && weight[1] == 0) continue;
         UNROLL for (int i = 0; i < N; i += 4) {
             const int column = min(column_of(i), columns - 8);
-            const u32 pair = E4M3 ? pair_from_e4m3(load_global<unsigned short>(from + column))
-                                  : load_global<u32>(from + 2 * column);
+            const u32 pair = load_two<T>(from, column);
             UNROLL for (int e = 0; e < 4; e++) {
                 if (weight[e / 2] != 0)
                     sums[i + e] = fmaf(weight[e / 2], widen(pair >> e % 2 * 16), sums[i + e]);

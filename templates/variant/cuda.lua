@@ -30,8 +30,8 @@ local VALUES = {
 }
 local ELEMENTS = { int32 = "load_global<int>(%s)", int64 = "load_global<i64>(%s)",
   uint8 = "load_global<unsigned char>(%s)", float32 = "load_global<float>(%s)",
-  float16 = "widen<false>(load_global<unsigned short>(%s))",
-  bfloat16 = "widen<true>(load_global<unsigned short>(%s))" }
+  float16 = "widen<F16>(load_global<unsigned short>(%s))",
+  bfloat16 = "widen<BF16>(load_global<unsigned short>(%s))" }
 
 local M = {}
 

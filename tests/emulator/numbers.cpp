@@ -17,6 +17,4 @@ float decode(bool bf16, u32 bits) {
     return tables[bf16][bits & UINT16_MAX];
 }
 
-float decode_e4m3(u32 bits) { return fg_decode_e4m3(bits & UINT8_MAX); }
-
 } // namespace emulator

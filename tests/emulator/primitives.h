@@ -20,7 +20,6 @@ const Indices &indices();
 // numbers.cpp
 u32 encode(bool bf16, float x);
 float decode(bool bf16, u32 bits);
-float decode_e4m3(u32 bits);
 
 // warp.cpp
 u32 shuffle(u32 x, int lane);

@@ -10,17 +10,24 @@ DEVICE float fast_log2(float x) { return __builtin_log2f(flush_to_zero(x)); }
 DEVICE float fast_reciprocal(float x) { return flush_to_zero(1 / flush_to_zero(x)); }
 DEVICE float rounded_product(float a, float b) { return a * b; }
 DEVICE float fast_tanh(float x) { return __builtin_tanhf(x); }
-template <bool BRAIN = BF16> DEVICE u32 pack_pair(float low, float high) {
-    return emulator::encode(BRAIN, low) | emulator::encode(BRAIN, high) << 16;
+template <class T = Element> DEVICE u32 pack_pair(float low, float high) {
+    return emulator::encode(SAME<T, BF16>, low) | emulator::encode(SAME<T, BF16>, high) << 16;
 }
-template <bool BRAIN = BF16> DEVICE float widen(u32 pair) { return emulator::decode(BRAIN, pair); }
-template <int FIRST, int SECOND> DEVICE u32 widen_e4m3(u32 word) {
-    return pack_pair<false>(emulator::decode_e4m3(word >> 8 * FIRST),
-                            emulator::decode_e4m3(word >> 8 * SECOND));
+template <class T = Element> DEVICE float widen(u32 pair) {
+    return emulator::decode(SAME<T, BF16>, pair);
+}
+template <class T> DEVICE float decode_fp8(u32 byte) {
+    const int one = 1 << T::FRACTION_BITS, field = (byte & 0x7f) / one, fraction = byte % one;
+    float size = __builtin_ldexpf(field ? one + fraction : fraction,
+                                  max(field, 1) - T::BIAS - T::FRACTION_BITS);
+    if (size > T::LARGEST) size = fraction ? __builtin_nanf("") : __builtin_inff();
+    return byte & 0x80 ? -size : size;
+}
+template <class T, int FIRST, int SECOND> DEVICE u32 widen_fp8(u32 word) {
+    return pack_pair<F16>(decode_fp8<T>(word >> 8 * FIRST), decode_fp8<T>(word >> 8 * SECOND));
 }
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
-    return pack_pair(emulator::decode(BF16, a) * emulator::decode(BF16, b),
-                     emulator::decode(BF16, a >> 16) * emulator::decode(BF16, b >> 16));
+    return pack_pair(widen(a) * widen(b), widen(a >> 16) * widen(b >> 16));
 }
 
 // warp.cuh
@@ -43,9 +50,9 @@ DEVICE int count_bits(u32 x) { return __builtin_popcount(x); }
 DEVICE int highest_bit(u32 x) { return x ? 31 - __builtin_clz(x) : -1; }
 
 // mma.cuh
-template <bool BRAIN = BF16>
+template <class T = Element>
 DEVICE void mma_sync(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-    emulator::mma_sync(BRAIN, d, a, b);
+    emulator::mma_sync(SAME<T, BF16>, d, a, b);
 }
 
 // copy.cuh
@@ -119,7 +126,7 @@ template <int N> DEVICE void grow_registers() { emulator::set_registers(N, true)
 using emulator::bulk_add;
 using emulator::bulk_load;
 using emulator::bulk_wait_read;
-DEVICE void bulk_wait() { bulk_wait_read(); } // the emulator write when they read
+DEVICE void bulk_wait() { bulk_wait_read(); } // the emulator writes when it reads
 DEVICE bool elected() { return vote_first(true) == (int)threadIdx.x % 32; }
 DEVICE void bulk_load_once(u32 to, u64 from, u32 bytes, u32 barrier) {
     bulk_load(to, from, bytes, barrier);
@@ -147,12 +154,13 @@ template <class Operand> DEVICE emulator::Descriptors descriptors_of(Operand x, 
     return all;
 }
 template <int K, int N, class A, class B> DEVICE void wgmma(Depth<K>, float (&d)[N], A a, B b) {
-    emulator::wgmma_issue({BF16, false, 2 * N, K / 16, d, nullptr, descriptors_of(a, K / 16),
-                           descriptors_of(b, K / 16)});
+    emulator::wgmma_issue({SAME<Element, BF16>, false, 2 * N, K / 16, d, nullptr,
+                           descriptors_of(a, K / 16), descriptors_of(b, K / 16)});
 }
 template <int N, int WORDS, class B>
 DEVICE void wgmma_add(float (&d)[N], const u32 (&a)[WORDS], B b, bool keep) {
-    emulator::wgmma_issue({BF16, keep, 2 * N, WORDS / 4, d, a, {}, descriptors_of(b, WORDS / 4)});
+    emulator::wgmma_issue(
+        {SAME<Element, BF16>, keep, 2 * N, WORDS / 4, d, a, {}, descriptors_of(b, WORDS / 4)});
 }
 template <int N, int WORDS, class B> DEVICE void wgmma(float (&d)[N], const u32 (&a)[WORDS], B b) {
     wgmma_add(d, a, b, false);

@@ -1,3 +1,4 @@
+//% spec.cache_dtype = "e4m3" -- so that its conversions are emitted
 //% include "tile/prelude.cuh"
 //% include "ptx/barrier.cuh"
 //% include "ptx/copy.cuh"
@@ -7,7 +8,7 @@
 
 // Uses the primitives that exercise.cu leaves out, all of which every target has. Q has 50 rows of
 // 72 small whole numbers.
-enum Section { CONVERSIONS, E4M3, BITS, COPIES, TRANSPOSED, MMA_SYNC, ADDITIONS, APPROXIMATIONS };
+enum Section { CONVERSIONS, FP8, BITS, COPIES, TRANSPOSED, MMA_SYNC, ADDITIONS, APPROXIMATIONS };
 
 DEVICE void conversions(const fg_params &params, u32 t) {
     Writer out(params, CONVERSIONS);
@@ -15,29 +16,29 @@ DEVICE void conversions(const fg_params &params, u32 t) {
         // From below fp16's subnormals to beyond its largest value.
         const float x =
             as_float((t * 2654435761u + i * 40503) % 0x16000000 + 0x32000000 + (i << 31));
-        const u32 half = pack_pair<false>(x, 3 * x), brain = pack_pair<true>(x, 3 * x);
-        out(half), out(brain);
-        out(as_bits(widen<false>(half))), out(as_bits(widen<true>(brain)));
+        const u32 half = pack_pair<F16>(x, 3 * x), bfloat = pack_pair<BF16>(x, 3 * x);
+        out(half), out(bfloat);
+        out(as_bits(widen<F16>(half))), out(as_bits(widen<BF16>(bfloat)));
         out(as_bits(widen(pack_pair(x, x) >> 16)));
     }
 
     // Every code but NaN, in every byte.
-    Writer wide(params, E4M3);
+    Writer wide(params, FP8);
     ROLLED for (u32 sign = 0; sign < 2; sign++) {
         u32 word = 0;
         UNROLL for (u32 i = 0; i < 4; i++) word |= ((t + 29 * i) % 127 | (sign + i) % 2 << 7)
                                                    << 8 * i;
-        wide({{widen_e4m3<0, 1>(word), widen_e4m3<2, 3>(word), widen_e4m3<0, 2>(word),
-               widen_e4m3<1, 3>(word)}});
-        wide(widen_e4m3<3, 0>(word));
+        wide({{widen_fp8<E4M3, 0, 1>(word), widen_fp8<E4M3, 2, 3>(word),
+               widen_fp8<E4M3, 0, 2>(word), widen_fp8<E4M3, 1, 3>(word)}});
+        wide(widen_fp8<E4M3, 3, 0>(word));
     }
 
     const float x = ((int)t - 63.5f) * 0.11f;
     const float results[] = {x, fast_tanh(x), fast_tanh(INF), fast_tanh(-1e30f)};
     Writer approximations(params, APPROXIMATIONS);
     approximations(results);
-    const u32 nans = widen_e4m3<0, 1>(0xff7f); // their bits may differ
-    approximations(as_bits(widen<false>(nans >> t % 2 * 16)));
+    const u32 nans = widen_fp8<E4M3, 0, 1>(0xff7f); // their bits may differ
+    approximations(as_bits(widen<F16>(nans >> t % 2 * 16)));
     raise_flag(params.lse.address + APPROXIMATIONS * SECTION_BYTES + 4 * (5 * 128 + t), t % 3);
 }
 
@@ -68,12 +69,12 @@ DEVICE void copies(const fg_params &params, u32 t) {
     Writer(params, TRANSPOSED)(load_matrices_transposed(shared_base() + t * 37 % 128 * 16));
 }
 
-template <bool BRAIN> DEVICE void multiply(Writer &out, u32 t) {
+template <class T> DEVICE void multiply(Writer &out, u32 t) {
     auto pair = [&](u32 i) {
-        return pack_pair<BRAIN>((t * 7 + i * i) % 13 - 6.0f, (t * t + 5 * i) % 11 * 0.25f - 1);
+        return pack_pair<T>((t * 7 + i * i) % 13 - 6.0f, (t * t + 5 * i) % 11 * 0.25f - 1);
     };
     float sums[4] = {1, 2, 3, 4};
-    mma_sync<BRAIN>(sums, {pair(0), pair(1), pair(2), pair(3)}, {pair(4), pair(5)});
+    mma_sync<T>(sums, {pair(0), pair(1), pair(2), pair(3)}, {pair(4), pair(5)});
     out(sums);
 }
 
@@ -86,6 +87,6 @@ extern "C" __global__ void __launch_bounds__(128)
     bits(params, t);
     copies(params, t);
     Writer products(params, MMA_SYNC);
-    multiply<false>(products, t), multiply<true>(products, t);
+    multiply<F16>(products, t), multiply<BF16>(products, t);
     add_global(params.lse.address + ADDITIONS * SECTION_BYTES + t % 11 * 4, t * 0.5f - 7);
 }

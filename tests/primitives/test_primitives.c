@@ -35,7 +35,7 @@ static const expected HOPPER[] = {
 // Likewise for portable.cu. Its approximations come after these.
 static const expected PORTABLE[] = {
     {"pack_pair and widen", {0x15eb6b92, 0x748d1bfe}},
-    {"widen_e4m3", {0x3a0edf38, 0x3a0edf38}},
+    {"widen_fp8", {0x3a0edf38, 0x3a0edf38}},
     {"votes and bit counts", {0x81b3fb50, 0x81b3fb50}},
     {"cp.async", {0x481f5ea0, 0x2cfaad1a}},
     {"ldmatrix.trans", {0xd74340f7, 0x4fd26438}},
