@@ -1,5 +1,5 @@
-// Adds up the shares of dK and dV in order, eight columns to a thread. There are under 2^32 of
-// those.
+// Adds up the GQA splits of dK and dV in order. A thread takes eight columns at a time, and there
+// are fewer than 2^32 such chunks.
 extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 8)
     fg_backward_combine(const __grid_constant__ fg_params params) {
     constexpr u32 THREADS = 32 * ROW_WARPS, CHUNKS = (D_QK + D_V) / 8;
@@ -10,10 +10,10 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 8)
         const u64 from = params.key_sums.address +
                          (u64)line * params.gqa_splits * params.key_sums.head + 4 * column;
         float sum[8] = {};
-        _Pragma("unroll 4") for (int share = 0; share < params.gqa_splits; share++) {
+        _Pragma("unroll 4") for (int split = 0; split < params.gqa_splits; split++) {
             UNROLL for (int half = 0; half < 2; half++) {
                 const Words4 x =
-                    load_global<Words4>(from + share * params.key_sums.head + 16 * half);
+                    load_global<Words4>(from + split * params.key_sums.head + 16 * half);
                 UNROLL for (int c = 0; c < 4; c++) sum[4 * half + c] += as_float(x.word[c]);
             }
         }

@@ -1,5 +1,5 @@
-// Backward's slow path. The sweeps raise a flag where a gradient is not finite. This kernel then
-// looks through all of them, and adds such rows up again.
+// Backward's slow path. The main kernels raise a flag where a gradient is not finite. This kernel
+// then looks through all of them, and adds such rows up again.
 //% include "schedule/query_tiles.cuh"
 //% include "aux/slow_path.cuh"
 
@@ -60,7 +60,7 @@ DEVICE void repair_rows(const fg_view &view, Slice slice, int first, int width, 
     }
 }
 
-// Repairs dK and dV, or else dQ, in this warp's share of the strips.
+// Repairs dK and dV, or else dQ, in the strips that fall to this warp.
 template <bool BY_KEYS> DEVICE void repair_side(const fg_params &params) {
     using Strips = SequenceTile<16, BY_KEYS>;
     const fg_side &side = Strips::side(params);

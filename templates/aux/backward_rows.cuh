@@ -1,4 +1,4 @@
-// The kernels before and after the backward sweeps. Each warp takes strips of the workspace.
+// The kernels before and after backward's main ones. Each warp takes strips of the workspace.
 //% include "mask/mask.cuh"
 //% include "tile/row_products.cuh"
 //% include "mask/visible.cuh"
@@ -14,8 +14,8 @@ struct Strip {
     DEVICE u64 find(const fg_view &view, int r) const { return slice.find(view, row + own_row(r)); }
 };
 
-// Calls visit(strip) for this warp's share. The last come first: the sweep starts at the front and
-// ends at the back, so both neighbours of this kernel find their data in L2.
+// Calls visit(strip) for each of this warp's strips. The last come first: the main kernel starts at
+// the front and ends at the back, so the kernel that follows finds its data in L2.
 template <class Visit> DEVICE void for_each_strip(const fg_params &params, Visit visit) {
     const i64 strips = params.batch ? params.slots * params.queries.heads * STRIPS : 0;
     const i64 stride = (i64)gridDim.x * ROW_WARPS;
@@ -82,18 +82,18 @@ DEVICE void few_key_dots(const fg_params &params, const Strip &strip, Span span,
     }
 }
 
-// Calls visit(site, first, open) for each 8 keys, from `first` on, that a strip may see. If `open`,
-// it sees them all.
+// Calls visit(site, first, unmasked) for each 8 keys, from `first` on, that a strip may see. If
+// `unmasked`, it sees them all.
 template <class Visit>
 DEVICE void for_each_key_step(const fg_params &params, const Strip &strip, const Place &place,
                               Visit visit) {
-    const Passing<false, 16, FG_MAP_CELL> tiles = {place, strip.row};
-    TileWalk walk = {tiles.tiles()};
+    const StreamedTiles<false, 16, FG_MAP_CELL> tiles = {place, strip.row};
+    VisibleTileIterator iterator = {tiles.tiles()};
     int tile;
-    for (bool open; walk.next(params, tiles, tile, open);) {
+    for (bool unmasked; iterator.next(params, tiles, tile, unmasked);) {
         const int end = min((tile + 1) * FG_MAP_CELL, place.len_k);
         ROLLED for (int first = tile * FG_MAP_CELL; first < end; first += 8)
-            visit(Site<false>::at(place, strip.row, first), first, open);
+            visit(Site<false>::at(place, strip.row, first), first, unmasked);
     }
 }
 
@@ -104,12 +104,12 @@ DEVICE void find_corrections(const fg_params &params, const Strip &strip, Span s
     const Place place = place_of(params, keys.batch, strip.slice.head, strip.slice.span, span);
     const HeldRows<D_QK> q({strip.find(params.q, 0), strip.find(params.q, 1)});
     float sums[2] = {};
-    for_each_key_step(params, strip, place, [&](const Site<false> &site, int first, bool open) {
+    for_each_key_step(params, strip, place, [&](const Site<false> &site, int first, bool unmasked) {
         float s[4] = {}, slope;
         q.multiply(s, keys.find(params.k, first + own_row(0)));
         UNROLL for (int i = 0; i < 4; i++) {
             const float p = probability_of(site.score(params, i, s[i], slope), lse[row_of(i)]);
-            sums[row_of(i)] += open || site.sees(params, i) ? p : 0;
+            sums[row_of(i)] += unmasked || site.sees(params, i) ? p : 0;
         }
     });
     const float sink = SINKS ? load_global<float>(params.sinks + 4ull * place.head) : -INF;

@@ -13,18 +13,19 @@ DEVICE void add_strip_gradients(const fg_params &params, const Strip &strip) {
 
     // Calls visit(site, i, product, P, dP) for each of this lane's scores that has any weight.
     auto for_each_score = [&](auto visit) {
-        for_each_key_step(params, strip, place, [&](const Site<false> &site, int first, bool open) {
-            float s[4] = {}, dp[4] = {}, slope;
-            q.multiply(s, keys.find(params.k, first + own_row(0)));
-            d_o.multiply(dp, keys.find(params.v, first + own_row(0)));
-            UNROLL for (int i = 0; i < 4; i++) {
-                const RowStats &row = rows[row_of(i)];
-                const float p = row.probability(site.score(params, i, s[i], slope));
-                if (row.lse == INF || p == 0 || !(open || site.sees(params, i))) continue;
-                if (DROPOUT && !dropout.keeps(params, site.query(i), site.key(i))) dp[i] = 0;
-                visit(site, i, s[i], p, DROPOUT ? dp[i] * params.dropout.factor : dp[i]);
-            }
-        });
+        for_each_key_step(
+            params, strip, place, [&](const Site<false> &site, int first, bool unmasked) {
+                float s[4] = {}, dp[4] = {}, slope;
+                q.multiply(s, keys.find(params.k, first + own_row(0)));
+                d_o.multiply(dp, keys.find(params.v, first + own_row(0)));
+                UNROLL for (int i = 0; i < 4; i++) {
+                    const RowStats &row = rows[row_of(i)];
+                    const float p = row.probability(site.score(params, i, s[i], slope));
+                    if (row.lse == INF || p == 0 || !(unmasked || site.sees(params, i))) continue;
+                    if (DROPOUT && !dropout.keeps(params, site.query(i), site.key(i))) dp[i] = 0;
+                    visit(site, i, s[i], p, DROPOUT ? dp[i] * params.dropout.factor : dp[i]);
+                }
+            });
     };
 
     // The stored delta has O's rounding in it. That error is the same for a whole row, so it adds

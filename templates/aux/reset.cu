@@ -1,4 +1,5 @@
-// Zeroes the counters that deal tiles. Unlike a memset, it lets the next kernel start early.
+// Zeroes the counters that hand out tiles. A memset would stand in the way of the main kernel's
+// programmatic dependent launch.
 extern "C" __global__ void __launch_bounds__(32)
     fg_reset(const __grid_constant__ fg_params params) {
     let_later_kernels_start();

@@ -280,7 +280,7 @@ DEVICE void sweep(const fg_params &params) {
                 queries.site.column = key + first_column();
                 queries.site.rescore(params, s);
                 if (!verdict.all) queries.site.hide(params, s, -INF);
-                softmax.follow<0, KEYS / 2, false>(s, scale);
+                softmax.update_max<0, KEYS / 2, false>(s, scale);
                 softmax.exponentiate<0, KEYS / 2>(s, scale);
                 if (softmax.moved) scale_rows(o, softmax.correction);
                 pack_fragment<Product>(p, s);

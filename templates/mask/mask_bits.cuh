@@ -1,5 +1,5 @@
 // Which scores of a fragment a mask shows, as a bit for each. A mask that reads memory is best
-// surveyed before the scores are there, since applying the bits costs little. Rows are queries.
+// evaluated before the scores are there, since applying the bits costs little. Rows are queries.
 //% include "mask/kinds.cuh"
 
 template <int N> struct MaskBits {
@@ -37,7 +37,7 @@ template <int N> struct MaskBits {
     }
 
     // The whole warp calls this.
-    DEVICE void survey(const fg_params &params, const Site<false> &site) {
+    DEVICE void evaluate(const fg_params &params, const Site<false> &site) {
         if (!try_two_kinds<MaskColumn<false>>(params, site)) {
             *this = {};
             site.look<0, N>(params, [&](int i, bool seen) {

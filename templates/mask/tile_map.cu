@@ -51,7 +51,7 @@ DEVICE bool has_strays(const fg_params &params, const Place &place, Range q, Ran
 DEVICE u32 try_cell(const fg_params &params, const Place &place, Range q, Range k) {
     auto shows = [&](int query, int key) { return variant_mask(params, place, query, key); };
     constexpr u32 MIXED = CELL_SHOWS | CELL_HIDES;
-    if (has_strays(params, place, q, k)) return MIXED; // so that the sweep finds them
+    if (has_strays(params, place, q, k)) return MIXED; // so that the main loop finds them
     const bool cut = CAUSAL && k.high > q.low + place.shift;
     if (const u32 bits = try_two_kinds<MaskColumn<false>>(params, place, q, k)) {
         return bits | (cut ? CELL_HIDES : 0);

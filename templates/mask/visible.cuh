@@ -1,4 +1,4 @@
-// Which tiles a variant's mask lets a sweep skip, and which need no masking.
+// Which tiles a variant's mask lets a main loop skip, and which need no masking.
 //% include "variant/variant.cuh"
 
 // The tile map has a byte for each cell of scores, with these bits.
@@ -28,7 +28,7 @@ DEVICE Verdict judge_by_bounds(const fg_params &params, const Place &place, Rang
 
 // The tiles of STREAMED rows that pass the ROWS resident ones from `first` on. With OVER_KEYS, keys
 // are resident, and place.head is the first query head of their group.
-template <bool OVER_KEYS, int ROWS, int STREAMED> struct Passing {
+template <bool OVER_KEYS, int ROWS, int STREAMED> struct StreamedTiles {
     Place place;
     int first;
 
@@ -87,23 +87,23 @@ template <bool OVER_KEYS, int ROWS, int STREAMED> struct Passing {
     }
 };
 
-// A warp's way through the tiles that may be visible, from the last before `end` to the first.
-struct TileWalk {
+// Takes a warp through the tiles that may be visible, from the last before `end` to the first.
+struct VisibleTileIterator {
     int base; // starts as `end`
-    u32 live = 0, open = 0;
+    u32 live = 0, unmasked = 0;
 
     template <class Tiles>
-    DEVICE bool next(const fg_params &params, const Tiles &tiles, int &tile, bool &is_open) {
+    DEVICE bool next(const fg_params &params, const Tiles &tiles, int &tile, bool &is_unmasked) {
         while (!live) {
             if (base <= 0) return false;
             base -= 32;
             const Verdict verdict =
                 base + lane_id() >= 0 ? tiles.judge(params, base + lane_id()) : Verdict{};
-            live = vote_bits(verdict.some), open = vote_bits(verdict.all);
+            live = vote_bits(verdict.some), unmasked = vote_bits(verdict.all);
         }
         const int bit = highest_bit(live);
         live ^= 1u << bit;
-        tile = base + bit, is_open = open >> bit & 1;
+        tile = base + bit, is_unmasked = unmasked >> bit & 1;
         return true;
     }
 };

@@ -1,13 +1,13 @@
 // The order in which persistent blocks take tiles.
 //
-// A kernel sweeps one side of the problem: a tile of that side stays resident while the other
+// A main loop keeps a tile of one side of the problem resident, queries or keys, while the other
 // side streams past it. Tiles are numbered by tickets. Causal tiles differ in cost, so their heads
 // form groups whose streamed tensors fit L2, and each group hands out its costliest tiles first.
 //
 // Tickets have 64 bits. They are cut into runs, a packed sequence or a number of dense ones, within
 // which 32 bits do: the producer has too few registers for long division.
 //
-// A Sweep has ROWS, the height of its resident tile, and OVER_KEYS, which tells the side.
+// A Mainloop has ROWS, the height of its resident tile, and OVER_KEYS, which tells the side.
 
 // With a KV cache, requests of up to so many queries are left to the decode kernel.
 constexpr int SHORT_QUERIES = $(spec.cached and short_queries or 0);
@@ -20,7 +20,7 @@ struct Position {
     int batch, head, rank, tiles;
 };
 
-template <class Sweep> struct Schedule {
+template <class Mainloop> struct Schedule {
     static constexpr u32 RUN_TICKETS = 1 << 20;
     const fg_params &params;
     u32 round = 0;  // tickets that this block has taken
@@ -28,16 +28,17 @@ template <class Sweep> struct Schedule {
     u64 before = 0; // tickets of the earlier runs
 
     DEVICE const fg_side &resident() const {
-        return Sweep::OVER_KEYS ? params.keys : params.queries;
+        return Mainloop::OVER_KEYS ? params.keys : params.queries;
     }
 
-    // Each share of a key head counts as one.
+    // Each GQA split of a key head counts as one.
     DEVICE u32 heads() const {
-        return resident().heads * (Sweep::OVER_KEYS ? params.gqa_splits : 1);
+        return resident().heads * (Mainloop::OVER_KEYS ? params.gqa_splits : 1);
     }
 
     DEVICE static u32 tiles_of(int length) {
-        return CACHED && length <= SHORT_QUERIES ? 0 : (length + Sweep::ROWS - 1u) / Sweep::ROWS;
+        return CACHED && length <= SHORT_QUERIES ? 0
+                                                 : (length + Mainloop::ROWS - 1u) / Mainloop::ROWS;
     }
 
     // Without a counter, a long run of dense causal tiles is dealt in pairs of equal cost.
@@ -96,7 +97,7 @@ template <class Sweep> struct Schedule {
     // Likewise, but the run is the round, and this returns its number of heads. Every block draws
     // one ticket too many, and the last to do so zeroes the counter for the next round.
     DEVICE u32 seek_round(u64 ticket, u32 &first_head) const {
-        const u32 each = Sweep::OVER_KEYS ? params.gqa_splits : params.group;
+        const u32 each = Mainloop::OVER_KEYS ? params.gqa_splits : params.group;
         const u32 tickets = params.round.heads * each * tiles_of(resident().rows);
         if (params.counter_index >= 0 && ticket == tickets + gridDim.x - 1)
             store_global(counter(), u64{0});
@@ -108,9 +109,9 @@ template <class Sweep> struct Schedule {
     DEVICE u32 group_size() const {
         if (!(CAUSAL || MASKED) || in_pairs()) return 1;
         const Span streamed =
-            Sweep::OVER_KEYS ? span_of(params.queries, batch) : key_span(params, batch);
+            Mainloop::OVER_KEYS ? span_of(params.queries, batch) : key_span(params, batch);
         const u32 fit = (u32)params.l2_rows / max(streamed.length, 1);
-        if (Sweep::OVER_KEYS) return max(fit / params.group, 1u) * params.gqa_splits;
+        if (Mainloop::OVER_KEYS) return max(fit / params.group, 1u) * params.gqa_splits;
         return max(fit, 1u) * min(params.group, 1024);
     }
 

@@ -80,7 +80,7 @@ DEVICE void clear_rows(const fg_view &view, Slice slice, int first, int count, u
     }
 }
 
-// Calls clear(slice, first, count) for this block's share of the rows of a packed tensor that lie
+// Calls clear(slice, first, count) for this block's part of the rows of a packed tensor that lie
 // before the first sequence or after the last.
 template <class Clear> DEVICE void clear_padding(const fg_side &side, int batch, Clear clear) {
     if (!PACKED) return;

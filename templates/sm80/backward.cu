@@ -3,11 +3,11 @@
 //% include "softmax/weights.cuh"
 
 // Backward attention with mma.sync, in three main launches. The first prepares row statistics. The
-// second sweeps over key tiles and gives dK and dV.
+// second keeps key tiles resident and gives dK and dV.
 //% if tiling.fused then
 // It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
 //% else
-// The third sweeps over query tiles and gives dQ. Every sum has a fixed order.
+// The third keeps query tiles resident and gives dQ. Every sum has a fixed order.
 //% end
 
 //% include "aux/backward_rows.cuh"
@@ -15,9 +15,9 @@
 
 extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blocks))
     fg_backward_keys(const __grid_constant__ fg_params params) {
-    const KeyGradients sweep = {params};
-    if (threadIdx.x < 32) sweep.clear_all_padding();
-    if (Work::take(sweep)) sweep.run();
+    const KeyGradients loop = {params};
+    if (threadIdx.x < 32) loop.clear_all_padding();
+    if (Work::take(loop)) loop.run();
 }
 //% if tiling.share then include "aux/backward_combine.cu" end
 //% if not tiling.fused then
@@ -26,8 +26,8 @@ extern "C" __global__ void __launch_bounds__(KeyGradients::THREADS, $(tiling.blo
 
 extern "C" __global__ void __launch_bounds__(QueryGradients::THREADS, 1)
     fg_backward_queries(const __grid_constant__ fg_params params) {
-    const QueryGradients sweep = {{params}};
-    if (Work::take(sweep)) sweep.accumulate();
+    const QueryGradients loop = {{params}};
+    if (Work::take(loop)) loop.accumulate();
 }
 //% end
 

@@ -1,9 +1,9 @@
-// dQ in a sweep of its own, with Q and dO resident while values and keys stream past. It computes
+// dQ in a kernel of its own, with Q and dO resident while values and keys stream past. It computes
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
 //% include "sm80/query_loop.cuh"
 
 struct QueryGradients
-    : QuerySweep<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, true, $(queries.work)> {
+    : QueryLoop<$(tiling.dq_m), $(tiling.dq_n), $(tiling.dq_warps), 1, true, $(queries.work)> {
     $(queries.constants)
     static constexpr int BN = $(tiling.dq_n), SCORES = BN / 2;
     using QTile = Tile<ROWS, D_QK>;
@@ -43,7 +43,7 @@ struct QueryGradients
                 UNROLL for (int i = 0; i < SCORES; i++) {
                     weights.take(s[strip], unused, i, rows.lse[strip][row_of(i)]);
                 }
-                if (!step.open) weights.hide(s[strip], unused);
+                if (!step.unmasked) weights.hide(s[strip], unused);
                 UNROLL for (int i = 0; i < SCORES; i++) {
                     dp[strip][i] =
                         weights.gradient(s[strip], i, dp[strip][i], rows.delta[strip][row_of(i)]);
@@ -75,15 +75,15 @@ struct QueryGradients
         const Rows rows(params, w);
         float dp[WARP_STRIPS][SCORES], dq[WARP_STRIPS][D_QK / 2] = {};
 
-        auto find_dp = [&](VTile v, const auto &chore) {
+        auto find_dp = [&](VTile v, const auto &side_work) {
             set_zero(dp);
-            multiply<VTile::STEPS>(dp, d_o.left(warp_row(own.warp())), v.along(0), chore);
+            multiply<VTile::STEPS>(dp, d_o.left(warp_row(own.warp())), v.along(0), side_work);
         };
-        auto add_up = [&](KTile k, const auto &chore, Step step) {
+        auto add_up = [&](KTile k, const auto &side_work, Step step) {
             float s[WARP_STRIPS][SCORES] = {};
-            multiply<KTile::STEPS>(s, q.left(warp_row(own.warp())), k.along(0), chore);
+            multiply<KTile::STEPS>(s, q.left(warp_row(own.warp())), k.along(0), side_work);
             weigh(dp, s, rows, step);
-            Held<WARP_STRIPS, SCORES / 2> ds;
+            RegisterOperand<WARP_STRIPS, SCORES / 2> ds;
             ds.pack(dp);
             multiply<BN / 16>(dq, ds, k.down(0));
         };

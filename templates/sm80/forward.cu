@@ -18,8 +18,8 @@ struct CacheSource {
 //% end
 
 // Forward attention with mma.sync.
-struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages),
-                            $(tiling.spread), $(forward.work)> {
+struct Forward : QueryLoop<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages),
+                           $(tiling.spread), $(forward.work)> {
     $(forward.constants)
     static constexpr int BN = $(tiling.n), SCORES = BN / 2;
     static constexpr bool Q_IN_REGISTERS = $(tiling.q_regs), INTEGER_MAX = $(tiling.imax);
@@ -74,24 +74,24 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
 
     DEVICE void attend() const {
         const QTile q = {Q_TILE, own};
-        Held<WARP_STRIPS, 4 * QTile::STEPS> held_q;
+        RegisterOperand<WARP_STRIPS, 4 * QTile::STEPS> q_registers;
         Softmax<> softmax[WARP_STRIPS];
         float s[WARP_STRIPS][SCORES], o[WARP_STRIPS][D_V / 2] = {};
         UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) softmax[strip].rows.reset();
 
         auto take_q = [&] {
             if (params.q_factor != 1) rescale_q(q);
-            if (Q_IN_REGISTERS) held_q.load(q.left(warp_row()));
+            if (Q_IN_REGISTERS) q_registers.load(q.left(warp_row()));
         };
-        auto score = [&](KTile k, const auto &chore) {
+        auto score = [&](KTile k, const auto &side_work) {
             set_zero(s);
             if constexpr (Q_IN_REGISTERS) {
-                multiply<QTile::STEPS>(s, held_q, k.along(0), chore);
+                multiply<QTile::STEPS>(s, q_registers, k.along(0), side_work);
             } else {
-                multiply<QTile::STEPS>(s, q.left(warp_row(own.warp())), k.along(0), chore);
+                multiply<QTile::STEPS>(s, q.left(warp_row(own.warp())), k.along(0), side_work);
             }
         };
-        auto accumulate = [&](VTile v, const auto &chore, Step step) {
+        auto accumulate = [&](VTile v, const auto &side_work, Step step) {
             const float scale = binary_scale(params);
             const Work w = SCORED || DROPOUT ? work() : Work{};
             const int key = step.tile * BN;
@@ -101,7 +101,7 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
             UNROLL for (int i = 0; i < WARP_STRIPS; i++) site(w, i, key).rescore(params, s[i]);
             hide(s, step);
             UNROLL for (int i = 0; i < WARP_STRIPS; i++) {
-                softmax[i].follow<0, SCORES, INTEGER_MAX>(s[i], scale);
+                softmax[i].update_max<0, SCORES, INTEGER_MAX>(s[i], scale);
                 if (__builtin_expect(softmax[i].moved, 0)) scale_rows(o[i], softmax[i].correction);
             }
             auto weights = [&](int strip, int k) {
@@ -113,7 +113,7 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
                 pack_fragment(p.word, square);
                 return p;
             };
-            multiply<BN / 16>(o, weights, v.down(0), chore);
+            multiply<BN / 16>(o, weights, v.down(0), side_work);
         };
 
         auto from = [&](int values) {
@@ -134,7 +134,7 @@ struct Forward : QuerySweep<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.
 
 extern "C" __global__ void __launch_bounds__(Forward::THREADS, $(tiling.blocks))
     fg_forward(const __grid_constant__ fg_params params) {
-    const Forward sweep = {{params}};
+    const Forward loop = {{params}};
     if (threadIdx.x < 32) clear_result_padding(params);
-    if (Work::take(sweep)) sweep.attend();
+    if (Work::take(loop)) loop.attend();
 }

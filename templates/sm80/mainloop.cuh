@@ -1,4 +1,4 @@
-// What the sweeps of the mma.sync family share. A block takes one resident tile, and all of its
+// What the main loops of the mma.sync family share. A block takes one resident tile, and all of its
 // warps both copy and compute.
 //% include "ptx/barrier.cuh"
 //% include "mask/visible.cuh"
@@ -28,32 +28,33 @@ struct alignas(16) Work {
     Span queries, keys;
     u64 streamed[2]; // where the streamed tensors start
 
-    // With resident keys: the first slot, how many query heads there are, and the share they make.
+    // With resident keys: the first slot, the number of query heads, and their GQA split.
     u64 slot;
-    int heads, share;
+    int heads, split;
 
     static constexpr int CHUNKS = 4;
     struct Chunks {
         Words4 of[CHUNKS];
     };
 
-    // False if there is none: a packed problem's grid is an upper bound. sweep.locate(work) sets
+    // False if there is none: a packed problem's grid is an upper bound. loop.locate(work) sets
     // the addresses, and with resident keys the heads.
-    template <class Sweep> DEVICE static bool take(const Sweep &sweep) {
-        const fg_params &params = sweep.params;
+    template <class Mainloop> DEVICE static bool take(const Mainloop &loop) {
+        const fg_params &params = loop.params;
         Position at;
-        if (!Schedule<Sweep>{params}.next(at)) return false;
-        const int tile = CAUSAL && !Sweep::OVER_KEYS ? at.tiles - 1 - at.rank : at.rank;
+        if (!Schedule<Mainloop>{params}.next(at)) return false;
+        const int tile = CAUSAL && !Mainloop::OVER_KEYS ? at.tiles - 1 - at.rank : at.rank;
         Work w = {at.batch,
                   at.head,
-                  tile * Sweep::ROWS,
+                  tile * Mainloop::ROWS,
                   (int)((u32)at.head / params.group),
                   span_of(params.queries, at.batch),
                   key_span(params, at.batch)};
-        sweep.locate(w);
+        loop.locate(w);
         const Chunks chunks = bit_cast<Chunks>(w);
         UNROLL for (int i = 0; i < CHUNKS; i++) {
-            if (threadIdx.x == 0) store_shared4(shared_base() + Sweep::WORK + 16 * i, chunks.of[i]);
+            if (threadIdx.x == 0)
+                store_shared4(shared_base() + Mainloop::WORK + 16 * i, chunks.of[i]);
         }
         sync_block();
         return true;
@@ -82,21 +83,21 @@ struct alignas(16) Work {
 
 // A streamed tile.
 struct Step {
-    int tile;  // negative after the last
-    bool open; // nothing in it is hidden
+    int tile;      // negative after the last
+    bool unmasked; // nothing in it is hidden
 };
 
 // Goes through the streamed tiles from end - 1 down to `begin`, or those that a variant may show.
-struct Walk {
+struct StepIterator {
     int begin;
-    TileWalk visible;
+    VisibleTileIterator visible;
 
-    DEVICE Walk(int first, int end) : begin(first), visible{end} {}
+    DEVICE StepIterator(int first, int end) : begin(first), visible{end} {}
 
-    // The step after `tile`, or for `end` the first. tiles() gives the sweep's Passing.
+    // The step after `tile`, or for `end` the first. tiles() gives the loop's StreamedTiles.
     template <class Tiles> DEVICE Step after(int tile, const fg_params &params, Tiles tiles) {
         Step step = {!MASKED && tile > begin ? tile - 1 : -1, false};
-        if (MASKED) visible.next(params, tiles(), step.tile, step.open);
+        if (MASKED) visible.next(params, tiles(), step.tile, step.unmasked);
         return step;
     }
 };

@@ -1,8 +1,8 @@
-// A warp's matrix products. Its share of a result is a fragment for each strip of 16 rows.
+// A warp's matrix products. Its part of a result is a fragment for each strip of 16 rows.
 //% include "ptx/mma.cuh"
 
 // A left operand in registers.
-template <int STRIPS, int WORDS> struct Held {
+template <int STRIPS, int WORDS> struct RegisterOperand {
     u32 words[STRIPS][WORDS];
 
     DEVICE Words4 operator()(int strip, int k) const {
@@ -34,23 +34,24 @@ template <int STRIPS, int N> DEVICE void set_zero(float (&x)[STRIPS][N]) {
     for_each(x, [](float &element, int, int) { element = 0; });
 }
 
-// A chore is work that a product does on the side, called with (part, parts) for each part.
-struct NoChore {
+// Side work is interleaved with a product's steps, which call it with (part, parts) for each part.
+struct NoSideWork {
     DEVICE void operator()(int, int) const {}
 };
 
-// Unless ENABLED, the chore is done at once, and nothing is left of it.
-template <bool ENABLED, class Chore> DEVICE auto spread(const Chore &chore) {
-    if (!ENABLED) chore(0, 1);
+// Unless ENABLED, the side work is done at once, and nothing is left of it.
+template <bool ENABLED, class SideWork> DEVICE auto spread(const SideWork &side_work) {
+    if (!ENABLED) side_work(0, 1);
     return [=](int part, int parts) {
-        if (ENABLED) chore(part, parts);
+        if (ENABLED) side_work(part, parts);
     };
 }
 
-// d += a * b, in STEPS of 16 along the inner dimension. The chore is spread over the first BUSY.
+// d += a * b, in STEPS of 16 along the inner dimension. Side work is spread over the first BUSY.
 template <int STEPS, int BUSY = (STEPS + 1) / 2, int STRIPS, int N, class A, class B,
-          class Chore = NoChore>
-DEVICE void multiply(float (&d)[STRIPS][N], const A &a, const B &b, const Chore &chore = {}) {
+          class SideWork = NoSideWork>
+DEVICE void multiply(float (&d)[STRIPS][N], const A &a, const B &b,
+                     const SideWork &side_work = {}) {
     constexpr int SQUARES = (N + 7) / 8;
     UNROLL for (int k = 0; k < STEPS; k++) {
         Words4 left[STRIPS];
@@ -66,6 +67,6 @@ DEVICE void multiply(float (&d)[STRIPS][N], const A &a, const B &b, const Chore 
                 x[0] = sum[0], x[1] = sum[1], x[2] = sum[2], x[3] = sum[3];
             }
         }
-        if (k < BUSY) chore(k, BUSY);
+        if (k < BUSY) side_work(k, BUSY);
     }
 }

@@ -1,17 +1,16 @@
-// The sweep that keeps queries resident while keys and values stream past, last tile first. Each
-// warp has its own strips of queries. A step has two halves, of which the first reads only the
-// Early tile and the second only the Late one. With one stage, each is filled during the other
-// half.
+// The main loop that keeps queries resident while keys and values stream past, last tile first.
+// Each warp has its own strips of queries. A step has two halves, of which the first reads only
+// tile A and the second only tile B. With one stage, each tile is filled during the other half.
 //% include "sm80/mainloop.cuh"
 
-template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> struct QuerySweep {
+template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> struct QueryLoop {
     static constexpr bool OVER_KEYS = false;
     static constexpr int ROWS = ROWS_, THREADS = 32 * WARPS;
     static constexpr int WARP_ROWS = ROWS / WARPS, WARP_STRIPS = WARP_ROWS / 16;
     static constexpr u32 WORK = WORK_;
 
     const fg_params &params;
-    mutable Own own = {};
+    mutable ThreadPlace own = {};
 
     DEVICE Work work() const { return Work::read(params, WORK); }
 
@@ -27,7 +26,7 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
 
     // Sets the hidden scores of a tile to minus infinity.
     DEVICE void hide(float (&s)[WARP_STRIPS][KEYS / 2], Step step) const {
-        if (__builtin_expect(step.open, 1)) return;
+        if (__builtin_expect(step.unmasked, 1)) return;
         const Work w = work();
         const int key = step.tile * KEYS;
         UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
@@ -46,49 +45,48 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
         Copy<To, THREADS>(tile, Source::of(view, w.query_slice()), w.row)(0, 1);
     }
 
-    // Where the Early and the Late tiles come from, outside a KV cache.
-    DEVICE Source source(int late, const fg_view &view) const {
+    // Where tile A (0) or tile B (1) comes from, outside a KV cache.
+    DEVICE Source source(int which, const fg_view &view) const {
         const Work w = work();
-        return {w.streamed[late], (u64)view.row, w.keys.length};
+        return {w.streamed[which], (u64)view.row, w.keys.length};
     }
 
     // Calls begin() once the resident tiles have landed, and then for each step that the warp sees
-    // first(early tile, chore) and second(late tile, chore, step).
-    template <class Early, class Late, class From, class Begin, class First, class Second>
-    DEVICE void run(Early early, Late late, From source, Begin begin, First first,
-                    Second second) const {
+    // first(tile A, side work) and second(tile B, side work, step).
+    template <class TileA, class TileB, class From, class Begin, class First, class Second>
+    DEVICE void run(TileA a, TileB b, From source, Begin begin, First first, Second second) const {
         auto tiles = [&] {
             const Work w = work();
-            return Passing<false, ROWS, KEYS>{w.place(params), w.row};
+            return StreamedTiles<false, ROWS, KEYS>{w.place(params), w.row};
         };
         const Work w = work();
         const int top = first_row(w, 0), end = min(top + WARP_ROWS, w.queries.length);
         const int seen = shuffle(top < end ? w.mask(params).key_end(end - 1) : 0, 0);
-        const int open_tiles = shuffle((u32)w.mask(params).key_end(top) / KEYS, 0);
+        const int unmasked_tiles = shuffle((u32)w.mask(params).key_end(top) / KEYS, 0);
         const int all_tiles = shuffle(tiles().tiles(), 0);
-        Walk walk(0, all_tiles);
-        Step step = walk.after(all_tiles, params, tiles);
+        StepIterator iterator(0, all_tiles);
+        Step step = iterator.after(all_tiles, params, tiles);
         u32 stage = 0;
-        auto copy_early = [&](u32 to, Step of) {
-            return Copy<Early, THREADS>(early[to], source(0), of.tile * KEYS);
+        auto copy_a = [&](u32 to, Step of) {
+            return Copy<TileA, THREADS>(a[to], source(0), of.tile * KEYS);
         };
-        auto copy_late = [&](u32 to, Step of) {
-            return Copy<Late, THREADS>(late[to], source(1), of.tile * KEYS);
+        auto copy_b = [&](u32 to, Step of) {
+            return Copy<TileB, THREADS>(b[to], source(1), of.tile * KEYS);
         };
         auto take_step = [&](auto first_half, auto second_half) {
-            const Step next = walk.after(step.tile, params, tiles);
-            if (!MASKED) step.open = step.tile < open_tiles;
+            const Step next = iterator.after(step.tile, params, tiles);
+            if (!MASKED) step.unmasked = step.tile < unmasked_tiles;
             if constexpr (STAGES == 1) {
-                first_half(early, spread<SPREAD>(copy_late(0, step)));
+                first_half(a, spread<SPREAD>(copy_b(0, step)));
                 finish_copies();
-                second_half(late, spread<SPREAD>(copy_early(0, next)), step);
+                second_half(b, spread<SPREAD>(copy_a(0, next)), step);
             } else {
-                const auto one = copy_early(stage ^ 1, next);
-                const auto other = copy_late(stage ^ 1, next);
-                first_half(early[stage], spread<SPREAD>([&](int part, int parts) {
+                const auto one = copy_a(stage ^ 1, next);
+                const auto other = copy_b(stage ^ 1, next);
+                first_half(a[stage], spread<SPREAD>([&](int part, int parts) {
                                one(part, parts), other(part, parts);
                            }));
-                second_half(late[stage], NoChore(), step);
+                second_half(b[stage], NoSideWork(), step);
                 stage ^= 1;
             }
             own.renew();
@@ -96,8 +94,8 @@ template <int ROWS_, int KEYS, int WARPS, int STAGES, bool SPREAD, u32 WORK_> st
             step = next;
         };
 
-        copy_early(0, step)(0, 1);
-        if (STAGES > 1) copy_late(0, step)(0, 1);
+        copy_a(0, step)(0, 1);
+        if (STAGES > 1) copy_b(0, step)(0, 1);
         own.renew();
         finish_copies();
         begin();

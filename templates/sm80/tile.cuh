@@ -2,7 +2,7 @@
 //% include "ptx/copy.cuh"
 
 // All that a main loop needs to know of its thread.
-struct Own {
+struct ThreadPlace {
     u32 thread = threadIdx.x;
 
     // Where its row of a 16 x 16 square lies, when the four 8 x 8 matrices come down and then
@@ -32,7 +32,7 @@ struct Own {
 // The squares of a tile from some row and column on. With ALIGNED, the column is a multiple of 64,
 // or of a power of two that the squares do not exceed in width.
 template <u32 BOX_BYTES, bool TRANSPOSED, bool ALIGNED = true> struct Squares {
-    u32 own; // from Own
+    u32 own; // from ThreadPlace
     u32 rows, column;
 
     DEVICE Words4 load(int down, int across) const {
@@ -54,7 +54,7 @@ template <int ROWS_, int WIDTH_> struct Tile {
     static constexpr int STEPS = (WIDTH + 15) / 16; // of a product along the rows
     static constexpr u32 BOX_BYTES = 128 * ROWS, BYTES = BOXES * BOX_BYTES;
     u32 offset; // in shared memory
-    const Own &own;
+    const ThreadPlace &own;
 
     DEVICE u32 address() const { return shared_base() + offset; }
     DEVICE Tile operator[](u32 stage) const { return {offset + stage * BYTES, own}; }
@@ -65,10 +65,10 @@ template <int ROWS_, int WIDTH_> struct Tile {
         return {own.across, offset + 128 * row};
     }
 
-    // The right operand of one that sums down the columns, for the share-th COLUMNS of them.
-    template <int COLUMNS = 64> DEVICE auto down(int row, u32 share = 0) const {
+    // The right operand of one that sums down the columns, for the group-th COLUMNS of them.
+    template <int COLUMNS = 64> DEVICE auto down(int row, u32 group = 0) const {
         constexpr bool ALIGNED = COLUMNS % 64 == 0 || 64 % COLUMNS == 0;
-        return Squares<BOX_BYTES, true, ALIGNED>{own.down, offset + 128 * row, share * COLUMNS};
+        return Squares<BOX_BYTES, true, ALIGNED>{own.down, offset + 128 * row, group * COLUMNS};
     }
 };
 
@@ -88,7 +88,7 @@ struct Source {
     }
 };
 
-// A thread's share of filling a tile, in passes that can be spread over a product. Rows that do not
+// A thread's part in filling a tile, in passes that can be spread over a product. Rows that do not
 // exist become zeros, and so do the columns that round a row up to whole steps.
 template <class To, int THREADS> struct Copy {
     static constexpr int PASS_ROWS = THREADS / 8, PASSES = (To::ROWS + PASS_ROWS - 1) / PASS_ROWS;

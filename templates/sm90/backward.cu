@@ -3,11 +3,11 @@
 //% include "softmax/weights.cuh"
 
 // Backward attention on Hopper, in three main launches. The first prepares row statistics. The
-// second sweeps over key tiles and gives dK and dV.
+// second keeps key tiles resident and gives dK and dV.
 //% if tiling.fused then
 // It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
 //% else
-// The third sweeps over query tiles and gives dQ. Every sum has a fixed order.
+// The third keeps query tiles resident and gives dQ. Every sum has a fixed order.
 //% end
 //% if tiling.saved then
 // Where the workspace has room for dS, the second saves it and the third only multiplies it by K.
@@ -23,7 +23,7 @@ constexpr bool PINGPONG = $(tiling.pingpong);
 
 extern "C" __global__ void __launch_bounds__($(keys.threads), 1)
     fg_backward_keys(const __grid_constant__ fg_params params) {
-    run_sweep<KeyGradients>(params);
+    run_warp_specialised<KeyGradients>(params);
 }
 //% if tiling.share then include "aux/backward_combine.cu" end
 //% if not tiling.fused then
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__($(keys.threads), 1)
 
 extern "C" __global__ void __launch_bounds__($(queries.threads), 1)
     fg_backward_queries(const __grid_constant__ fg_params params) {
-    run_sweep<QueryGradients>(params);
+    run_warp_specialised<QueryGradients>(params);
 }
 //% end
 //% if tiling.saved then
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__($(queries.threads), 1)
 
 extern "C" __global__ void __launch_bounds__($(saved.threads), 1)
     fg_backward_saved(const __grid_constant__ fg_params params) {
-    run_sweep<SavedGradients>(params);
+    run_warp_specialised<SavedGradients>(params);
 }
 //% end
 

@@ -1,26 +1,27 @@
 //% if tiling.fused then
-// dQ inside the key sweep. The warpgroups pool their dS in shared memory, and each multiplies it by
-// K for half of the tile's dQ. They do so one step late, so that they need not keep in step.
-struct FusedDq : KeySweep {
+// dQ inside the dK and dV kernel. The warpgroups pool their dS in shared memory, and each
+// multiplies it by K for half of the tile's dQ. They do so one step late, so that they need not
+// keep in step.
+struct FusedDq : KeyLoop {
     // A half is 64 of 128 queries, or 64 columns of 64 queries.
     static constexpr bool BY_ROWS = BM == 128;
     static constexpr int WIDTH = BY_ROWS ? D_QK : 64;
     static constexpr bool LATE = $(tiling.late_fence); // send while the next step's S runs
-    using DsRing = Ring<DS_BARRIERS, 2>;
+    using DsPipe = Pipeline<DS_BARRIERS, 2>;
     using DsTile = Tile<ROWS, BM>;
 
     Consumer self;
-    DsRing filling, reading;
+    DsPipe filling, reading;
     u64 staged_for = 0; // where the staged strip is to be added, if there is one
 
-    DEVICE static DsTile ds_tile(DsRing ring) {
-        return DsTile{shared_base() + DS_TILES}[ring.stage()];
+    DEVICE static DsTile ds_tile(DsPipe pipe) {
+        return DsTile{shared_base() + DS_TILES}[pipe.stage()];
     }
 
     DEVICE int column() const { return BY_ROWS ? 0 : 64 * self.group; }
 
     DEVICE void write_ds(const u32 (&ds)[BM / 4]) const {
-        filling.wait_free();
+        filling.wait_empty();
         UNROLL for (int k = 0; k < BM / 16; k++) {
             store_matrices(ds_tile(filling).matrix_row(64 * self.group + self.warp_row, k),
                            {{ds[4 * k], ds[4 * k + 1], ds[4 * k + 2], ds[4 * k + 3]}});
@@ -63,25 +64,25 @@ struct FusedDq : KeySweep {
 
 //% end
 // dK and dV, with 64 keys to each warpgroup.
-struct KeyGradients : KeySweep {
+struct KeyGradients : KeyLoop {
     DEVICE static void init() {
-        init_rings();
+        init_pipelines();
         //% if tiling.fused then
-        FusedDq::DsRing::init(4 * GROUPS, GROUPS);
+        FusedDq::DsPipe::init(4 * GROUPS, GROUPS);
         //% end
     }
 
     DEVICE static void consume(const fg_params &params, Consumer self) {
-        const Turns<GROUPS, PINGPONG> turns(self.group);
+        const PingPongBarrier<GROUPS, PINGPONG> pingpong(self.group);
         Queue queue;
-        KeyRing resident;
-        QueryRing ring;
+        KeyPipe resident;
+        QueryPipe pipe;
         //% if tiling.fused then
         FusedDq fused{{}, self};
         //% end
 
         for (Work work; (work = queue.wait_by_warp()).steps;) {
-            const Reach reach(params, work, work.row + 64 * self.group, self);
+            const MaskBounds bounds(params, work, work.row + 64 * self.group, self);
             float dk[D_QK / 2] = {}, dv[D_V / 2] = {};
             bool started = false;
             //% if tiling.fused then
@@ -92,30 +93,30 @@ struct KeyGradients : KeySweep {
             for (Cursor at(params, work); at.more(); at.next(), started = true) {
                 float s[BM / 2], dp[BM / 2];
                 u32 p[BM / 4], ds[BM / 4];
-                ring.wait_full();
-                const Step step = reach.step(ring, at);
-                const u32 large = large_flag(stats(ring));
-                Columns<2 * STRIPS> columns{stats(ring)};
+                pipe.wait_full();
+                const Step step = bounds.step(pipe, at);
+                const u32 large = large_flag(stats(pipe));
+                Columns<2 * STRIPS> columns{stats(pipe)};
                 columns.start(0);
 
-                turns.take();
+                pingpong.wait();
                 wgmma_fence();
                 wgmma(Depth<DEPTH_QK>(), s, k_tile(resident).along(64 * self.group),
-                      q_tile(ring).along());
+                      q_tile(pipe).along());
                 wgmma_commit();
                 wgmma(Depth<DEPTH_V>(), dp, v_tile(resident).along(64 * self.group),
-                      do_tile(ring).along());
+                      do_tile(pipe).along());
                 wgmma_commit();
-                turns.pass();
+                pingpong.arrive();
                 //% if tiling.fused then
                 if (FusedDq::LATE && started) fused.send(true);
                 //% end
 
                 wgmma_wait<1>();
                 pin(s);
-                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step),
+                Weights<true, BM / 2> weights(params, bounds.site(params, work, at, step),
                                               DROPOUT && vote_any(large));
-                weigh(params, s, p, weights, columns, large, reach, step);
+                weigh(params, s, p, weights, columns, large, bounds, step);
                 wgmma_wait<0>();
                 pin(dp);
                 columns.take(STRIPS, [&](int i, float delta) {
@@ -125,8 +126,8 @@ struct KeyGradients : KeySweep {
                 pack_fragment(ds, dp);
                 auto issue_gradients = [&] {
                     wgmma_fence();
-                    wgmma_add(dv, p, do_tile(ring).down(), started);
-                    wgmma_add(dk, ds, q_tile(ring).down(), started);
+                    wgmma_add(dv, p, do_tile(pipe).down(), started);
+                    wgmma_add(dk, ds, q_tile(pipe).down(), started);
                     wgmma_commit();
                 };
 
@@ -148,13 +149,13 @@ struct KeyGradients : KeySweep {
                 //% else
                 issue_gradients();
                 //% if tiling.saved then
-                SavedBlock::save(params, work.batch, at.head, step.tile, reach.row, ds);
+                SavedBlock::save(params, work.batch, at.head, step.tile, bounds.row, ds);
                 //% end
                 if (at.at_end()) resident.release(self.leader);
                 //% end
                 wgmma_wait<0>();
                 pin(dk), pin(dv), pin(p), pin(ds);
-                ring.release(self.leader);
+                pipe.release(self.leader);
             }
 
             //% if tiling.fused then

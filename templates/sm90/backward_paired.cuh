@@ -1,11 +1,11 @@
 // dK and dV for heads so wide that one warpgroup cannot hold both. Two warpgroups share 64 keys:
 // the first computes P and dV, and hands P to the second, which computes dS and dK.
-struct KeyGradients : KeySweep {
-    using PRing = Ring<P_BARRIERS, 1>;
+struct KeyGradients : KeyLoop {
+    using PPipe = Pipeline<P_BARRIERS, 1>;
 
     DEVICE static void init() {
-        init_rings();
-        PRing::init(4, 4);
+        init_pipelines();
+        PPipe::init(4, 4);
     }
 
     // One warpgroup's loop. It multiplies its resident tile by one streamed tile, turns the result
@@ -13,12 +13,12 @@ struct KeyGradients : KeySweep {
     template <bool VALUES> DEVICE static void accumulate(const fg_params &params, Consumer self) {
         const u32 handover = shared_base() + P_TILE + self.warp_row / 16 * (BM / 8 * CHUNK_BYTES);
         Queue queue;
-        KeyRing resident;
-        QueryRing ring;
-        PRing p_ring;
+        KeyPipe resident;
+        QueryPipe pipe;
+        PPipe p_pipe;
 
         for (Work work; (work = queue.wait_by_warp()).steps;) {
-            const Reach reach(params, work, work.row, self);
+            const MaskBounds bounds(params, work, work.row, self);
             float gradient[(VALUES ? D_V : D_QK) / 2] = {};
             bool started = false;
             resident.wait_full();
@@ -26,58 +26,58 @@ struct KeyGradients : KeySweep {
             for (Cursor at(params, work); at.more(); at.next(), started = true) {
                 float x[BM / 2];
                 u32 packed[BM / 4];
-                ring.wait_full();
-                const u32 large = VALUES ? large_flag(stats(ring)) : 0;
-                const Step step = reach.step(ring, at);
-                Columns<VALUES ? STRIPS : 2 * STRIPS> columns{stats(ring)};
+                pipe.wait_full();
+                const u32 large = VALUES ? large_flag(stats(pipe)) : 0;
+                const Step step = bounds.step(pipe, at);
+                Columns<VALUES ? STRIPS : 2 * STRIPS> columns{stats(pipe)};
                 columns.start(VALUES ? 0 : STRIPS);
                 wgmma_fence();
                 if constexpr (VALUES) {
-                    wgmma(Depth<DEPTH_QK>(), x, k_tile(resident).along(), q_tile(ring).along());
+                    wgmma(Depth<DEPTH_QK>(), x, k_tile(resident).along(), q_tile(pipe).along());
                 } else {
-                    wgmma(Depth<DEPTH_V>(), x, v_tile(resident).along(), do_tile(ring).along());
+                    wgmma(Depth<DEPTH_V>(), x, v_tile(resident).along(), do_tile(pipe).along());
                 }
                 wgmma_commit();
                 wgmma_wait<0>();
                 pin(x);
                 if (at.at_end()) resident.release(self.leader);
 
-                Weights<true, BM / 2> weights(params, reach.site(params, work, at, step),
+                Weights<true, BM / 2> weights(params, bounds.site(params, work, at, step),
                                               DROPOUT && vote_any(large));
                 if constexpr (VALUES) {
-                    weigh(params, x, packed, weights, columns, large, reach, step);
-                    p_ring.wait_free();
+                    weigh(params, x, packed, weights, columns, large, bounds, step);
+                    p_pipe.wait_empty();
                     UNROLL for (int c = 0; c < BM / 8; c++)
                         store_shared4(handover + chunk_offset(c), chunk_of(x, c));
                     sync_warp();
-                    if (lane_id() == 0) mbarrier_arrive(p_ring.full());
-                    p_ring.next();
+                    if (lane_id() == 0) mbarrier_arrive(p_pipe.full());
+                    p_pipe.next();
                     weights.finish(x, packed);
                 } else {
                     weights.site.drop(params, x);
                     const float kept = DROPOUT ? params.dropout.factor : 1;
                     columns.take(STRIPS, [&](int i, float delta) { x[i] = x[i] * kept - delta; });
-                    p_ring.wait_full();
+                    p_pipe.wait_full();
                     UNROLL for (int c = 0; c < BM / 8; c++) {
                         const Words4 p = load_shared4(handover + chunk_offset(c));
                         UNROLL for (int i = 0; i < 4; i++) x[4 * c + i] *= as_float(p.word[i]);
                     }
                     sync_warp();
-                    p_ring.release(lane_id() == 0);
+                    p_pipe.release(lane_id() == 0);
                     pack_fragment(packed, x);
                 }
 
                 wgmma_fence();
-                wgmma_add(gradient, packed, VALUES ? do_tile(ring).down() : q_tile(ring).down(),
+                wgmma_add(gradient, packed, VALUES ? do_tile(pipe).down() : q_tile(pipe).down(),
                           started);
                 wgmma_commit();
                 //% if tiling.saved then
                 if (!VALUES)
-                    SavedBlock::save(params, work.batch, at.head, step.tile, reach.row, packed);
+                    SavedBlock::save(params, work.batch, at.head, step.tile, bounds.row, packed);
                 //% end
                 wgmma_wait<0>();
                 pin(gradient), pin(packed);
-                ring.release(self.leader);
+                pipe.release(self.leader);
             }
 
             work = queue.read();

@@ -1,43 +1,43 @@
 //% include "sm90/query_loop.cuh"
 
-// dQ in a sweep of its own, with Q and dO resident while keys and values stream past. It computes
+// dQ in a kernel of its own, with Q and dO resident while keys and values stream past. It computes
 // S and dP a second time, and in return needs no atomic additions and no fp32 copy of dQ.
-struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling.dq_m == 192)> {
+struct QueryGradients : QueryLoop<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling.dq_m == 192)> {
     $(queries.constants)
     static constexpr int BN = $(tiling.dq_n);
 
     using Queue = WorkQueue<WORK_QUEUE>;
-    using QRing = Ring<Q_BARRIERS, $(tiling.dq_q_stages)>;
-    using KRing = Ring<K_BARRIERS, 2>;
-    using VRing = Ring<V_BARRIERS, $(tiling.dq_v_stages)>;
+    using QPipe = Pipeline<Q_BARRIERS, $(tiling.dq_q_stages)>;
+    using KPipe = Pipeline<K_BARRIERS, 2>;
+    using VPipe = Pipeline<V_BARRIERS, $(tiling.dq_v_stages)>;
     using DoTile = Tile<64, D_V>;
 
-    DEVICE static QTile q_tile(QRing ring, int group) {
-        return QTile{shared_base() + Q_TILES}[ring.stage() * GROUPS + group];
+    DEVICE static QTile q_tile(QPipe pipe, int group) {
+        return QTile{shared_base() + Q_TILES}[pipe.stage() * GROUPS + group];
     }
-    DEVICE static DoTile do_tile(QRing ring, int group) {
-        return DoTile{shared_base() + DO_TILES}[ring.stage() * GROUPS + group];
+    DEVICE static DoTile do_tile(QPipe pipe, int group) {
+        return DoTile{shared_base() + DO_TILES}[pipe.stage() * GROUPS + group];
     }
-    DEVICE static KTile k_tile(KRing ring) { return KTile{shared_base() + K_TILES}[ring.stage()]; }
-    DEVICE static VTile v_tile(VRing ring) { return VTile{shared_base() + V_TILES}[ring.stage()]; }
+    DEVICE static KTile k_tile(KPipe pipe) { return KTile{shared_base() + K_TILES}[pipe.stage()]; }
+    DEVICE static VTile v_tile(VPipe pipe) { return VTile{shared_base() + V_TILES}[pipe.stage()]; }
 
     DEVICE static void init() {
-        QRing::init(1, GROUPS);
-        KRing::init(1, GROUPS);
-        VRing::init(1, GROUPS);
+        QPipe::init(1, GROUPS);
+        KPipe::init(1, GROUPS);
+        VPipe::init(1, GROUPS);
     }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
         clear_rows<D_QK>(params.dq, slice, first, count);
     }
 
-    DEVICE static void clear_all_padding(const fg_params &) {} // the key sweep has done it
+    DEVICE static void clear_all_padding(const fg_params &) {} // the dK and dV kernel has done it
 
     DEVICE static void load(const fg_params &params, int) {
         Queue queue;
-        QRing q;
-        KRing k;
-        VRing v;
+        QPipe q;
+        KPipe k;
+        VPipe v;
         for (Work work; (work = queue.take()).steps;) {
             const Slice queries = {work.batch, work.head, work.queries};
             const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
@@ -45,18 +45,18 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
                 QTile::prefetch(params.map_q, queries, work.row + 64 * group);
                 DoTile::prefetch(params.map_d_o, queries, work.row + 64 * group);
             }
-            TileWalk walk{work.end};
+            VisibleTileIterator iterator{work.end};
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
                 if (j == 0) Queue::ask_for_more();
-                const Step step = next_step(params, work, walk, j);
-                k.reserve(KTile::BYTES, step);
+                const Step step = next_step(params, work, iterator, j);
+                k.acquire_for_tma(KTile::BYTES, step);
                 k_tile(k).load(params.map_k, k.full(), keys, step.tile * BN);
                 k.next();
-                v.reserve(VTile::BYTES);
+                v.acquire_for_tma(VTile::BYTES);
                 v_tile(v).load(params.map_v, v.full(), keys, step.tile * BN);
                 v.next();
                 if (j != work.steps - 1) continue;
-                q.reserve(GROUPS * (QTile::BYTES + DoTile::BYTES));
+                q.acquire_for_tma(GROUPS * (QTile::BYTES + DoTile::BYTES));
                 ROLLED for (int group = 0; group < GROUPS; group++) {
                     q_tile(q, group).load(params.map_q, q.full(), queries, work.row + 64 * group);
                     do_tile(q, group).load(params.map_d_o, q.full(), queries,
@@ -94,22 +94,22 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
     };
 
     DEVICE static void consume(const fg_params &params, Consumer self) {
-        const Turns<GROUPS, PINGPONG> turns(self.group);
+        const PingPongBarrier<GROUPS, PINGPONG> pingpong(self.group);
         Queue queue;
-        QRing q;
-        KRing k;
-        VRing v;
+        QPipe q;
+        KPipe k;
+        VPipe v;
 
         for (Work work; (work = queue.wait_by_warp()).steps;) {
-            const Reach reach(params, work, self);
+            const MaskBounds bounds(params, work, self);
             const Rows rows(params, work, work.row + 64 * self.group + self.warp_row);
             float dq[D_QK / 2] = {};
             int j = work.steps - 1;
-            ROLLED for (; j >= reach.tiles; j--) { // key tiles that only other warpgroups see
+            ROLLED for (; j >= bounds.tiles; j--) { // key tiles that only other warpgroups see
                 k.skip(self);
                 v.skip(self);
-                turns.take();
-                turns.pass();
+                pingpong.wait();
+                pingpong.arrive();
             }
             q.wait_full();
 
@@ -117,8 +117,8 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
                 float s[BN / 2], dp[BN / 2];
                 u32 ds[BN / 4];
                 k.wait_full();
-                const Step step = reach.step(k, j);
-                turns.take();
+                const Step step = bounds.step(k, j);
+                pingpong.wait();
                 wgmma_fence();
                 wgmma(Depth<DEPTH_QK>(), s, q_tile(q, self.group).along(), k_tile(k).along());
                 wgmma_commit();
@@ -126,18 +126,18 @@ struct QueryGradients : QuerySweep<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling
                 wgmma_fence();
                 wgmma(Depth<DEPTH_V>(), dp, do_tile(q, self.group).along(), v_tile(v).along());
                 wgmma_commit();
-                turns.pass();
+                pingpong.arrive();
 
                 wgmma_wait<1>();
                 pin(s);
-                Weights<false, BN / 2> weights(params, reach.site(step), rows.large());
+                Weights<false, BN / 2> weights(params, bounds.site(step), rows.large());
                 if constexpr (REWEIGHED) {
                     UNROLL for (int i = 0; i < BN / 2; i++)
                         weights.take(s, ds, i, rows.lse[row_of(i)]);
                 } else {
                     rows.exponentiate(params, s);
                 }
-                reach.hide(params, s, step, 0);
+                bounds.hide(params, s, step, 0);
 
                 wgmma_wait<0>();
                 pin(dp);

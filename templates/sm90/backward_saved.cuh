@@ -1,19 +1,19 @@
 //% include "sm90/query_loop.cuh"
 
-// dQ from the dS that the key sweep has saved: one product, for which both operands stream past.
-struct SavedGradients : QuerySweep<$(saved.threads) / 128 - 1, SavedBlock::SIDE, false> {
+// dQ from the dS that the dK and dV kernel has saved. Both operands of the product stream past.
+struct SavedGradients : QueryLoop<$(saved.threads) / 128 - 1, SavedBlock::SIDE, false> {
     $(saved.constants)
     static constexpr int SIDE = SavedBlock::SIDE;
 
     using Queue = WorkQueue<WORK_QUEUE>;
-    using Stages = Ring<BARRIERS, $(saved.stages)>;
+    using Pipe = Pipeline<BARRIERS, $(saved.stages)>;
 
-    DEVICE static KTile k_tile(Stages ring) { return KTile{shared_base() + K_TILES}[ring.stage()]; }
-    DEVICE static u32 ds_block(Stages ring, int group) {
-        return shared_base() + DS_BLOCKS + (ring.stage() * GROUPS + group) * SavedBlock::BYTES;
+    DEVICE static KTile k_tile(Pipe pipe) { return KTile{shared_base() + K_TILES}[pipe.stage()]; }
+    DEVICE static u32 ds_block(Pipe pipe, int group) {
+        return shared_base() + DS_BLOCKS + (pipe.stage() * GROUPS + group) * SavedBlock::BYTES;
     }
 
-    DEVICE static void init() { Stages::init(1, GROUPS); }
+    DEVICE static void init() { Pipe::init(1, GROUPS); }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
         clear_rows<D_QK>(params.dq, slice, first, count);
@@ -30,7 +30,7 @@ struct SavedGradients : QuerySweep<$(saved.threads) / 128 - 1, SavedBlock::SIDE,
 
     DEVICE static void load(const fg_params &params, int) {
         Queue queue;
-        Stages ring;
+        Pipe pipe;
         for (Work work; (work = queue.take()).steps;) {
             const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
             u64 lines[GROUPS];
@@ -45,36 +45,36 @@ struct SavedGradients : QuerySweep<$(saved.threads) / 128 - 1, SavedBlock::SIDE,
                 u32 bytes = KTile::BYTES;
                 UNROLL for (int g = 0; g < GROUPS; g++) bytes +=
                     j < blocks[g] ? SavedBlock::BYTES : 0;
-                ring.reserve(bytes);
+                pipe.acquire_for_tma(bytes);
                 UNROLL for (int g = 0; g < GROUPS; g++) {
                     if (j >= blocks[g]) continue;
-                    bulk_load_once(ds_block(ring, g), lines[g] + (u64)j * SavedBlock::BYTES,
-                                   SavedBlock::BYTES, ring.full());
+                    bulk_load_once(ds_block(pipe, g), lines[g] + (u64)j * SavedBlock::BYTES,
+                                   SavedBlock::BYTES, pipe.full());
                 }
-                k_tile(ring).load(params.map_k, ring.full(), keys, j * SIDE);
-                ring.next();
+                k_tile(pipe).load(params.map_k, pipe.full(), keys, j * SIDE);
+                pipe.next();
             }
         }
     }
 
     DEVICE static void consume(const fg_params &params, Consumer self) {
         Queue queue;
-        Stages ring;
+        Pipe pipe;
         for (Work work; (work = queue.wait_by_warp()).steps;) {
             const int blocks = shuffle(blocks_of(params, work, self.group), 0);
-            ROLLED for (int j = work.steps; j > blocks; j--) ring.skip(self);
+            ROLLED for (int j = work.steps; j > blocks; j--) pipe.skip(self);
 
             float dq[D_QK / 2] = {};
             ROLLED for (int j = blocks; j > 0; j--) {
                 u32 ds[SIDE / 4];
-                ring.wait_full();
-                SavedBlock::read(ds_block(ring, self.group), self.warp_row, ds);
+                pipe.wait_full();
+                SavedBlock::read(ds_block(pipe, self.group), self.warp_row, ds);
                 wgmma_fence();
-                wgmma_add(dq, ds, k_tile(ring).down(), true);
+                wgmma_add(dq, ds, k_tile(pipe).down(), true);
                 wgmma_commit();
                 wgmma_wait<0>();
                 pin(dq), pin(ds);
-                ring.release(self.leader);
+                pipe.release(self.leader);
             }
 
             check_gradient(params, dq);

@@ -10,37 +10,40 @@ constexpr int STAGES = $(tiling.stages), Q_STAGES = $(tiling.q_stages);
 constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer early, and saves its reads
 constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
 constexpr bool PINGPONG = $(tiling.pingpong);
-constexpr bool HOPEFUL = $(tiling.hope);
-constexpr bool SURVEYS = HOPEFUL && MAPPED; // the mask, ahead of the scores
-constexpr int SCORES = BN / 2;              // a thread's, of one tile
+constexpr bool SPECULATIVE = $(tiling.hope);
+constexpr bool USES_MASK_BITS = SPECULATIVE && MAPPED; // the mask, ahead of the scores
+constexpr int SCORES = BN / 2;                         // a thread's, of one tile
 
 // The further a reference may lag, the rarer is a false hope. fp16 weights end at 2^16.
-constexpr int SLACK = !HOPEFUL ? USUAL_SLACK : SAME<Element, BF16> ? 40 : 15;
+constexpr int RESCALE_THRESHOLD = !SPECULATIVE          ? DEFAULT_RESCALE_THRESHOLD
+                                  : SAME<Element, BF16> ? 40
+                                                        : 15;
 
 //% include "sm90/speculation.cuh"
 
 // All but the consumers' loop.
-struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> {
+struct ForwardBase : QueryLoop<BM / 64, BN, $(not tiling.chain) && BM >= 192> {
     $(forward.constants)
     static constexpr int DEPTH = round_up(D_QK, 16);
 
     using Queue = WorkQueue<WORK_QUEUE>;
-    using QRing = Ring<Q_BARRIERS, Q_STAGES * GROUPS>; // the warpgroups take its buffers in turn
-    using KRing = Ring<K_BARRIERS, STAGES + $(tiling.spare_k)>;
-    using VRing = Ring<V_BARRIERS, STAGES>;
+    using QPipe =
+        Pipeline<Q_BARRIERS, Q_STAGES * GROUPS>; // the warpgroups take its buffers in turn
+    using KPipe = Pipeline<K_BARRIERS, STAGES + $(tiling.spare_k)>;
+    using VPipe = Pipeline<V_BARRIERS, STAGES>;
 
-    DEVICE static QTile q_tile(QRing ring) { return QTile{shared_base() + Q_TILES}[ring.stage()]; }
-    DEVICE static KTile k_tile(KRing ring) { return KTile{shared_base() + K_TILES}[ring.stage()]; }
-    DEVICE static VTile v_tile(VRing ring) { return VTile{shared_base() + V_TILES}[ring.stage()]; }
+    DEVICE static QTile q_tile(QPipe pipe) { return QTile{shared_base() + Q_TILES}[pipe.stage()]; }
+    DEVICE static KTile k_tile(KPipe pipe) { return KTile{shared_base() + K_TILES}[pipe.stage()]; }
+    DEVICE static VTile v_tile(VPipe pipe) { return VTile{shared_base() + V_TILES}[pipe.stage()]; }
 
     DEVICE static void init() {
-        QRing::init(1, 1);
-        KRing::init(1, HOPEFUL ? 4 * GROUPS : GROUPS);
-        VRing::init(1, GROUPS);
+        QPipe::init(1, 1);
+        KPipe::init(1, SPECULATIVE ? 4 * GROUPS : GROUPS);
+        VPipe::init(1, GROUPS);
     }
 
     DEVICE static void place(const fg_params &params, Position at, Work &work) {
-        QuerySweep::place(params, at, work);
+        QueryLoop::place(params, at, work);
         if (overruns(params, work.batch)) work.steps = 0;
     }
 
@@ -52,9 +55,9 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
 
     DEVICE static void clear_all_padding(const fg_params &params) { clear_result_padding(params); }
 
-    DEVICE static void load_q(const fg_params &params, const Work &work, QRing &q) {
+    DEVICE static void load_q(const fg_params &params, const Work &work, QPipe &q) {
         ROLLED for (int group = 0; group < GROUPS; group++) {
-            q.reserve(QTile::BYTES);
+            q.acquire_for_tma(QTile::BYTES);
             q_tile(q).load(params.map_q, q.full(), {work.batch, work.head, work.queries},
                            work.row + 64 * group);
             q.next();
@@ -72,9 +75,9 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
     // Pages take many copies, so K, Q and V have a warp each. The decode kernel clears the padding.
     DEVICE static void load(const fg_params &params, int warp) {
         Queue queue;
-        QRing q;
-        KRing k;
-        VRing v;
+        QPipe q;
+        KPipe k;
+        VPipe v;
         for (Work work; (work = queue.take()).steps;) {
             if (warp == 2) {
                 prefetch_q(params, work);
@@ -82,10 +85,10 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
                 continue;
             }
             const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
-            TileWalk walk{work.end};
+            VisibleTileIterator iterator{work.end};
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
                 if (warp == 0 && j == min(work.steps - 1, 2)) Queue::ask_for_more();
-                const Step step = next_step(params, work, walk, j);
+                const Step step = next_step(params, work, iterator, j);
                 if (warp == 0)
                     load_pages<true>(k_tile(k), k, params.cache, params.cache.k, params.map_k, keys,
                                      step);
@@ -96,17 +99,17 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
         }
     }
     //% else
-    // The loader. K runs one tile ahead of V, from one work item into the next too.
+    // The loader. K runs one tile ahead of V, from one work tile into the next too.
     DEVICE static void load(const fg_params &params, int) {
         Queue queue;
-        QRing q;
-        KRing k;
-        VRing v;
+        QPipe q;
+        KPipe k;
+        VPipe v;
         Slice owed_slice = {};
         int owed_row = -1;
         auto load_owed_v = [&] {
             if (owed_row < 0) return;
-            v.reserve(VTile::BYTES);
+            v.acquire_for_tma(VTile::BYTES);
             v_tile(v).load(params.map_v, v.full(), owed_slice, owed_row);
             v.next();
         };
@@ -115,11 +118,11 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
             const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
             prefetch_q(params, work);
             if (Q_FREE_EARLY) load_q(params, work, q);
-            TileWalk walk{work.end};
+            VisibleTileIterator iterator{work.end};
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
                 if (j == min(work.steps - 1, 2)) Queue::ask_for_more();
-                const Step step = next_step(params, work, walk, j);
-                k.reserve(KTile::BYTES, step);
+                const Step step = next_step(params, work, iterator, j);
+                k.acquire_for_tma(KTile::BYTES, step);
                 k_tile(k).load(params.map_k, k.full(), keys, step.tile * BN);
                 k.next();
                 load_owed_v();
@@ -143,8 +146,8 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
         self.sync_group();
     }
 
-    // Waits for a work item's queries, and moves them to registers if that is where they live.
-    DEVICE static void take_q(const fg_params &params, QRing q, u32 (&fragment)[DEPTH / 4],
+    // Waits for a work tile's queries, and moves them to registers if that is where they live.
+    DEVICE static void take_q(const fg_params &params, QPipe q, u32 (&fragment)[DEPTH / 4],
                               Consumer self) {
         const QTile tile = q_tile(q);
         q.wait_full();
@@ -173,8 +176,8 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
         }
     }
 
-    DEVICE static void issue_scores(float (&s)[SCORES], QRing q, const u32 (&q_fragment)[DEPTH / 4],
-                                    KRing k, Consumer self) {
+    DEVICE static void issue_qk(float (&s)[SCORES], QPipe q, const u32 (&q_fragment)[DEPTH / 4],
+                                KPipe k, Consumer self) {
         wgmma_fence();
         //% if tiling.q_regs then
         wgmma(s, q_fragment, k_tile(k).along());
@@ -184,34 +187,34 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
         wgmma_commit();
     }
 
-    DEVICE static void issue_values(float (&o)[D_V / 2], const u32 (&p)[BN / 4], VRing v,
-                                    bool keep) {
+    DEVICE static void issue_pv(float (&o)[D_V / 2], const u32 (&p)[BN / 4], VPipe v, bool keep) {
         v.wait_full();
         wgmma_fence();
         wgmma_add(o, p, v_tile(v).down(), keep);
         wgmma_commit();
     }
 
-    DEVICE static void release_q(QRing &q, Consumer self) { q.release(self.leader, GROUPS); }
+    DEVICE static void release_q(QPipe &q, Consumer self) { q.release(self.leader, GROUPS); }
 
     // A hopeful warp may read K again on its own, so each says when it is done.
-    DEVICE static void release_k(KRing &k, Consumer self) {
-        k.release(HOPEFUL ? lane_id() == 0 : self.leader);
+    DEVICE static void release_k(KPipe &k, Consumer self) {
+        k.release(SPECULATIVE ? lane_id() == 0 : self.leader);
     }
 
     // For key tiles that only other warpgroups see.
-    DEVICE static void skip_tile(KRing &k, VRing &v, Turns<GROUPS, PINGPONG> turns, Consumer self) {
+    DEVICE static void skip_tile(KPipe &k, VPipe &v, PingPongBarrier<GROUPS, PINGPONG> pingpong,
+                                 Consumer self) {
         k.wait_full();
         self.sync_group();
         release_k(k, self);
-        turns.take();
-        turns.pass();
+        pingpong.wait();
+        pingpong.arrive();
         v.skip(self);
     }
 
     // Q and K must still be there.
-    DEVICE static void score_again(float (&s)[SCORES], QRing q, const u32 (&q_fragment)[DEPTH / 4],
-                                   KRing k, Consumer self) {
+    DEVICE static void recompute_qk(float (&s)[SCORES], QPipe q, const u32 (&q_fragment)[DEPTH / 4],
+                                    KPipe k, Consumer self) {
         auto left = [&](int step) {
             if (!Q_IN_REGISTERS) return load_matrices(q_tile(q).matrix_row(self.warp_row, step));
             Words4 x = {};
@@ -219,7 +222,7 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
                 i / 4 == step ? q_fragment[i] : x.word[i % 4];
             return x;
         };
-        score_alone(s, left, k_tile(k));
+        warp_qk(s, left, k_tile(k));
     }
 };
 
@@ -227,5 +230,5 @@ struct ForwardSweep : QuerySweep<BM / 64, BN, $(not tiling.chain) && BM >= 192> 
 
 extern "C" __global__ void __launch_bounds__($(forward.threads), 1)
     fg_forward(const __grid_constant__ fg_params params) {
-    run_sweep<Forward>(params);
+    run_warp_specialised<Forward>(params);
 }

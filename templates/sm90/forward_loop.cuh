@@ -3,7 +3,7 @@ constexpr bool CHAIN = $(tiling.chain); // issue the next tile's first QK with t
 constexpr bool INTEGER_MAX = $(tiling.imax);
 
 // How many of its scores a thread exponentiates before it waits for PV.
-constexpr int EARLY = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
+constexpr int OVERLAPPED = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
 
 // Before 12.3, ptxas serialises every wgmma if paths join while PV is pending.
 DEVICE void before_joining(float (&o)[D_V / 2]) {
@@ -12,18 +12,18 @@ DEVICE void before_joining(float (&o)[D_V / 2]) {
     pin(o);
 }
 
-struct Forward : ForwardSweep {
-    // One loop serves all work items. A round issues QK for the next key tile and PV for the one
+struct Forward : ForwardBase {
+    // One loop serves all work tiles. A round issues QK for the next key tile and PV for the one
     // before. An item's first round has no PV and its last no QK, unless CHAIN merges the two.
     DEVICE static void consume(const fg_params &params, Consumer self) {
-        const Turns<GROUPS, PINGPONG> turns(self.group);
+        const PingPongBarrier<GROUPS, PINGPONG> pingpong(self.group);
         Queue opening, closing; // the items of the next first QK, and of the next last PV
-        QRing q{(u32)self.group};
-        KRing k;
-        VRing v;
-        Reach reach;
-        Softmax<SLACK> softmax;
-        Hope hope;
+        QPipe q{(u32)self.group};
+        KPipe k;
+        VPipe v;
+        MaskBounds bounds;
+        Softmax<RESCALE_THRESHOLD> softmax;
+        Speculation speculation;
         const float scale = binary_scale(params);
         RowSums closed; // of the closing item, once the next has begun
 
@@ -45,57 +45,59 @@ struct Forward : ForwardSweep {
             auto begin_short_round = [&] {
                 k.wait_full();
                 step = k.step(j - 1, true);
-                if constexpr (SURVEYS) reach.survey(params, step, mask_bits);
-                turns.take();
-                issue_scores(s, q, q_fragment, k, self);
-                issue_values(o, p, v, started);
-                turns.pass();
+                if constexpr (USES_MASK_BITS) bounds.find_mask_bits(params, step, mask_bits);
+                pingpong.wait();
+                issue_qk(s, q, q_fragment, k, self);
+                issue_pv(o, p, v, started);
+                pingpong.arrive();
             };
             //% if tiling.hope then
             bool failed = false;
-            for (bool more = (j > 0) & (j <= reach.open_tiles); more;) {
+            for (bool more = (j > 0) & (j <= bounds.unmasked_tiles); more;) {
                 begin_short_round();
                 bool blind[2] = {}, cut = false; // a row is hidden from this lane, or a part of one
-                UNROLL for (int r = 0; SURVEYS && r < 2; r++) {
+                UNROLL for (int r = 0; USES_MASK_BITS && r < 2; r++) {
                     blind[r] = !mask_bits.has<true>(r);
                     cut |= !blind[r] & mask_bits.has<false>(r);
                 }
-                if (SURVEYS) cut = vote_any(cut);
-                const bool hopeful = hope.allows(softmax, scale, blind) & (SURVEYS || step.open) &
-                                     (Q_IN_REGISTERS | (j > 1));
+                if (USES_MASK_BITS) cut = vote_any(cut);
+                const bool speculates = speculation.allows(softmax, scale, blind) &
+                                        (USES_MASK_BITS || step.unmasked) &
+                                        (Q_IN_REGISTERS | (j > 1));
                 wgmma_wait<1>();
                 pin(s);
-                if (!hopeful) {
+                if (!speculates) {
                     before_joining(o);
                     goto scored;
                 }
                 if (cut) mask_bits.hide(s, -INF);
 
                 sums[0] = sums[1] = 0;
-                softmax.exponentiate<0, EARLY>(s, scale, sums);
+                softmax.exponentiate<0, OVERLAPPED>(s, scale, sums);
                 pin(sums);
-                closing.ring.wait_full(); // passes at once, and is that branch
-                UNROLL for (int r = 0; EARLY < SCORES && r < 2; r++) { // and these stay below it
+                closing.pipe.wait_full(); // passes at once, and is that branch
+                UNROLL for (int r = 0; OVERLAPPED < SCORES && r < 2;
+                            r++) { // and these stay below it
                     softmax.offset[r] = as_float(shuffle_xor(as_bits(softmax.offset[r]), 0));
                 }
                 wgmma_wait<0>();
                 pin(o), pin(s);
                 v.release(self.leader);
-                softmax.exponentiate<EARLY, SCORES>(s, scale, sums);
-                if constexpr (DROPOUT) reach.site(step).drop(params, s);
+                softmax.exponentiate<OVERLAPPED, SCORES>(s, scale, sums);
+                if constexpr (DROPOUT) bounds.site(step).drop(params, s);
                 pack_fragment(p, s);
 
                 // With no branch before the loop's own, p needs no copying.
-                failed = any_stands_out(softmax.rows, sums);
+                failed = any_dominant(softmax.rows, sums);
                 softmax.rows.add({failed ? 0 : sums[0], failed ? 0 : sums[1]});
                 k.release(!failed & (lane_id() == 0));
                 j--, started = true, more = !failed & (j > 0);
             }
             if (failed) {
                 k.back();
-                if (!hope.held(sums) || !WATCHES_ROUNDING) {
+                if (!speculation.held(sums) || !WATCHES_ROUNDING) {
                     j++;
-                    score_again(s, q, q_fragment, k, self);
+                    recompute_qk(s, q, q_fragment, k, self);
                     holds_v = false;
                     goto scored;
                 }
@@ -104,24 +106,24 @@ struct Forward : ForwardSweep {
                 softmax.rows.add(sums);
             }
             //% else
-            for (; j > 0 && j <= reach.open_tiles; j--, started = true) {
+            for (; j > 0 && j <= bounds.unmasked_tiles; j--, started = true) {
                 begin_short_round();
                 wgmma_wait<1>();
                 pin(s);
                 release_k(k, self);
                 if (!Q_IN_REGISTERS && j == 1) release_q(q, self);
-                if constexpr (SCORED) reach.site(step).rescore(params, s);
-                if constexpr (MASKED) reach.hide(params, s, step, -INF);
-                softmax.follow<0, EARLY, INTEGER_MAX>(s, scale);
-                softmax.exponentiate<0, EARLY>(s, scale);
+                if constexpr (SCORED) bounds.site(step).rescore(params, s);
+                if constexpr (MASKED) bounds.hide(params, s, step, -INF);
+                softmax.update_max<0, OVERLAPPED, INTEGER_MAX>(s, scale);
+                softmax.exponentiate<0, OVERLAPPED>(s, scale);
                 pin(softmax.rows.sum); // or the exponentials sink below the wait
-                softmax.follow<EARLY, SCORES, INTEGER_MAX>(s, scale);
+                softmax.update_max<OVERLAPPED, SCORES, INTEGER_MAX>(s, scale);
 
                 wgmma_wait<0>();
                 pin(o);
                 v.release(self.leader);
-                softmax.exponentiate<EARLY, SCORES>(s, scale);
-                if constexpr (DROPOUT) reach.site(step).drop(params, s);
+                softmax.exponentiate<OVERLAPPED, SCORES>(s, scale);
+                if constexpr (DROPOUT) bounds.site(step).drop(params, s);
                 pack_fragment(p, s);
                 if (__builtin_expect(softmax.moved, 0)) scale_rows(o, softmax.correction);
             }
@@ -134,26 +136,26 @@ struct Forward : ForwardSweep {
                 closed = softmax.rows;
                 if (j == 0 && !pv) return;
                 if (j > 0) {
-                    opening.ring.next();
-                    reach = Reach(params, work, self);
+                    opening.pipe.next();
+                    bounds = MaskBounds(params, work, self);
                     softmax.rows.reset();
-                    hope = {};
+                    speculation = {};
                     take_q(params, q, q_fragment, self);
                 }
                 // With a PV pending, skipping could deadlock, so chained items mask instead.
-                ROLLED for (; !CHAIN && j > reach.tiles; j--) skip_tile(k, v, turns, self);
+                ROLLED for (; !CHAIN && j > bounds.tiles; j--) skip_tile(k, v, pingpong, self);
             }
 
             qk = j > 0;
             if (qk) {
                 k.wait_full();
-                step = reach.step(k, j - 1);
-                if constexpr (SURVEYS) reach.survey(params, step, mask_bits);
-                if (pv) turns.take();
-                issue_scores(s, q, q_fragment, k, self);
+                step = bounds.step(k, j - 1);
+                if constexpr (USES_MASK_BITS) bounds.find_mask_bits(params, step, mask_bits);
+                if (pv) pingpong.wait();
+                issue_qk(s, q, q_fragment, k, self);
                 if (pv) {
-                    issue_values(o, p, v, started);
-                    turns.pass();
+                    issue_pv(o, p, v, started);
+                    pingpong.arrive();
                     wgmma_wait<1>();
                     before_joining(o);
                 } else {
@@ -164,19 +166,19 @@ struct Forward : ForwardSweep {
                 j--;
                 release_k(k, self);
                 if (Q_IN_REGISTERS ? last_pv || !pv : j == 0) release_q(q, self);
-                if constexpr (SCORED) reach.site(step).rescore(params, s);
-                if constexpr (SURVEYS) {
-                    if (!step.open) mask_bits.hide(s, -INF);
+                if constexpr (SCORED) bounds.site(step).rescore(params, s);
+                if constexpr (USES_MASK_BITS) {
+                    if (!step.unmasked) mask_bits.hide(s, -INF);
                 } else {
-                    reach.hide(params, s, step, -INF);
+                    bounds.hide(params, s, step, -INF);
                 }
-                softmax.follow<0, SCORES, false>(s, scale);
+                softmax.update_max<0, SCORES, false>(s, scale);
                 sums[0] = sums[1] = 0; // as a short round adds them up
                 softmax.exponentiate<0, SCORES>(s, scale, sums);
-                if constexpr (DROPOUT) reach.site(step).drop(params, s);
+                if constexpr (DROPOUT) bounds.site(step).drop(params, s);
                 pin(sums); // or the exponentials sink below the wait
             } else {
-                issue_values(o, p, v, started);
+                issue_pv(o, p, v, started);
                 before_joining(o);
                 UNROLL for (int i = 0; i < SCORES; i++) s[i] = 0; // or they would stay live
                 sums[0] = sums[1] = 0;
@@ -186,7 +188,7 @@ struct Forward : ForwardSweep {
             pin(o);
             if (holds_v) v.release(self.leader);
             pack_fragment(p, s);
-            if (WATCHES_ROUNDING && any_stands_out(softmax.rows, sums))
+            if (WATCHES_ROUNDING && any_dominant(softmax.rows, sums))
                 add_rounded(softmax.rows, sums, p, scale);
             softmax.rows.add(sums);
 

@@ -1,51 +1,52 @@
-// The sweep that keeps keys and values resident while Q, dO and the row statistics stream past,
+// The main loop that keeps keys and values resident while Q, dO and the row statistics stream past,
 // last tile first. It takes the query heads of a group one after another, so dK and dV stay in
 // registers. Products are transposed: a fragment's rows are keys and its columns queries.
-struct KeySweep {
+struct KeyLoop {
     $(keys.constants)
     static constexpr bool OVER_KEYS = true;
     static constexpr int ROWS = $(tiling.n), BM = SLOT_ROWS, GROUPS = $(keys.threads) / 128 - 1;
 
     using Queue = WorkQueue<WORK_QUEUE>;
-    using KeyRing = Ring<KEY_BARRIERS, $(tiling.kv_stages)>;
-    using QueryRing = Ring<QUERY_BARRIERS, $(tiling.stages)>;
+    using KeyPipe = Pipeline<KEY_BARRIERS, $(tiling.kv_stages)>;
+    using QueryPipe = Pipeline<QUERY_BARRIERS, $(tiling.stages)>;
     using KTile = Tile<ROWS, D_QK>;
     using VTile = Tile<ROWS, D_V>;
     using QTile = Tile<BM, D_QK>;
     using DoTile = Tile<BM, D_V>;
 
-    DEVICE static KTile k_tile(KeyRing ring) {
-        return KTile{shared_base() + K_TILES}[ring.stage()];
+    DEVICE static KTile k_tile(KeyPipe pipe) {
+        return KTile{shared_base() + K_TILES}[pipe.stage()];
     }
-    DEVICE static VTile v_tile(KeyRing ring) {
-        return VTile{shared_base() + V_TILES}[ring.stage()];
+    DEVICE static VTile v_tile(KeyPipe pipe) {
+        return VTile{shared_base() + V_TILES}[pipe.stage()];
     }
-    DEVICE static QTile q_tile(QueryRing ring) {
-        return QTile{shared_base() + Q_TILES}[ring.stage()];
+    DEVICE static QTile q_tile(QueryPipe pipe) {
+        return QTile{shared_base() + Q_TILES}[pipe.stage()];
     }
-    DEVICE static DoTile do_tile(QueryRing ring) {
-        return DoTile{shared_base() + DO_TILES}[ring.stage()];
+    DEVICE static DoTile do_tile(QueryPipe pipe) {
+        return DoTile{shared_base() + DO_TILES}[pipe.stage()];
     }
-    DEVICE static u32 stats(QueryRing ring) {
-        return shared_base() + STATS + ring.stage() * Stats::BYTES;
-    }
-
-    DEVICE static void init_rings() {
-        KeyRing::init(1, GROUPS);
-        QueryRing::init(1, GROUPS);
+    DEVICE static u32 stats(QueryPipe pipe) {
+        return shared_base() + STATS + pipe.stage() * Stats::BYTES;
     }
 
-    // With few key tiles, a group's query heads are shared out, and Work::head numbers the shares.
-    DEVICE static u32 shares(const fg_params &params) {
+    DEVICE static void init_pipelines() {
+        KeyPipe::init(1, GROUPS);
+        QueryPipe::init(1, GROUPS);
+    }
+
+    // With few key tiles, several blocks split a group's query heads. Work::head then numbers these
+    // GQA splits.
+    DEVICE static u32 gqa_splits(const fg_params &params) {
         return $(tiling.share) ? params.gqa_splits : 1;
     }
     DEVICE static int key_head(const fg_params &params, const Work &work) {
-        return work.head / shares(params);
+        return work.head / gqa_splits(params);
     }
-    DEVICE static int first_head(const fg_params &params, u32 share) {
-        const u32 each = params.group / shares(params), spare = params.group % shares(params),
-                  i = share % shares(params);
-        return share / shares(params) * params.group + i * each + min(i, spare);
+    DEVICE static int first_head(const fg_params &params, u32 split) {
+        const u32 each = params.group / gqa_splits(params),
+                  spare = params.group % gqa_splits(params), i = split % gqa_splits(params);
+        return split / gqa_splits(params) * params.group + i * each + min(i, spare);
     }
 
     // Writes a warp's rows of dK or dV.
@@ -55,7 +56,7 @@ struct KeySweep {
         const Slice keys = {work.batch, work.head, work.keys};
         const float factor = VALUES ? 1 : params.scale;
         check_gradient(params, x);
-        if (shares(params) == 1) {
+        if (gqa_splits(params) == 1) {
             return out.store(VALUES ? params.dv : params.dk, params.map_out[VALUES], keys, row, x,
                              {factor, factor}, self);
         }
@@ -70,7 +71,8 @@ struct KeySweep {
 
     DEVICE static int last_tile(const Work &work) { return (work.queries.length - 1u) / BM; }
 
-    DEVICE static Passing<true, ROWS, BM> passing(const fg_params &params, const Work &work) {
+    DEVICE static StreamedTiles<true, ROWS, BM> streamed_tiles(const fg_params &params,
+                                                               const Work &work) {
         return {work.place(params, key_head(params, work) * params.group), work.row};
     }
 
@@ -78,11 +80,11 @@ struct KeySweep {
         work.row = at.rank * ROWS;
         const int begin = Mask(params, work.queries.length, work.keys.length).query_begin(work.row);
         work.steps = begin < work.queries.length ? last_tile(work) - begin / BM + 1 : 0;
-        if constexpr (MASKED) work.steps = passing(params, work).count(params, work.end);
+        if constexpr (MASKED) work.steps = streamed_tiles(params, work).count(params, work.end);
     }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
-        if (shares(params) > 1)
+        if (gqa_splits(params) > 1)
             return clear_rows<2 * (D_QK + D_V)>(params.key_sums, slice, first, count);
         clear_rows<D_QK>(params.dk, slice, first, count);
         clear_rows<D_V>(params.dv, slice, first, count);
@@ -90,7 +92,7 @@ struct KeySweep {
 
     DEVICE static void clear_all_padding(const fg_params &params) {
         const fg_side keys = {params.keys.offsets, params.keys.rows,
-                              params.keys.heads * (int)shares(params)};
+                              params.keys.heads * (int)gqa_splits(params)};
         clear_padding(keys, params.batch, [&](Slice slice, int first, int count) {
             clear(params, slice, first, count);
         });
@@ -99,15 +101,15 @@ struct KeySweep {
         });
     }
 
-    // Counts through the query tiles of a work item, head by head. Where a mask skips some,
+    // Counts through the query tiles of a work tile, head by head. Where a mask skips some,
     // `tile` is a mere count.
     struct Cursor {
         int head, heads_left, tile, first, last;
 
         DEVICE Cursor(const fg_params &params, const Work &work)
             : head(first_head(params, work.head)),
-              heads_left(shares(params) == 1 ? params.group
-                                             : first_head(params, work.head + 1) - head),
+              heads_left(gqa_splits(params) == 1 ? params.group
+                                                 : first_head(params, work.head + 1) - head),
               tile(last_tile(work)), first(tile - work.steps + 1), last(tile) {}
 
         DEVICE bool more() const { return heads_left > 0; }
@@ -119,32 +121,32 @@ struct KeySweep {
 
     DEVICE static void load(const fg_params &params, int) {
         Queue queue;
-        KeyRing resident;
-        QueryRing ring;
+        KeyPipe resident;
+        QueryPipe pipe;
         for (Work work; (work = queue.take()).steps;) {
             const Slice keys = {work.batch, key_head(params, work), work.keys};
             KTile::prefetch(params.map_k, keys, work.row);
             VTile::prefetch(params.map_v, keys, work.row);
             bool keys_due = true;
-            TileWalk walk{};
+            VisibleTileIterator iterator{};
             ROLLED for (Cursor at(params, work); at.more(); at.next()) {
                 if (at.at_end()) Queue::ask_for_more();
                 const Slice queries = {work.batch, at.head, work.queries};
                 Step step = {at.tile, false};
                 if constexpr (MASKED) {
-                    if (at.tile == at.last) walk = TileWalk{work.end};
-                    walk.next(params, passing(params, work), step.tile, step.open);
+                    if (at.tile == at.last) iterator = VisibleTileIterator{work.end};
+                    iterator.next(params, streamed_tiles(params, work), step.tile, step.unmasked);
                 }
-                ring.reserve(QTile::BYTES + DoTile::BYTES + Stats::BYTES, step);
-                q_tile(ring).load(params.map_q, ring.full(), queries, step.tile * BM);
-                do_tile(ring).load(params.map_d_o, ring.full(), queries, step.tile * BM);
+                pipe.acquire_for_tma(QTile::BYTES + DoTile::BYTES + Stats::BYTES, step);
+                q_tile(pipe).load(params.map_q, pipe.full(), queries, step.tile * BM);
+                do_tile(pipe).load(params.map_d_o, pipe.full(), queries, step.tile * BM);
                 const u64 block =
                     params.row_stats + slot_of(params, queries, step.tile) * Stats::BYTES;
-                if (leads_loader()) bulk_load(stats(ring), block, Stats::BYTES, ring.full());
-                ring.next();
+                if (leads_loader()) bulk_load(stats(pipe), block, Stats::BYTES, pipe.full());
+                pipe.next();
                 if (!keys_due) continue;
                 keys_due = false;
-                resident.reserve(KTile::BYTES + VTile::BYTES);
+                resident.acquire_for_tma(KTile::BYTES + VTile::BYTES);
                 k_tile(resident).load(params.map_k, resident.full(), keys, work.row);
                 v_tile(resident).load(params.map_v, resident.full(), keys, work.row);
                 resident.next();
@@ -152,26 +154,26 @@ struct KeySweep {
         }
     }
 
-    // How the 64 keys from `first` on meet the query tiles.
-    struct Reach {
-        int begin[2];  // this thread's keys are seen by the queries from these on
-        int open_from; // query tiles from this one on need no mask
-        int row;       // the warp's first
+    // Where the mask cuts the query tiles, for the 64 keys from `first` on.
+    struct MaskBounds {
+        int begin[2];      // this thread's keys are seen by the queries from these on
+        int unmasked_from; // query tiles from this one on need no mask
+        int row;           // the warp's first
 
-        DEVICE Reach(const fg_params &params, const Work &work, int first, Consumer self) {
+        DEVICE MaskBounds(const fg_params &params, const Work &work, int first, Consumer self) {
             const Mask mask(params, work.queries.length, work.keys.length);
             auto begin_of = [&](int key) {
                 return key < mask.keys ? mask.query_begin(key) : 0x7fffffff;
             };
             UNROLL for (int r = 0; r < 2; r++) begin[r] =
                 begin_of(first + self.warp_row + own_row(r));
-            open_from = (begin_of(first + 63) + (BM - 1u)) / BM;
+            unmasked_from = (begin_of(first + 63) + (BM - 1u)) / BM;
             row = first + self.warp_row;
         }
 
         // A score function may give anything for queries that do not exist, so they are masked too.
-        DEVICE Step step(QueryRing ring, const Cursor &at) const {
-            return ring.step(at.tile, at.tile >= open_from && !(SCORED && at.tile == at.last));
+        DEVICE Step step(QueryPipe pipe, const Cursor &at) const {
+            return pipe.step(at.tile, at.tile >= unmasked_from && !(SCORED && at.tile == at.last));
         }
 
         DEVICE Site<true> site(const fg_params &params, const Work &work, const Cursor &at,
@@ -219,7 +221,7 @@ struct KeySweep {
     template <int END>
     DEVICE static void weigh(const fg_params &params, float (&s)[BM / 2], u32 (&p)[BM / 4],
                              Weights<true, BM / 2> &weights, Columns<END> &columns, u32 large,
-                             const Reach &reach, Step step) {
+                             const MaskBounds &bounds, Step step) {
         auto read = [&](u32 array, int strip) {
             return load_shared4(columns.stats + array + 64 * strip + lane_id() % 4 * 16);
         };
@@ -242,11 +244,11 @@ struct KeySweep {
         } else {
             columns.take(0, [&](int i, float offset) { s[i] = probability(params, s[i], offset); });
         }
-        if (__builtin_expect(step.open, 1)) return;
+        if (__builtin_expect(step.unmasked, 1)) return;
         if constexpr (REWEIGHED || MASKED) {
             weights.hide(s, p);
         } else {
-            hide_before(s, reach.begin[0] - step.tile * BM, reach.begin[1] - step.tile * BM, 0);
+            hide_before(s, bounds.begin[0] - step.tile * BM, bounds.begin[1] - step.tile * BM, 0);
         }
     }
 };

@@ -47,9 +47,9 @@ DEVICE void spoil_strays(Tile<ROWS, WIDTH> tile, const fg_cache &cache, Slice sl
     sync_warp();
 }
 
-// The pages are looked up while the ring's buffer is still in use.
-template <bool KEYS, int ROWS, int WIDTH, class Ring>
-DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache,
+// The pages are looked up while the pipeline's buffer is still in use.
+template <bool KEYS, int ROWS, int WIDTH, class Pipe>
+DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Pipe &pipe, const fg_cache &cache,
                        const fg_view &view, const fg_tensor_map &map, Slice slice, Step step) {
     const int first = step.tile * ROWS;
     bool by_boxes = cache.box_rows && slice.has(first + ROWS - 1);
@@ -61,7 +61,7 @@ DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache
     if (KEYS && vote_any(by_boxes && at < ROWS && !slot.exists(cache)))
         by_boxes = false, slot = look_up(lane_id());
     if (by_boxes) {
-        ring.reserve(tile.BYTES, step);
+        pipe.acquire_for_tma(tile.BYTES, step);
         // One lane issues all copies, which is quicker than lanes that take turns.
         const int head = shuffle(slice.head, 0), own_page = slot.exists(cache) ? slot.page : -1;
         ROLLED for (int lane = 0; lane * cache.box_rows < ROWS; lane++) {
@@ -69,15 +69,15 @@ DEVICE void load_pages(Tile<ROWS, WIDTH> tile, Ring &ring, const fg_cache &cache
             const u32 to = tile.address + lane * cache.box_rows * BOX_ROW_BYTES;
             if (!elected()) continue;
             UNROLL for (int box = 0; box < boxes_of(WIDTH); box++) {
-                tma_load(to + box * tile.BOX_BYTES, map, ring.full(),
+                tma_load(to + box * tile.BOX_BYTES, map, pipe.full(),
                          {64 * box, row, head, page, 0});
             }
         }
     } else {
-        ring.claim(step);
+        pipe.acquire(step);
         if (copy_rows(tile, cache, view, slice, first, slot) && KEYS)
             spoil_strays(tile, cache, slice, first);
-        if (leads_loader()) mbarrier_arrive(ring.full());
+        if (leads_loader()) mbarrier_arrive(pipe.full());
     }
-    ring.next();
+    pipe.next();
 }

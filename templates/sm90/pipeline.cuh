@@ -1,4 +1,4 @@
-// What the warps of a block say to each other.
+// Warp specialisation: the roles of a block's warps, and the pipelines between them.
 //
 // Warpgroup 0 is the producer: one warp schedules tiles, one loads them and one clears
 // padding; for a KV cache, three load. The other warpgroups are consumers and take 64 resident rows
@@ -20,7 +20,7 @@ struct Consumer {
     int warp_row; // its warp's first row among the warpgroup's 64
     bool leader;  // one thread of each warpgroup releases buffers
 
-    // Named barriers 1 to 4 belong to Turns.
+    // Named barriers 1 to 4 belong to PingPongBarrier.
     DEVICE void sync_group() const { named_sync(5 + group, 128); }
 };
 
@@ -29,57 +29,57 @@ struct Consumer {
 // A streamed tile: its number, and whether it needs no mask.
 struct Step {
     int tile;
-    bool open;
+    bool unmasked;
 };
 
-// One party's place in a ring of buffers, each with a "full" and a "free" mbarrier. Where a mask
-// skips tiles, a note beside them says which one the buffer holds.
-template <u32 BARRIERS, u32 STAGES> struct Ring {
+// A producer's or a consumer's state in a circular pipeline of buffers, each with a "full" and an
+// "empty" mbarrier. Where a mask skips tiles, a word beside them says which tile the buffer holds.
+template <u32 BARRIERS, u32 STAGES> struct Pipeline {
     static constexpr bool WRAPS = (STAGES & (STAGES - 1)) != 0;
     static constexpr u32 PITCH = MASKED ? 32 : 16;
     u32 count = 0;
 
-    DEVICE static void init(int fillers, int users) {
-        UNROLL for (Ring ring; ring.count < STAGES; ring.count++) {
-            mbarrier_init(ring.full(), fillers);
-            mbarrier_init(ring.free(), users);
+    DEVICE static void init(int producers, int consumers) {
+        UNROLL for (Pipeline at; at.count < STAGES; at.count++) {
+            mbarrier_init(at.full(), producers);
+            mbarrier_init(at.empty(), consumers);
         }
     }
 
-    DEVICE u32 lap() const { return WRAPS ? count >= STAGES : count / STAGES % 2; }
-    DEVICE u32 stage() const { return WRAPS ? count - lap() * STAGES : count % STAGES; }
+    DEVICE u32 phase() const { return WRAPS ? count >= STAGES : count / STAGES % 2; }
+    DEVICE u32 stage() const { return WRAPS ? count - phase() * STAGES : count % STAGES; }
     DEVICE u32 full() const { return shared_base() + BARRIERS + PITCH * stage(); }
-    DEVICE u32 free() const { return full() + 8; }
+    DEVICE u32 empty() const { return full() + 8; }
     DEVICE void next(u32 by = 1) {
         count = WRAPS && count >= 2 * STAGES - by ? count + by - 2 * STAGES : count + by;
     }
     DEVICE void back() { count = WRAPS && count == 0 ? 2 * STAGES - 1 : count - 1; }
 
-    DEVICE void wait_full() const { mbarrier_wait(full(), lap()); }
-    DEVICE void wait_free() const { mbarrier_wait(free(), lap() ^ 1); }
+    DEVICE void wait_full() const { mbarrier_wait(full(), phase()); }
+    DEVICE void wait_empty() const { mbarrier_wait(empty(), phase() ^ 1); }
 
     // The loader waits for the buffer, and notes what it will hold.
-    DEVICE void claim(Step step) const {
-        wait_free();
+    DEVICE void acquire(Step step) const {
+        wait_empty();
         if (WARP_LOADS) sync_warp(); // or a late lane could miss the phase
-        if (MASKED && leads_loader()) store_shared1(full() + 16, 2 * step.tile + step.open);
+        if (MASKED && leads_loader()) store_shared1(full() + 16, 2 * step.tile + step.unmasked);
     }
 
     // It also announces the bytes that TMA will fill it with.
-    DEVICE void reserve(u32 bytes, Step step = {}) const {
-        claim(step);
+    DEVICE void acquire_for_tma(u32 bytes, Step step = {}) const {
+        acquire(step);
         if (leads_loader()) mbarrier_expect(full(), bytes);
     }
 
     // What the full buffer holds. Without such a mask, the consumer knows.
-    DEVICE Step step(int tile, bool open) const {
+    DEVICE Step step(int tile, bool unmasked) const {
         const u32 note = MASKED ? load_shared1(full() + 16) : 0;
-        return MASKED ? Step{(int)(note / 2), note % 2 != 0} : Step{tile, open};
+        return MASKED ? Step{(int)(note / 2), note % 2 != 0} : Step{tile, unmasked};
     }
 
-    // Gives the buffer back if `speaks`, and moves on.
-    DEVICE void release(bool speaks, u32 by = 1) {
-        if (speaks) mbarrier_arrive(free());
+    // Moves on to the next buffer. One thread `arrives` for its warp or warpgroup.
+    DEVICE void release(bool arrives, u32 by = 1) {
+        if (arrives) mbarrier_arrive(empty());
         next(by);
     }
 
@@ -91,7 +91,7 @@ template <u32 BARRIERS, u32 STAGES> struct Ring {
     }
 };
 
-// A resident tile, and how many streamed tiles pass it. No steps means that the block is done.
+// A work tile: a resident tile, and how many tiles stream past it. No steps means no more work.
 struct Work {
     int batch, head, row, steps;
     Span queries, keys;
@@ -105,28 +105,28 @@ struct Work {
 // Carries work from the scheduler to the loader and the consumers.
 template <u32 AT> struct WorkQueue {
     static constexpr u32 SLOTS = 4, ITEM_BYTES = MASKED ? 48 : 32;
-    static constexpr u32 ITEMS = AT + Ring<AT, SLOTS>::PITCH * SLOTS,
+    static constexpr u32 ITEMS = AT + Pipeline<AT, SLOTS>::PITCH * SLOTS,
                          WANTED = ITEMS + ITEM_BYTES * SLOTS;
-    Ring<AT, SLOTS> ring;
+    Pipeline<AT, SLOTS> pipe;
 
     DEVICE static void init(int consumer_warps) {
-        Ring<AT, SLOTS>::init(1, consumer_warps + (CACHED ? 3 : 1));
+        Pipeline<AT, SLOTS>::init(1, consumer_warps + (CACHED ? 3 : 1));
         mbarrier_init(shared_base() + WANTED, 1);
     }
 
-    DEVICE u32 item() const { return shared_base() + ITEMS + ITEM_BYTES * ring.stage(); }
+    DEVICE u32 item() const { return shared_base() + ITEMS + ITEM_BYTES * pipe.stage(); }
 
     DEVICE void put(const Work &w) {
         if (lane_id() == 0) {
-            ring.wait_free();
+            pipe.wait_empty();
             store_shared4(item(), {{(u32)w.batch, (u32)w.head, (u32)w.row, (u32)w.steps}});
             store_shared4(item() + 16, {{(u32)w.queries.start, (u32)w.queries.length,
                                          (u32)w.keys.start, (u32)w.keys.length}});
             if (MASKED) store_shared1(item() + 32, w.end);
-            mbarrier_arrive(ring.full());
+            mbarrier_arrive(pipe.full());
         }
         sync_warp();
-        ring.next();
+        pipe.next();
     }
 
     // The item stays until it is released, so a consumer can read it again and save registers.
@@ -143,7 +143,7 @@ template <u32 AT> struct WorkQueue {
 
     // The shuffle tells the compiler that loops over the steps are uniform.
     DEVICE Work wait_by_warp() const {
-        ring.wait_full();
+        pipe.wait_full();
         Work work = read();
         work.steps = shuffle(work.steps, 0);
         return work;
@@ -151,16 +151,16 @@ template <u32 AT> struct WorkQueue {
 
     DEVICE void release_by_warp() {
         sync_warp();
-        ring.release(lane_id() == 0);
+        pipe.release(lane_id() == 0);
     }
 
     // The loader takes an item, and asks for the next when this one is nearly loaded: tickets
     // that are drawn late balance the blocks better.
     DEVICE Work take() {
-        ring.wait_full();
+        pipe.wait_full();
         const Work work = read();
         if (WARP_LOADS) sync_warp();
-        ring.release(leads_loader());
+        pipe.release(leads_loader());
         return work;
     }
 
@@ -168,22 +168,22 @@ template <u32 AT> struct WorkQueue {
         if (leads_loader()) mbarrier_arrive(shared_base() + WANTED);
     }
     DEVICE void wait_until_asked() const {
-        mbarrier_wait(shared_base() + WANTED, ~ring.count & 1);
+        mbarrier_wait(shared_base() + WANTED, ~pipe.count & 1);
         sync_warp(); // or a late lane could miss the phase
     }
 };
 
 // The scheduler warp. A tile that no streamed tile passes is cleared here and goes no further.
-template <class Sweep> DEVICE void schedule_tiles(const fg_params &params) {
-    Schedule<Sweep> schedule{params};
-    typename Sweep::Queue queue;
+template <class Mainloop> DEVICE void schedule_tiles(const fg_params &params) {
+    Schedule<Mainloop> schedule{params};
+    typename Mainloop::Queue queue;
     for (Position at; schedule.next(at);) {
         Work work = {
             at.batch, at.head, 0, 0, span_of(params.queries, at.batch), key_span(params, at.batch)};
-        Sweep::place(params, at, work);
+        Mainloop::place(params, at, work);
         if (work.steps == 0) {
-            const Slice slice = {at.batch, at.head, Sweep::OVER_KEYS ? work.keys : work.queries};
-            Sweep::clear(params, slice, work.row, Sweep::ROWS);
+            const Slice slice = {at.batch, at.head, Mainloop::OVER_KEYS ? work.keys : work.queries};
+            Mainloop::clear(params, slice, work.row, Mainloop::ROWS);
             continue;
         }
         queue.put(work);
@@ -192,48 +192,49 @@ template <class Sweep> DEVICE void schedule_tiles(const fg_params &params) {
     queue.put({});
 }
 
-// Makes warpgroups issue their products in turn, so that one's softmax hides behind another's.
-template <int GROUPS, bool ENABLED> struct Turns {
+// Ping-pong scheduling: warpgroups issue their products one after another, so that the softmax of
+// one overlaps the products of another.
+template <int GROUPS, bool ENABLED> struct PingPongBarrier {
     static constexpr bool ON = ENABLED && GROUPS > 1;
     int group;
 
-    DEVICE explicit Turns(int own) : group(own) {
-        if (group == GROUPS - 1) pass();
+    DEVICE explicit PingPongBarrier(int own) : group(own) {
+        if (group == GROUPS - 1) arrive();
     }
-    DEVICE void take() const {
+    DEVICE void wait() const {
         if (ON) named_sync(1 + group, 256);
     }
-    DEVICE void pass() const {
+    DEVICE void arrive() const {
         if (ON) named_arrive(group == GROUPS - 1 ? 1 : 2 + group, 256);
     }
 };
 
 // The body of a kernel: splits the block into its roles.
-template <class Sweep> DEVICE void run_sweep(const fg_params &params) {
+template <class Mainloop> DEVICE void run_warp_specialised(const fg_params &params) {
     // The shuffle tells the compiler that this is uniform, which keeps descriptors cheap.
     const int warp = shuffle(threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
-        Sweep::Queue::init(4 * Sweep::GROUPS);
-        Sweep::init();
+        Mainloop::Queue::init(4 * Mainloop::GROUPS);
+        Mainloop::init();
         fence_mbarrier_init();
     }
     sync_block();
     let_later_kernels_start();
     wait_for_earlier_kernels();
 
-    constexpr int PRODUCER_REGISTERS = Sweep::PRODUCER_REGISTERS;
+    constexpr int PRODUCER_REGISTERS = Mainloop::PRODUCER_REGISTERS;
     if (warp < 4) {
-        if (Sweep::GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
+        if (Mainloop::GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
         if (warp == 0 || (CACHED && warp > 1)) {
-            if (WARP_LOADS || lane_id() == 0) Sweep::load(params, warp);
+            if (WARP_LOADS || lane_id() == 0) Mainloop::load(params, warp);
         } else if (warp == 1) {
-            schedule_tiles<Sweep>(params);
+            schedule_tiles<Mainloop>(params);
         } else if (warp == 2) {
-            Sweep::clear_all_padding(params);
+            Mainloop::clear_all_padding(params);
         }
     } else {
-        if (Sweep::GROUPS > 1) grow_registers<Sweep::CONSUMER_REGISTERS>();
-        Sweep::consume(params, Consumer{warp / 4 - 1, warp % 4 * 16, threadIdx.x % 128 == 0});
-        Sweep::Out::drain();
+        if (Mainloop::GROUPS > 1) grow_registers<Mainloop::CONSUMER_REGISTERS>();
+        Mainloop::consume(params, Consumer{warp / 4 - 1, warp % 4 * 16, threadIdx.x % 128 == 0});
+        Mainloop::Out::drain();
     }
 }

@@ -1,7 +1,7 @@
-// What the sweeps with resident queries share. Key tiles stream past, the last first.
+// What the main loops with resident queries share. Key tiles stream past, the last first.
 //% include "mask/mask_bits.cuh"
 
-template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
+template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QueryLoop {
     static constexpr bool OVER_KEYS = false;
     static constexpr int GROUPS = GROUPS_, ROWS = 64 * GROUPS;
     using QTile = Tile<64, D_QK>; // one for each warpgroup
@@ -10,7 +10,8 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
 
     DEVICE static int key_tiles(int keys) { return (keys + KEYS - 1u) / KEYS; }
 
-    DEVICE static Passing<false, ROWS, KEYS> passing(const fg_params &params, const Work &work) {
+    DEVICE static StreamedTiles<false, ROWS, KEYS> streamed_tiles(const fg_params &params,
+                                                                  const Work &work) {
         return {work.place(params, work.head), work.row};
     }
 
@@ -21,53 +22,56 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QuerySweep {
         const int idle = CAUSAL && TRIM_FIRST && !MASKED ? (at.tiles * ROWS - length) / 64 * 64 : 0;
         work.row = (CAUSAL || MASKED ? at.tiles - 1 - at.rank : at.rank) * ROWS - idle;
         const Mask mask(params, length, work.keys.length);
-        work.steps = MASKED ? passing(params, work).count(params, work.end)
+        work.steps = MASKED ? streamed_tiles(params, work).count(params, work.end)
                             : key_tiles(mask.key_end(min(work.row + ROWS, length) - 1));
     }
 
     // The loader's next key tile, when j remain after it.
-    DEVICE static Step next_step(const fg_params &params, const Work &work, TileWalk &walk, int j) {
-        bool open = false;
-        if constexpr (MASKED) walk.next(params, passing(params, work), j, open);
-        return {j, open};
+    DEVICE static Step next_step(const fg_params &params, const Work &work,
+                                 VisibleTileIterator &iterator, int j) {
+        bool unmasked = false;
+        if constexpr (MASKED) iterator.next(params, streamed_tiles(params, work), j, unmasked);
+        return {j, unmasked};
     }
 
-    // How a warpgroup's rows of one work item meet the key tiles. All of it is uniform.
-    struct Reach {
-        Mask mask;      // as seen from the warp's first row
-        int open_tiles; // so many key tiles need no mask, or else say so themselves
-        int tiles;      // and so many are seen at all, but at least one
+    // Which key tiles a warpgroup's rows of one work tile see, and which need a mask. All of it is
+    // uniform.
+    struct MaskBounds {
+        Mask mask;          // as seen from the warp's first row
+        int unmasked_tiles; // so many key tiles need no mask, or else say so themselves
+        int tiles;          // and so many are seen at all, but at least one
         Place place;
         int first; // the warp's row
 
-        DEVICE Reach() {}
-        DEVICE Reach(const fg_params &params, const Work &work, Consumer self) {
+        DEVICE MaskBounds() {}
+        DEVICE MaskBounds(const fg_params &params, const Work &work, Consumer self) {
             const Mask whole(params, work.queries.length, work.keys.length);
             const int row = work.row + 64 * self.group;
             const bool idle = (u32)row >= (u32)work.queries.length;
             place = work.place(params, work.head), first = row + self.warp_row;
             mask = whole.from_query(first);
-            open_tiles = (u32)whole.key_end(row) / KEYS;
+            unmasked_tiles = (u32)whole.key_end(row) / KEYS;
             tiles = idle ? 1 : max(min(key_tiles(whole.key_end(row + 63)), work.steps), 1);
-            if (MASKED) open_tiles = tiles = 0x7fffffff;
+            if (MASKED) unmasked_tiles = tiles = 0x7fffffff;
         }
 
-        template <class KRing> DEVICE Step step(KRing k, int j) const {
-            return k.step(j, j < open_tiles);
+        template <class KPipe> DEVICE Step step(KPipe k, int j) const {
+            return k.step(j, j < unmasked_tiles);
         }
         DEVICE Site<false> site(Step step) const {
             return Site<false>::at(place, first, step.tile * KEYS);
         }
 
         template <int N>
-        DEVICE void survey(const fg_params &params, Step step, MaskBits<N> &mask_bits) const {
+        DEVICE void find_mask_bits(const fg_params &params, Step step,
+                                   MaskBits<N> &mask_bits) const {
             mask_bits.show_all();
-            if (!step.open) mask_bits.survey(params, site(step));
+            if (!step.unmasked) mask_bits.evaluate(params, site(step));
         }
 
         template <int N>
         DEVICE void hide(const fg_params &params, float (&x)[N], Step step, float value) const {
-            if (step.open) return;
+            if (step.unmasked) return;
             if constexpr (MASKED) {
                 site(step).hide(params, x, value);
             } else {

@@ -1,4 +1,4 @@
-// dS in the workspace, between the key sweep and dQ.
+// dS in the workspace, on its way from the dK and dV kernel to the dQ kernel.
 //
 // A block holds 64 keys by 64 queries. Its 16 x 16 squares lie key by key, each as the four
 // registers of a warp's transposed fragment, so that writing and reading both take whole lines.

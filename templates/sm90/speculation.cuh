@@ -3,14 +3,15 @@
 // hopes no more for these rows. Either way the bits are the same.
 //% include "ptx/mma.cuh"
 
-constexpr float MOST_HOPED = 1ull << (SLACK - 1); // a lane's sum over one tile
+constexpr float MAX_TILE_SUM = 1ull << (RESCALE_THRESHOLD - 1); // a lane's sum over one tile
 
-struct Hope {
+struct Speculation {
     bool lost = false;
 
     // Sets a tile's offsets, before its scores are ready. False if they must be followed. A row in
     // which the lane is `blind` gets no weight by its offset alone, and needs no reference.
-    DEVICE bool allows(Softmax<SLACK> &softmax, float scale_log2, const bool (&blind)[2]) {
+    DEVICE bool allows(Softmax<RESCALE_THRESHOLD> &softmax, float scale_log2,
+                       const bool (&blind)[2]) {
         bool plain = !lost;
         UNROLL for (int r = 0; r < 2; r++) {
             softmax.offset[r] = blind[r] ? INF : softmax.rows.reference[r] * scale_log2;
@@ -21,24 +22,24 @@ struct Hope {
 
     // Whether a lane's sums over one tile show that all was well. NaN may be a hidden score's.
     DEVICE bool held(const float (&sums)[2]) {
-        lost = vote_any(!(sums[0] <= MOST_HOPED) | !(sums[1] <= MOST_HOPED));
+        lost = vote_any(!(sums[0] <= MAX_TILE_SUM) | !(sums[1] <= MAX_TILE_SUM));
         return !lost;
     }
 };
 
 // A weight far above those before it may be nearly all of its row. Its rounding then scales O,
 // unless the row's sum has that rounding too, and backward takes the error for a gradient.
-constexpr bool WATCHES_ROUNDING = HOPEFUL && !CACHED && !DROPOUT;
+constexpr bool WATCHES_ROUNDING = SPECULATIVE && !CACHED && !DROPOUT;
 
 // Whether a lane's sum over one tile may hold such a weight, or is more than was hoped for.
-DEVICE bool stands_out(const RowSums &rows, const float (&sums)[2], int r) {
-    constexpr float RATIO = 1 << USUAL_SLACK;
-    const float limit = fminf(fmaf(rows.sum[r], RATIO, RATIO), MOST_HOPED);
-    return !(sums[r] <= (WATCHES_ROUNDING ? limit : MOST_HOPED));
+DEVICE bool is_dominant(const RowSums &rows, const float (&sums)[2], int r) {
+    constexpr float RATIO = 1 << DEFAULT_RESCALE_THRESHOLD;
+    const float limit = fminf(fmaf(rows.sum[r], RATIO, RATIO), MAX_TILE_SUM);
+    return !(sums[r] <= (WATCHES_ROUNDING ? limit : MAX_TILE_SUM));
 }
 
-DEVICE bool any_stands_out(const RowSums &rows, const float (&sums)[2]) {
-    return __builtin_expect(vote_any(stands_out(rows, sums, 0) | stands_out(rows, sums, 1)), 0);
+DEVICE bool any_dominant(const RowSums &rows, const float (&sums)[2]) {
+    return __builtin_expect(vote_any(is_dominant(rows, sums, 0) | is_dominant(rows, sums, 1)), 0);
 }
 
 // Each row that stands out adds up the rounded weights `p` in place of its `sums`, which become 0.
@@ -48,7 +49,7 @@ DEVICE void add_rounded(RowSums &rows, float (&sums)[2], const u32 (&p)[N], floa
     float rounded[4] = {};
     UNROLL for (int i = 0; i < N; i++) rounded[i % 4] += widen(p[i]) + widen(p[i] >> 16);
     UNROLL for (int r = 0; r < 2; r++) {
-        const bool chosen = vote_bits(stands_out(rows, sums, r)) >> lane_id() / 4 * 4 & 15;
+        const bool chosen = vote_bits(is_dominant(rows, sums, r)) >> lane_id() / 4 * 4 & 15;
         const float exact = row_sum(rows.sum[r] + sums[r]);
         const float total = row_sum(rows.sum[r] + rounded[r] + rounded[r + 2]);
         const float shift = fast_log2(exact * fast_reciprocal(total)) * fast_reciprocal(scale_log2);
@@ -59,7 +60,7 @@ DEVICE void add_rounded(RowSums &rows, float (&sums)[2], const u32 (&p)[N], floa
 // A warp's share of Q times K, with the same bits as wgmma gives but without the other warps.
 // left(k) is step k of its queries.
 template <int N, class Left, class KTile>
-DEVICE void score_alone(float (&s)[N], Left left, KTile keys) {
+DEVICE void warp_qk(float (&s)[N], Left left, KTile keys) {
     UNROLL for (int i = 0; i < N; i++) s[i] = 0;
     ROLLED for (int k = 0; k < round_up(D_QK, 16) / 16; k++) {
         const Words4 a = left(k);

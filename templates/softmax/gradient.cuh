@@ -56,7 +56,7 @@ DEVICE float probability_of(float score, float lse) {
     return fast_exp2(!SCORED && x > 0 ? 0 : x);
 }
 
-// The sink's share of a row. An infinite one takes all.
+// The sink's probability in a row. An infinite one takes all.
 DEVICE float sink_probability(float sink, float lse) {
     return sink == lse ? 1 : fast_exp2((sink - lse) * LOG2_E);
 }

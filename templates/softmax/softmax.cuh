@@ -1,10 +1,10 @@
 // Online softmax over the two rows of a fragment.
 //
 // Each row keeps a reference score and the sum of exp(scale * (score - reference)). The reference
-// is the running maximum, but lags behind it by up to 2^SLACK in weight, so that most tiles need
-// no exchange between lanes and no rescaling. A huge one does not lag. Rows decide alone: none
-// changes another's bits.
-constexpr int USUAL_SLACK = 8;
+// is the running maximum, but is rescaled only once that has risen by a factor of 2^THRESHOLD in
+// weight. Most tiles then need no exchange between lanes and no rescaling. A huge reference follows
+// the maximum exactly. Rows decide alone: none changes another's bits.
+constexpr int DEFAULT_RESCALE_THRESHOLD = 8;
 
 // The largest of the elements FIRST to END - 1 in each of this lane's rows.
 template <int FIRST, int END, int N> DEVICE void lane_max(const float (&s)[N], float (&top)[2]) {
@@ -56,8 +56,9 @@ DEVICE float close_row(const fg_params &params, int head, float &lse) {
     return kept * own * fast_reciprocal(total);
 }
 
-// A tile may be taken in parts, elements FIRST to END - 1 at a time: follow, then exponentiate.
-template <int SLACK = USUAL_SLACK> struct Softmax {
+// A tile may be taken in parts, elements FIRST to END - 1 at a time: update_max, then
+// exponentiate.
+template <int THRESHOLD = DEFAULT_RESCALE_THRESHOLD> struct Softmax {
     RowSums rows;
     float offset[2];     // what is left to subtract from the current part's exponents
     float correction[2]; // what earlier tiles' weights must be multiplied by, if `moved`
@@ -66,7 +67,7 @@ template <int SLACK = USUAL_SLACK> struct Softmax {
     // Moves the references up to new scores, where they must. BY_BOUND is cheaper, unless a row's
     // scores all lie well below zero.
     template <int FIRST, int END, bool BY_BOUND, int N>
-    DEVICE void follow(float (&s)[N], float scale_log2) {
+    DEVICE void update_max(float (&s)[N], float scale_log2) {
         float top[2];
         if (BY_BOUND) {
             lane_bound<FIRST, END>(s, top);
@@ -76,7 +77,7 @@ template <int SLACK = USUAL_SLACK> struct Softmax {
         bool settled = true;
         UNROLL for (int r = 0; r < 2; r++) {
             offset[r] = rows.reference[r] * scale_log2;
-            settled &= fmaf(top[r], scale_log2, -offset[r]) < SLACK - 1;
+            settled &= fmaf(top[r], scale_log2, -offset[r]) < THRESHOLD - 1;
             settled &= fabsf(offset[r]) <= FUSED_LIMIT;
         }
         if (FIRST == 0) moved = false;
@@ -87,7 +88,7 @@ template <int SLACK = USUAL_SLACK> struct Softmax {
         UNROLL for (int r = 0; r < 2; r++) {
             top[r] = row_max(top[r]);
             const float rise = (top[r] - rows.reference[r]) * scale_log2;
-            const bool lags = rise > (fabsf(offset[r]) <= FUSED_LIMIT ? SLACK : 0);
+            const bool lags = rise > (fabsf(offset[r]) <= FUSED_LIMIT ? THRESHOLD : 0);
             factor[r] = lags ? fast_exp2(-rise) : 1;
             correction[r] = moved ? correction[r] * factor[r] : factor[r];
             rows.sum[r] *= factor[r];

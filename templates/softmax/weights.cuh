@@ -5,7 +5,7 @@
 // Without these, P is just probability() of each product, and dS = P * (dP - delta).
 constexpr bool REWEIGHED = SCORED || DROPOUT;
 
-// In order: `take` each element, `correct` if a row is large, `hide` unless the tile is open,
+// In order: `take` each element, `correct` if a row is large, `hide` if the tile needs a mask,
 // `gradient` of each, `finish`.
 template <bool BY_KEYS, int N> struct Weights {
     // P as dV needs it differs from P as dS does, so it is packed at once.

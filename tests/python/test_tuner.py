@@ -87,7 +87,7 @@ def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
     assert chosen(cli, EMULATOR_NVRTC_VERSION="13010") == untuned
     commented = edit_template(tmp_path, "softmax/softmax.cuh", "// Online", "//\n// On-line")
     assert chosen(cli, **commented) == record["tiling"]
-    changed = edit_template(tmp_path, "softmax/softmax.cuh", "SLACK = 8", "SLACK = 7")
+    changed = edit_template(tmp_path, "softmax/softmax.cuh", "THRESHOLD = 8", "THRESHOLD = 7")
     assert chosen(cli, **changed) == untuned
     cli(f"records pin {PROBLEM}", emulator=True)
     assert chosen(cli, **changed) == record["tiling"]
