@@ -385,8 +385,7 @@ static void a_folder_that_takes_no_more_still_gives_hits(void **state) {
     assert_false(is_hit(&PROBLEM));
     assert_ok(in_child(false, with_small_files_only, NULL));
 
-    const char *const names[] = {".",        "sm90",   "sm90/forward.cu",
-                                 "part.cuh", "common", "aux/reset.cu"};
+    const char *const names[] = {".", "sm90", "sm90/forward.cu", "part.cuh", "aux", "aux/reset.cu"};
     for (size_t i = 0; i < FG_COUNT(names); i++) {
         char path[PATH_MAX];
         assert_true(fg_file_path(templates, names[i], "", path) && chmod(path, 0755) == 0);

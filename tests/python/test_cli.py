@@ -49,7 +49,7 @@ def test_a_value_of_zero_is_not_replaced_by_a_made_up_one(cli):
 
 def test_check_fails_on_a_wrong_kernel(cli, tmp_path):
     source = (BUILD.parent / "templates/softmax/softmax.cuh").read_text()
-    (tmp_path / "common").mkdir()
+    (tmp_path / "softmax").mkdir()
     (tmp_path / "softmax/softmax.cuh").write_text(source.replace("fast_reciprocal(total)", "1"))
     assert "FAILED" in cli(f"check {SMALL}", 1, emulator=True, FLASHGEN_TEMPLATE_DIR=str(tmp_path))
 
