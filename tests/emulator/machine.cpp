@@ -9,7 +9,9 @@
 namespace emulator {
 namespace {
 
-constexpr size_t STACK_BYTES = 96 << 10;
+// No multiple of a page, or the tops of all stacks would compete for a few lines of the CPU's
+// cache.
+constexpr size_t STACK_BYTES = (96 << 10) + 576;
 constexpr int REGISTER_FILE = 65536;
 constexpr int STEPS_PER_MOOD = 3000;
 
@@ -27,7 +29,6 @@ class Wave {
     void add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid);
     void run();
 
-    Thread *current = nullptr;
     Waiters ready;
 
   private:
@@ -36,8 +37,8 @@ class Wave {
     std::string describe_deadlock() const;
     void check_nothing_pending() const;
 
-    std::minstd_rand random;
-    std::array<u32, 16> sloth{}; // by warp: it runs once in so many of its chances
+    std::mt19937_64 random;
+    std::array<u32, 16> sloth{}; // by warp: it runs once in so many chances, a power of two
     std::deque<Block> blocks;
     std::deque<Thread> threads;
     std::string failure;
@@ -84,9 +85,10 @@ void Wave::add_block(Kernel kernel, const fg_params &params, u32 index, const Gr
 // Warps are slowed by turns, so that each role gets to run far ahead of the others.
 Thread *Wave::choose() {
     for (;;) {
-        const size_t i = random() % ready.size();
+        const u64 bits = random();
+        const size_t i = (bits >> 32) * ready.size() >> 32;
         Thread *thread = ready[i];
-        if (random() % sloth[thread->id() / LANES % sloth.size()] != 0) continue;
+        if (bits & (sloth[thread->indices.thread.x / LANES % sloth.size()] - 1)) continue;
         ready[i] = ready.back();
         ready.pop_back();
         return thread;
@@ -137,8 +139,8 @@ void Wave::run() {
                 sloth[warp] = as_its_group ? sloth[warp - 1] : random() % 3 == 0 ? 16 : 1;
             }
         }
-        current = choose();
-        current->fiber = std::move(current->fiber).resume();
+        running = choose();
+        running->fiber = std::move(running->fiber).resume();
     }
     if (!failure.empty()) throw Fault(failure);
     const std::string stuck = describe_deadlock();
@@ -169,7 +171,6 @@ void fault(const char *format, ...) {
     throw Fault(message);
 }
 
-Thread &self() { return *wave->current; }
 const Indices &indices() { return self().indices; }
 
 void yield() {

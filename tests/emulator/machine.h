@@ -20,7 +20,7 @@
 namespace emulator {
 
 constexpr int LANES = 32, GROUP_THREADS = 128, PROCESSORS = 3;
-constexpr u32 CHUNK = 16; // shared memory is watched in pieces of this size
+constexpr u32 CHUNK = 16; // shared memory is watched in chunks of this size
 constexpr unsigned char POISON = 0xff;
 
 // Something that a GPU would punish, or might.
@@ -142,7 +142,8 @@ struct Thread {
     Warp &warp() const { return block->warps[id() / LANES]; }
 };
 
-Thread &self();
+inline Thread *running;
+inline Thread &self() { return *running; }
 
 // Lets other threads run.
 void yield();

@@ -1,21 +1,21 @@
 // An NVRTC whose "cubins" are shared libraries of the host. It compiles the source as it is, except
-// that the lines from templates/ptx/ give way to their emulator.
+// that the lines from templates/ptx/ give way to ptx.inc.
 // $EMULATOR_NVRTC_VERSION changes the version that it reports.
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <filesystem>
 #include <fstream>
-#include <mutex>
+#include <iterator>
 #include <spawn.h>
 #include <sstream>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <vector>
+#include <xxhash.h>
 
 #pragma GCC visibility push(default)
 #include <nvrtc.h>
@@ -39,33 +39,19 @@ constexpr int ARCHS[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
 
 std::atomic<long> compilations;
 
-// The latest programs, for tests that compile one again and again.
-constexpr size_t MOST_REMEMBERED = 16;
-std::deque<_nvrtcProgram> remembered;
-std::mutex remembering;
-
-bool recall(nvrtcProgram program) {
-    const std::lock_guard alone(remembering);
-    for (const _nvrtcProgram &past : remembered) {
-        if (past.source != program->source) continue;
-        *program = past;
-        return true;
-    }
-    return false;
-}
-
-void remember(nvrtcProgram program) {
-    const std::lock_guard alone(remembering);
-    if (remembered.size() == MOST_REMEMBERED) remembered.pop_front();
-    remembered.push_back(*program);
-}
+// Most kernels run only for a moment, so the time to compile counts most. Signed overflow traps: a
+// GPU would wrap, or not, as its compiler pleases. The C library comes with the emulator.
+constexpr const char *COMPILE =
+    "clang++ -std=c++17 -O0 -ffp-contract=off "
+    "-fsanitize=signed-integer-overflow,array-bounds -fsanitize-trap=all "
+    "-fvisibility=hidden -fPIC -shared -nostdlib -s -w";
 
 std::string embedded(const std::string &name) {
     const fg_source *source = fg_source_named(name.c_str());
     return "#line 1 \"" + name + "\"\n" + reinterpret_cast<const char *>(source->text);
 }
 
-std::string with_emulator(const std::string &source) {
+std::string with_host_primitives(const std::string &source) {
     std::string result = embedded("primitives.h") + embedded("builtins.inc");
     std::istringstream lines(source);
     bool in_ptx = false, replaced = false;
@@ -99,6 +85,35 @@ bool run(const std::vector<std::string> &words, const std::string &log) {
         waitpid(child, &status, 0);
     posix_spawn_file_actions_destroy(&actions);
     return status == 0;
+}
+
+// Images are kept in kernels/ beside this library, by a hash of all that went into them, so that
+// tests which start from an empty cache of flashgen's still compile each kernel only once.
+nvrtcResult compile(nvrtcProgram program) {
+    namespace fs = std::filesystem;
+    Dl_info emulator;
+    if (!dladdr(&compilations, &emulator)) return NVRTC_ERROR_INTERNAL_ERROR;
+    const std::string source = with_host_primitives(program->source), inputs = COMPILE + source;
+    const fs::path kept = fs::path(emulator.dli_fname).replace_filename("kernels") /
+                          std::to_string(XXH3_64bits(inputs.data(), inputs.size()));
+    program->image = read_file(kept);
+    if (!program->image.empty()) return NVRTC_SUCCESS;
+
+    std::error_code ignored;
+    fs::create_directory(kept.parent_path(), ignored);
+    std::string folder = kept.string() + "-XXXXXX";
+    if (!mkdtemp(folder.data())) return NVRTC_ERROR_INTERNAL_ERROR;
+    std::ofstream(folder + "/kernel.cpp") << source;
+    std::istringstream command(COMPILE);
+    std::vector<std::string> words(std::istream_iterator<std::string>(command), {});
+    words.insert(words.end(),
+                 {"-o", folder + "/kernel.so", folder + "/kernel.cpp", emulator.dli_fname});
+    const bool compiled = run(words, folder + "/log");
+    program->log = read_file(folder + "/log");
+    program->image = read_file(folder + "/kernel.so");
+    if (compiled) fs::rename(folder + "/kernel.so", kept, ignored);
+    fs::remove_all(folder, ignored);
+    return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
 }
 
 nvrtcResult give_size(const std::string &bytes, size_t *size) {
@@ -156,24 +171,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char *const *) 
     if (emulator::call_fails()) return NVRTC_ERROR_OUT_OF_MEMORY;
     if (program->source.empty()) return NVRTC_SUCCESS;
     compilations++;
-    if (recall(program)) return NVRTC_SUCCESS;
-    std::string folder = std::filesystem::temp_directory_path() / "flashgen-emulator-XXXXXX";
-    Dl_info emulator;
-    if (!mkdtemp(folder.data()) || !dladdr(&compilations, &emulator))
-        return NVRTC_ERROR_INTERNAL_ERROR;
-    std::ofstream(folder + "/kernel.cpp") << with_emulator(program->source);
-    // Signed overflow traps: a GPU would wrap, or not, as its compiler pleases.
-    const bool compiled =
-        run({"c++", "-std=c++17", "-Og", "-ffp-contract=off",
-             "-fsanitize=signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error",
-             "-fvisibility=hidden", "-fPIC", "-shared", "-s", "-w", "-o", folder + "/kernel.so",
-             folder + "/kernel.cpp", emulator.dli_fname},
-            folder + "/log");
-    program->log = read_file(folder + "/log");
-    program->image = read_file(folder + "/kernel.so");
-    std::filesystem::remove_all(folder);
-    if (compiled) remember(program);
-    return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+    return compile(program);
 }
 
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) {

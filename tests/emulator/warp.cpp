@@ -125,6 +125,7 @@ void mma_sync(bool bf16, float *d, const u32 *a, const u32 *b) {
         }
         for (int row = 0; row < 16; row++) {
             for (int k = 0; k < 16; k++) {
+#pragma omp simd
                 for (int n = 0; n < 8; n++) sums[row][n] += left[row][k] * right[k][n];
             }
         }

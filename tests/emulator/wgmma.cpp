@@ -4,12 +4,17 @@
 #include <cstring>
 #include <utility>
 
+#include "flashgen/flashgen.h"
 #include "tests/emulator/machine.h"
+
+extern "C" {
+#include "autotune/reference/numbers.h"
+}
 
 namespace emulator {
 namespace {
 
-constexpr int M = 64, STEP = 16, PER_CHUNK = 8;
+constexpr int M = 64, MOST_N = 256, STEP = 16, PER_CHUNK = 8;
 
 // Calls visit(address, index, stride) for each chunk of an operand that has `width` rows of A or
 // columns of B. Its elements are index, index + stride, ... of a [k][width] array.
@@ -37,45 +42,57 @@ void for_each_chunk(const Descriptors &operand, int steps, int width, Visit visi
     }
 }
 
-void read_operand(const Product &shape, const Descriptors &operand, int width,
-                  std::vector<float> &to) {
+const float *values_of(const Product &shape) {
+    return fg_decoding_table(shape.bf16 ? FG_DTYPE_BF16 : FG_DTYPE_F16);
+}
+
+template <class Number>
+void read_operand(const Product &shape, const Descriptors &operand, int width, Number *to) {
+    const float *values = values_of(shape);
     for_each_chunk(operand, shape.steps, width, [&](u32 address, u32 index, u32 stride) {
         uint16_t elements[PER_CHUNK];
-        memcpy(elements, shared_at(address, CHUNK, CHUNK), CHUNK);
-        for (u32 i = 0; i < PER_CHUNK; i++)
-            to[index + i * stride] = decode(shape.bf16, elements[i]);
+        memcpy(elements, &self().block->shared[address], CHUNK); // checked at the issue
+        for (u32 i = 0; i < PER_CHUNK; i++) to[index + i * stride] = values[elements[i]];
     });
 }
 
-// Each step is summed in double and rounded once, as mma_sync's is.
+// Each step is summed in double and rounded once, as mma_sync's is. The sums of ROWS by COLUMNS
+// stay in the host's registers.
 void compute(PendingProduct &product) {
+    constexpr size_t ROWS = 4, COLUMNS = 8;
+    static double a[MOST_STEPS * STEP * M], b[MOST_STEPS * STEP * MOST_N];
     const Product &shape = product.shape;
     const size_t n = shape.n;
-    std::vector<float> b(n * STEP * shape.steps);
     read_operand(shape, shape.b, shape.n, b);
-    if (!shape.a_registers) read_operand(shape, shape.a, M, product.a);
-    for (size_t row = 0; row < M; row++) {
-        for (size_t first = 0; first < size_t{STEP} * shape.steps; first += STEP) {
-            double sums[256];
-            std::fill_n(sums, n, 0);
+    if (shape.a_registers)
+        std::copy(product.a.begin(), product.a.end(), a);
+    else
+        read_operand(shape, shape.a, M, a);
+    for (size_t first = 0; first < size_t{STEP} * shape.steps; first += STEP) {
+        for (size_t tile = 0; tile < M / ROWS * n / COLUMNS; tile++) {
+            const size_t row = tile % (M / ROWS) * ROWS, column = tile / (M / ROWS) * COLUMNS;
+            double sums[ROWS][COLUMNS] = {};
             for (size_t k = first; k < first + STEP; k++) {
-                const double left = product.a[k * M + row];
-                for (size_t column = 0; column < n; column++)
-                    sums[column] += left * b[k * n + column];
+                for (size_t i = 0; i < ROWS; i++) {
+#pragma omp simd
+                    for (size_t j = 0; j < COLUMNS; j++)
+                        sums[i][j] += a[k * M + row + i] * b[k * n + column + j];
+                }
             }
-            float *d = &product.d[row * n];
-            for (size_t column = 0; column < n; column++)
-                d[column] = static_cast<float>(d[column] + sums[column]);
+            for (size_t i = 0; i < ROWS; i++) {
+                float *d = &product.d[(row + i) * n + column];
+                for (size_t j = 0; j < COLUMNS; j++) d[j] = static_cast<float>(d[j] + sums[i][j]);
+            }
         }
     }
     product.computed = true;
 }
 
 std::shared_ptr<PendingProduct> begin_product(const Product &shape) {
-    if (shape.n % 8 || shape.n > 256) fault("asks for a wgmma with n = %d", shape.n);
+    if (shape.n % 8 || shape.n > MOST_N) fault("asks for a wgmma with n = %d", shape.n);
     auto product = std::make_shared<PendingProduct>();
     product->shape = shape;
-    product->a.resize(size_t{M} * STEP * shape.steps);
+    if (shape.a_registers) product->a.resize(size_t{M} * STEP * shape.steps);
     product->d.resize(size_t{M} * shape.n);
     auto hold = [&](u32 address, u32, u32) {
         shared_at(address, CHUNK, CHUNK);
@@ -94,12 +111,15 @@ bool same_product(const Product &x, const Product &y) {
     return x.n == y.n && x.steps == y.steps && x.keep == y.keep && same(x.a, y.a) && same(x.b, y.b);
 }
 
-// Where element i of this thread's fragment lies in its warpgroup's tile.
-struct Place {
-    int row, column;
-    explicit Place(int i)
-        : row(self().id() % GROUP_THREADS / LANES * 16 + self().lane() / 4 + i / 2 % 2 * 8),
-          column(i / 4 * 8 + self().lane() % 4 * 2 + i % 2) {}
+// Where the elements of this thread's fragment lie in its warpgroup's tile.
+class Fragment {
+  public:
+    int row(int i) const { return first_row + (i & 2) * 4; }
+    int column(int i) const { return first_column + (i & ~3) * 2 + (i & 1); }
+
+  private:
+    const int first_row = self().id() % GROUP_THREADS / LANES * 16 + self().lane() / 4;
+    const int first_column = self().lane() % 4 * 2;
 };
 
 Warpgroup &own_group() { return self().block->groups[self().id() / GROUP_THREADS]; }
@@ -117,12 +137,12 @@ void finish(const Thread::Share &share) {
     if (!std::equal(share.a_at_issue.begin(), share.a_at_issue.end(), share.a)) {
         fault("changed the A registers of a pending wgmma");
     }
+    const Fragment own;
     for (int i = 0; i < product.shape.n / 2; i++) {
         u32 bits;
         memcpy(&bits, &share.d[i], sizeof bits);
         if (bits != POISON * 0x01010101U) fault("changed the accumulators of a pending wgmma");
-        const Place at(i);
-        share.d[i] = product.d[at.row * product.shape.n + at.column];
+        share.d[i] = product.d[own.row(i) * product.shape.n + own.column(i)];
     }
 }
 
@@ -140,15 +160,15 @@ void wgmma_issue(const Product &product) {
     PendingProduct &whole = *share.product;
     if (!same_product(whole.shape, product)) fault("issues another wgmma than its warpgroup does");
 
+    const Fragment own;
     for (int i = 0; product.keep && i < product.n / 2; i++) {
-        const Place at(i);
-        whole.d[at.row * product.n + at.column] = product.d[i];
+        whole.d[own.row(i) * product.n + own.column(i)] = product.d[i];
     }
     memset(product.d, POISON, product.n / 2 * sizeof(float));
     if (product.a_registers) share.a_at_issue.assign(share.a, share.a + size_t{4} * product.steps);
-    for (size_t i = 0; i < 2 * share.a_at_issue.size(); i++) {
-        const Place at(static_cast<int>(i));
-        whole.a[at.column * M + at.row] = decode(product.bf16, share.a[i / 2] >> i % 2 * 16);
+    const float *values = values_of(product);
+    for (int i = 0; product.a_registers && i < 8 * product.steps; i++) {
+        whole.a[own.column(i) * M + own.row(i)] = values[share.a[i / 2] >> i % 2 * 16 & UINT16_MAX];
     }
     thread.uncommitted.push_back(std::move(share));
     if (++whole.issued == GROUP_THREADS) {
