@@ -23,16 +23,17 @@ void print_completion(const command *commands, int count) {
     puts("' ;;");
     for (const command *c = commands; c < commands + count; c++) {
         printf("    *:%s)\n        flags+='", c->name);
-        for (int i = 0; flag_of(c->takes, i); i++) printf(" --%s", flag_of(c->takes, i)->longName);
+        for (int i = 0; flag_of(c->takes, i); i++)
+            printf(" --%s", flag_of(c->takes, i)->option.longName);
         printf("'\n        ((COMP_CWORD > 2)) || words='");
         if (has_choices(c->words)) print_choices(c->words);
         puts("' ;;");
     }
     puts("    esac\n    case ${COMP_WORDS[COMP_CWORD - 1]} in");
     for (int i = 0; flag_of(~0U, i); i++) {
-        if (!has_choices(flag_of(~0U, i)->argDescrip)) continue;
-        printf("    --%s) words='", flag_of(~0U, i)->longName);
-        print_choices(flag_of(~0U, i)->argDescrip);
+        if (!has_choices(flag_of(~0U, i)->option.argDescrip)) continue;
+        printf("    --%s) words='", flag_of(~0U, i)->option.longName);
+        print_choices(flag_of(~0U, i)->option.argDescrip);
         puts("' ;;");
     }
     puts("    esac\n"

@@ -80,7 +80,7 @@ static int dispatch(int argc, const char **argv) {
 
 int main(int argc, char **argv) {
     signal(SIGXFSZ, SIG_IGN); // a write past `ulimit -f` then fails as on a full disk
-    const int status = dispatch(argc, (const char **)argv);
+    const int status = flags_load() ? dispatch(argc, (const char **)argv) : EXIT_FAILED;
     if (fflush(stdout) == 0 && !ferror(stdout)) return status;
     perror("flashgen: cannot write the output");
     return EXIT_FAILED;

@@ -1,6 +1,7 @@
 #include "cli/output.h"
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdlib.h>
 
 // U+0080 to U+009F are control characters too.

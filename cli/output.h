@@ -4,7 +4,9 @@
 
 #include <jansson.h>
 
-#include "cli/options.h"
+#include "flashgen/tools.h"
+
+enum { EXIT_OK = 0, EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
 // printf for text that comes from files. Control characters other than newlines are escaped, so
 // that none can steer the terminal.

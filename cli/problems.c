@@ -5,32 +5,35 @@
 
 #include "cli/files.h"
 #include "cli/output.h"
+#include "cli/values.h"
 
 // Counts through the flags' lists like an odometer.
 typedef struct odometer {
-    size_t at[NK + 1]; // where each flag's current value begins
-    char values[NK + 1][128];
+    size_t at[FLAG_END]; // where each flag's current value begins
+    char values[FLAG_END][128];
 } odometer;
 
 // Sets the current values in the options, which then point into the odometer.
 static bool read_off(odometer *m, options *o) {
-    for (int flag = ARCH; flag <= NK; flag++) {
-        if (!o->texts[flag] || !is_list(flag)) continue;
-        const char *value = o->texts[flag] + m->at[flag];
+    const flag *f;
+    for (int i = 0; (f = flag_of(TAKES_PROBLEM, i)); i++) {
+        if (!o->texts[f->option.val] || !is_list(f)) continue;
+        const char *value = o->texts[f->option.val] + m->at[i];
         value += strspn(value, " ");
-        snprintf(m->values[flag], sizeof m->values[flag], "%.*s", (int)strcspn(value, ","), value);
-        if (!apply_or_complain((enum flag)flag, m->values[flag], o)) return false;
+        snprintf(m->values[i], sizeof m->values[i], "%.*s", (int)strcspn(value, ","), value);
+        if (!apply_or_complain(f, m->values[i], o)) return false;
     }
     return true;
 }
 
 // False once it has been all the way round.
 static bool turn(odometer *m, const options *o) {
-    for (int flag = NK; flag >= ARCH; m->at[flag--] = 0) {
-        const char *comma =
-            o->texts[flag] && is_list(flag) ? strchr(o->texts[flag] + m->at[flag], ',') : NULL;
+    for (int i = FLAG_END - 1; i >= 0; m->at[i--] = 0) {
+        const flag *f = flag_of(TAKES_PROBLEM, i);
+        const char *text = f && is_list(f) ? o->texts[f->option.val] : NULL,
+                   *comma = text ? strchr(text + m->at[i], ',') : NULL;
         if (!comma) continue;
-        m->at[flag] = (size_t)(comma + 1 - o->texts[flag]);
+        m->at[i] = (size_t)(comma + 1 - text);
         return true;
     }
     return false;

@@ -4,11 +4,8 @@
 
 #include "cli/options.h"
 
-#define FEATURE_HELP                                                                               \
-    "softcap, alibi, bias, window, chunk, mask, tree, sinks, dropout, bias_gradient"
-
-// Sets a flag's part of the options. Returns what would have been allowed, or NULL if the text is.
-// It is empty if the mistake has been reported.
-const char *read_value(enum flag flag, const char *text, options *o);
+// Sets a flag's part of the options. A switch has no text. Says what is wrong and returns false if
+// anything is.
+bool apply_or_complain(const flag *f, const char *text, options *o);
 
 #endif

@@ -89,10 +89,7 @@ void fg_formula_release(fg_formula *formula) {
     *formula = (fg_formula){0};
 }
 
-bool fg_input_is_real(const fg_input *input) {
-    return input->type == FG_INPUT_FLOAT || input->type == FG_INPUT_F16 ||
-           input->type == FG_INPUT_BF16;
-}
+bool fg_input_is_real(const fg_input *input) { return FG_DTYPES[input->type].fraction_bits; }
 
 size_t fg_element_count(const fg_host_input *t) {
     return (size_t)(t->extent[0] * t->extent[1] * t->extent[2] * t->extent[3]);

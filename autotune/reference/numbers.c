@@ -4,15 +4,9 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "flashgen/flashgen.h"
+#include "runtime/problem/dtype.h"
 
-typedef struct format {
-    int fraction_bits, bias;
-} format;
-
-static format format_of(int32_t dtype) {
-    return dtype == FG_DTYPE_F16 ? (format){10, 15} : (format){7, 127};
-}
+static int bias_of(const fg_dtype *t) { return (1 << (t->bits - t->fraction_bits - 2)) - 1; }
 
 static double two_to(int exponent) {
     const uint64_t bits = (uint64_t)(exponent + 1023) << 52;
@@ -22,77 +16,80 @@ static double two_to(int exponent) {
 }
 
 // The exponent that x has in this format, where all subnormals share the least.
-static int exponent_in(format f, double x) {
+static int exponent_in(const fg_dtype *t, double x) {
     uint64_t bits;
     memcpy(&bits, &x, sizeof bits);
-    const int exponent = (int)(bits >> 52 & 0x7ff) - 1023;
-    return exponent < 1 - f.bias ? 1 - f.bias : exponent;
+    const int exponent = (int)(bits >> 52 & 0x7ff) - 1023, least = 1 - bias_of(t);
+    return exponent < least ? least : exponent;
+}
+
+// Without infinities, the last exponent has numbers too, but for its last fraction.
+static double largest_in(const fg_dtype *t) {
+    return (2 - two_to(t->finite - t->fraction_bits)) * two_to(bias_of(t) + t->finite);
 }
 
 double fg_ulp(int32_t dtype, double x) {
-    const format f = format_of(dtype);
-    return two_to(exponent_in(f, x) - f.fraction_bits);
+    const fg_dtype *t = &FG_DTYPES[dtype];
+    return two_to(exponent_in(t, x) - t->fraction_bits);
 }
 
 double fg_round(int32_t dtype, double x) {
-    if (!isfinite(x)) return x;
-    const double ulp = fg_ulp(dtype, x), rounded = rint(x / ulp) * ulp;
-    return fabs(rounded) < two_to(format_of(dtype).bias + 1) ? rounded : copysign(INFINITY, x);
+    const fg_dtype *t = &FG_DTYPES[dtype];
+    const double ulp = fg_ulp(dtype, x), rounded = rint(x / ulp) * ulp, largest = largest_in(t);
+    if (!(fabs(rounded) > largest)) return rounded;
+    return copysign(t->scaled ? largest : t->finite ? NAN : INFINITY, x);
 }
 
 uint16_t fg_encode(int32_t dtype, float x) {
-    const format f = format_of(dtype);
+    const fg_dtype *t = &FG_DTYPES[dtype];
     const double size = fabs(fg_round(dtype, x));
-    const int sign = signbit(x) ? 0x8000 : 0;
-    if (isnan(size)) return 0x7fff;
-    if (isinf(size)) return (uint16_t)(sign | (2 * f.bias + 1) << f.fraction_bits);
+    const int sign_bit = 1 << (t->bits - 1), sign = signbit(x) ? sign_bit : 0;
+    if (isnan(size)) return (uint16_t)(sign_bit - 1);
+    if (isinf(size)) return (uint16_t)(sign | (2 * bias_of(t) + 1) << t->fraction_bits);
     // A normal number's leading one carries into the exponent field.
-    const int field = exponent_in(f, size) + f.bias - 1;
-    return (uint16_t)(sign | ((field << f.fraction_bits) + (int)(size / fg_ulp(dtype, size))));
+    const int field = exponent_in(t, size) + bias_of(t) - 1;
+    return (uint16_t)(sign | ((field << t->fraction_bits) + (int)(size / fg_ulp(dtype, size))));
 }
 
 float fg_decode(int32_t dtype, uint16_t bits) {
-    const format f = format_of(dtype);
-    const int one = 1 << f.fraction_bits, field = (bits & 0x7fff) / one, fraction = bits % one;
-    double size = fraction ? NAN : INFINITY;
-    if (field <= 2 * f.bias) {
-        size = (field ? one + fraction : fraction) *
-               two_to((field ? field : 1) - f.bias - f.fraction_bits);
-    }
-    return (float)(bits & 0x8000 ? -size : size);
+    const fg_dtype *t = &FG_DTYPES[dtype];
+    const int sign_bit = 1 << (t->bits - 1), one = 1 << t->fraction_bits;
+    const int field = (bits & (sign_bit - 1)) >> t->fraction_bits, fraction = bits & (one - 1);
+    double size = (field ? one + fraction : fraction) *
+                  two_to((field ? field : 1) - bias_of(t) - t->fraction_bits);
+    if (size > largest_in(t)) size = fraction ? NAN : INFINITY;
+    return (float)(bits & sign_bit ? -size : size);
 }
 
-static const format E4M3 = {3, 7};
-
-uint8_t fg_encode_e4m3(float x) {
-    if (isnan(x)) return 0x7f;
-    const double size = fmin(fabs((double)x), 448);
-    const int exponent = exponent_in(E4M3, size), field = exponent + E4M3.bias - 1;
-    const int steps = (int)rint(size / two_to(exponent - E4M3.fraction_bits));
-    return (uint8_t)((signbit(x) ? 0x80 : 0) | ((field << E4M3.fraction_bits) + steps));
-}
-
-float fg_decode_e4m3(uint8_t bits) {
-    const int field = bits >> 3 & 15, fraction = bits & 7;
-    if (field == 15 && fraction == 7) return NAN;
-    const double size = (field ? 8 + fraction : fraction) *
-                        two_to((field ? field : 1) - E4M3.bias - E4M3.fraction_bits);
-    return (float)(bits & 0x80 ? -size : size);
-}
-
-static float decoded[2][UINT16_MAX + 1];
+static float decoded[FG_MOST_DTYPES][UINT16_MAX + 1];
 
 static void decode_all(void) {
-    for (int i = 0; i <= UINT16_MAX; i++) {
-        decoded[0][i] = fg_decode(FG_DTYPE_F16, (uint16_t)i);
-        decoded[1][i] = fg_decode(FG_DTYPE_BF16, (uint16_t)i);
+    for (int32_t dtype = 0; dtype < FG_MOST_DTYPES; dtype++) {
+        const fg_dtype *t = &FG_DTYPES[dtype];
+        for (int i = 0; t->fraction_bits && t->bits <= 16 && i < 1 << t->bits; i++)
+            decoded[dtype][i] = fg_decode(dtype, (uint16_t)i);
     }
 }
 
 const float *fg_decoding_table(int32_t dtype) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, decode_all);
-    return decoded[dtype == FG_DTYPE_BF16];
+    return decoded[dtype];
+}
+
+float fg_array_read(int32_t dtype, const void *array, size_t i) {
+    const int bits = FG_DTYPES[dtype].bits;
+    if (bits == 32) return ((const float *)array)[i];
+    return fg_decode(dtype,
+                     bits == 16 ? ((const uint16_t *)array)[i] : ((const uint8_t *)array)[i]);
+}
+
+float fg_array_write(int32_t dtype, void *array, size_t i, float x) {
+    const int bits = FG_DTYPES[dtype].bits;
+    if (bits == 32) ((float *)array)[i] = x;
+    if (bits == 16) ((uint16_t *)array)[i] = fg_encode(dtype, x);
+    if (bits == 8) ((uint8_t *)array)[i] = (uint8_t)fg_encode(dtype, x);
+    return fg_array_read(dtype, array, i);
 }
 
 // SplitMix64.

@@ -2,20 +2,21 @@
 #ifndef FG_NUMBERS_H
 #define FG_NUMBERS_H
 
+#include <stddef.h>
 #include <stdint.h>
 
-// `dtype` is FG_DTYPE_F16 or FG_DTYPE_BF16. Rounding is to nearest, ties to even.
+// `dtype` is any float of runtime/problem/dtype.c. Rounding is to nearest, ties to even.
 double fg_round(int32_t dtype, double x);
 double fg_ulp(int32_t dtype, double x);
+
+// These are for floats of up to 16 bits. The table has fg_decode of every bit pattern.
 uint16_t fg_encode(int32_t dtype, float x);
 float fg_decode(int32_t dtype, uint16_t bits);
-
-// e4m3 has no infinity, so what is too large for it saturates.
-uint8_t fg_encode_e4m3(float x);
-float fg_decode_e4m3(uint8_t bits);
-
-// fg_decode of every bit pattern.
 const float *fg_decoding_table(int32_t dtype);
+
+// Element i of an array of any float. Writing returns the value as it was rounded.
+float fg_array_read(int32_t dtype, const void *array, size_t i);
+float fg_array_write(int32_t dtype, void *array, size_t i, float x);
 
 uint64_t fg_random(uint64_t *state);
 

@@ -36,22 +36,21 @@ static double turned(const fg_trial *trial, const float *row, int64_t c, int64_t
 static void append(const fg_trial *trial, bool rounded, fg_tensor_id from, fg_tensor_id to,
                    double *result) {
     const fg_trial_tensor *t = &trial->tensors[from];
-    const bool fp8 = from != FG_Q && fg_trial_request(trial)->fp8;
+    const fg_request *r = fg_trial_request(trial);
+    const int32_t dtype = from == FG_Q ? r->dtype : r->cache_dtype;
     for (int64_t request = 0, start, count, length; request < trial->args.batch; request++) {
         fg_trial_span(trial, true, request, &start, &length);
         fg_trial_span(trial, false, request, &start, &count);
         for (int64_t n = 0; n < count * t->heads; n++) {
             const int64_t first = (start * t->heads + n) * t->width;
             const double scale =
-                fp8 ? fg_trial_cache_scale(trial, to == FG_V_CACHE, request, n % t->heads) : 1;
+                from != FG_Q ? fg_trial_cache_scale(trial, to == FG_V_CACHE, request, n % t->heads)
+                             : 1;
             for (int64_t c = 0; c < t->width; c++) {
                 const double x = from == FG_V ? t->values[first + c]
                                               : turned(trial, t->values + first, c,
                                                        length - count + n / t->heads);
-                result[first + c] = !rounded ? x
-                                    : fp8
-                                        ? fg_decode_e4m3(fg_encode_e4m3((float)(x / scale))) * scale
-                                        : fg_round(trial->setup.problem.dtype, x);
+                result[first + c] = rounded ? fg_round(dtype, x / scale) * scale : x;
             }
         }
     }

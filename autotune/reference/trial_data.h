@@ -16,15 +16,6 @@ typedef enum fg_arrangement {
     FG_ARRANGEMENTS
 } fg_arrangement;
 
-// As in fg_trial_options.
-typedef struct fg_case_inputs {
-    double softcap, dropout;
-    int64_t window_left, window_right, chunk;
-    const fg_binding *bindings;
-    int64_t binding_count;
-    uint32_t given_features;
-} fg_case_inputs;
-
 typedef struct fg_case {
     fg_problem problem; // its shape is the trial's; if packed, the lengths count a tensor's rows
     const int32_t *offsets_q, *offsets_k; // packed: cu_seqlens, on the host
@@ -35,7 +26,8 @@ typedef struct fg_case {
     double scale;
     uint64_t seed;
     fg_arrangement arrangements[FG_TENSORS];
-    fg_case_inputs inputs;
+    fg_args inputs;          // only the features' numbers, and the bindings
+    uint32_t given_features; // as in fg_trial_options
     bool with_d_lse;
     bool without_workspace; // in forward
     bool timing_only;       // the host keeps no values, and inputs repeat a block of random ones
@@ -55,8 +47,9 @@ typedef struct fg_trial_cache {
     fg_trial_tensor stores[2]; // of K and V, by page
     int copies;                // of them, so that timed calls do not find them in L2
     int32_t *table;
-    float *scales[2], *angles; // e4m3's scales; rotary embedding's cosines, and then its sines
-    CUdeviceptr others[5];     // the device's copies of those four, and of the lengths
+    float *scales[2],
+        *angles;           // k_scale and v_scale; rotary embedding's cosines, and then its sines
+    CUdeviceptr others[5]; // the device's copies of those four, and of the lengths
 } fg_trial_cache;
 
 enum { FG_TRIAL_INPUTS = FG_MOST_SCALARS + FG_MOST_INPUT_TENSORS + 1 };
@@ -106,7 +99,7 @@ fg_host_input *fg_trial_input(const fg_trial *trial, const char *name);
 // The first score of the first head of a sequence.
 fg_site fg_trial_site(const fg_trial *trial, int64_t sequence);
 
-// What an e4m3 cache's K or V is divided by; else 1.
+// What a scaled cache's K or V is divided by; else 1.
 float fg_trial_cache_scale(const fg_trial *trial, bool values, int64_t request, int64_t head);
 
 #endif

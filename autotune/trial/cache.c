@@ -9,7 +9,9 @@
 enum { POISON = 0xff, SPARE_PAGES = 2, MOST_COPIES = 32, NOISE_BYTES = 2 * 1048573 };
 enum { TABLE, SCALES, ANGLES = SCALES + 2, LENGTHS }; // in `others`
 
-static size_t item_bytes(const fg_trial *trial) { return fg_trial_request(trial)->fp8 ? 1 : 2; }
+static size_t item_bytes(const fg_trial *trial) {
+    return (size_t)fg_trial_request(trial)->cache_item;
+}
 static size_t store_bytes(const fg_trial *trial, int i) {
     return trial->cache.stores[i].elements * item_bytes(trial);
 }
@@ -100,7 +102,7 @@ fg_status fg_trial_cache_create(fg_trial *trial) {
     if (c->page_size) FG_TRY(make_table(trial, &state));
     if (c->rotary) FG_TRY(make_angles(trial));
     for (int i = 0; i < 2; i++) {
-        if (fg_trial_request(trial)->fp8) FG_TRY(make_scales(trial, i, &state));
+        if (fg_trial_request(trial)->scaled) FG_TRY(make_scales(trial, i, &state));
         FG_TRY(make_store(trial, i));
     }
     fg_trial_cache_turn(trial, 0, &trial->args);
@@ -132,15 +134,10 @@ void fg_trial_cache_turn(const fg_trial *trial, int turn, fg_args *args) {
 // Moves one head of one key into its bytes, or out of them, leaving poison behind.
 static void exchange_row(const fg_trial *trial, float *values, int64_t width, float scale,
                          void *bytes, bool in) {
-    const int32_t dtype = trial->setup.problem.dtype;
-    for (int64_t c = 0; c < width; c++) {
-        if (item_bytes(trial) == 1) {
-            if (in) ((uint8_t *)bytes)[c] = fg_encode_e4m3(values[c] / scale);
-            values[c] = fg_decode_e4m3(((uint8_t *)bytes)[c]) * scale;
-        } else {
-            if (in) ((uint16_t *)bytes)[c] = fg_encode(dtype, values[c]);
-            values[c] = fg_decoding_table(dtype)[((uint16_t *)bytes)[c]];
-        }
+    const int32_t dtype = fg_trial_request(trial)->cache_dtype;
+    for (size_t c = 0; c < (size_t)width; c++) {
+        values[c] = scale * (in ? fg_array_write(dtype, bytes, c, values[c] / scale)
+                                : fg_array_read(dtype, bytes, c));
     }
     if (!in) memset(bytes, POISON, (size_t)width * item_bytes(trial));
 }
@@ -172,9 +169,10 @@ static fg_status upload_noise(const fg_trial *trial, int i) {
     unsigned char *block = malloc(NOISE_BYTES);
     if (!block) return FG_OUT_OF_MEMORY();
     uint64_t state = trial->setup.seed + (uint64_t)i;
+    const float scale = fg_trial_request(trial)->scaled ? 0.02F : 1;
     const size_t bytes = store_bytes(trial, i) * (size_t)trial->cache.copies;
     for (size_t at = 0; at < NOISE_BYTES && at < bytes; at += item_bytes(trial))
-        exchange_row(trial, &(float){fg_random_normal(&state)}, 1, 0.02F, block + at, true);
+        exchange_row(trial, &(float){fg_random_normal(&state)}, 1, scale, block + at, true);
     fg_status status = FG_OK;
     for (size_t at = 0; status == FG_OK && at < bytes; at += NOISE_BYTES) {
         status = FG_CU(trial->driver, cuMemcpyHtoD, trial->cache.stores[i].buffer + at, block,

@@ -1,5 +1,6 @@
 // From the public description of a trial to a case.
 #include <stdlib.h>
+#include <string.h>
 
 #include "autotune/reference/numbers.h"
 #include "autotune/trial/trial.h"
@@ -31,19 +32,34 @@ static fg_status draw_lengths(fg_case *setup, const fg_request *request, bool ra
     return FG_OK;
 }
 
-static fg_status check_options(const fg_trial_options *o, uint32_t features, bool cached) {
+static fg_status read_values(const fg_trial_options *o, uint32_t features, fg_args *values) {
+    *values = (fg_args){.softcap = o->softcap,
+                        .window_left = o->window_left,
+                        .window_right = o->window_right,
+                        .chunk = o->chunk,
+                        .dropout = o->dropout};
+    fg_args more = {0};
+    if (o->values) {
+        FG_TRY(fg_read_struct(&more, sizeof more, o->values, FG_THROUGH(fg_args, dv_strides),
+                              "fg_args"));
+    }
+    for (const fg_argument *a = FG_ARGUMENTS; a->name; a++) {
+        if (!fg_argument_is_number(a)) continue;
+        if (fg_argument_number(a, &more) != 0)
+            memcpy((char *)values + a->offset, (char *)&more + a->offset, sizeof(int64_t));
+        if (!fg_argument_is_set(a, values) || (features & a->feature)) continue;
+        return FG_FAIL(FG_ERROR_INVALID, "%s has a value, but the problem's features lack it",
+                       fg_feature_of(a->feature)->name);
+    }
+    values->bindings = o->bindings, values->binding_count = o->binding_count;
+    return FG_OK;
+}
+
+static fg_status check_options(const fg_trial_options *o, bool cached) {
     if (o->reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_trial_options.reserved must be 0");
     FG_TRY(fg_check_extent("page_size", o->page_size, 0));
     if (o->page_size && !cached)
         return FG_FAIL(FG_ERROR_INVALID, "page_size is set, but the problem has no kv_cache");
-    const uint32_t set = (o->softcap != 0 ? FG_SOFTCAP : 0U) | (o->chunk ? FG_CHUNK : 0U) |
-                         (o->window_left > 0 || o->window_right > 0 ? FG_WINDOW : 0U) |
-                         (o->dropout != 0 ? FG_DROPOUT : 0U);
-    for (int bit = 0; bit < FG_FEATURES; bit++) {
-        if (!((set & ~features) >> bit & 1)) continue;
-        return FG_FAIL(FG_ERROR_INVALID, "%s has a value, but the problem's features lack it",
-                       FG_FEATURE_NAMES[bit]);
-    }
     return FG_OK;
 }
 
@@ -62,11 +78,11 @@ fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *option
                        .seed = o.seed,
                        .page_size = o.page_size,
                        .rotary = request.pass == FG_PASS_APPEND ? FG_ROTARY_HALVES : 0,
-                       .inputs = {o.softcap, o.dropout, o.window_left, o.window_right, o.chunk,
-                                  o.bindings, o.binding_count, o.given_features}};
+                       .given_features = o.given_features};
     fg_problem *p = &setup->problem;
     FG_TRY(fg_problem_read(problem, p));
-    FG_TRY(check_options(&o, p->features, request.cached));
+    FG_TRY(check_options(&o, request.cached));
+    FG_TRY(read_values(&o, p->features, &setup->inputs));
     if (!p->len_k) p->len_k = p->len_q;
     if (!p->batch || !p->heads || !p->len_q) {
         return FG_FAIL(FG_ERROR_INVALID, "%s is 0, but a trial needs a shape",

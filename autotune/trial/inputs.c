@@ -5,10 +5,10 @@
 
 #include "autotune/reference/numbers.h"
 #include "autotune/trial/synthetic.h"
-#include "runtime/problem/features.h"
+#include "runtime/problem/bindings.h"
 
 static fg_status take_bindings(const fg_trial *trial) {
-    const fg_case_inputs *given = &trial->setup.inputs;
+    const fg_args *given = &trial->setup.inputs;
     bool taken[FG_TRIAL_INPUTS] = {false};
     for (int64_t n = 0; n != given->binding_count; n++) {
         fg_binding b;
@@ -43,7 +43,7 @@ static fg_status allocate(const fg_trial *trial, int i) {
     *t = (fg_tensor){.size = sizeof *t, .rank = host->input.rank};
     memcpy(t->shape, host->extent, sizeof t->shape);
     CUdeviceptr buffer;
-    FG_TRY(FG_CU(trial->driver, cuMemAlloc, &buffer, count * fg_input_bytes(host->input.type)));
+    FG_TRY(FG_CU(trial->driver, cuMemAlloc, &buffer, count * fg_input_bytes(&host->input)));
     t->data = (const void *)(uintptr_t)buffer;
     if (!wants_gradient(trial, host)) return FG_OK;
     FG_TRY(FG_CU(trial->driver, cuMemAlloc, &buffer, count * sizeof(float)));
@@ -63,14 +63,8 @@ static void bind(fg_trial *trial) {
         if (*name != '.')
             in->bindings[a->binding_count++] =
                 (fg_binding){sizeof(fg_binding), 0, name, value, tensor};
-        if (strcmp(name, ".softcap") == 0) a->softcap = value;
-        if (strcmp(name, ".window_left") == 0) a->window_left = (int64_t)value;
-        if (strcmp(name, ".window_right") == 0) a->window_right = (int64_t)value;
-        if (strcmp(name, ".chunk") == 0) a->chunk = (int64_t)value;
-        if (strcmp(name, ".alibi_slopes") == 0) a->alibi_slopes = tensor;
-        if (strcmp(name, ".bias") == 0) a->bias = tensor;
-        if (strcmp(name, ".mask") == 0) a->mask = tensor;
-        if (strcmp(name, ".tree") == 0) a->tree = tensor;
+        if (in->host[i].input.argument)
+            fg_argument_put(in->host[i].input.argument, a, value, tensor);
         if (strcmp(name, ".sinks") == 0)
             a->sinks = in->device[i].data, a->d_sinks = in->device[i].gradient;
     }
@@ -88,7 +82,7 @@ fg_status fg_trial_inputs_create(fg_trial *trial) {
         in->host[in->count].input = declared->of[in->count];
     if (c->problem.features & FG_SINKS) {
         in->host[in->count++].input =
-            (fg_input){.name = ".sinks", .type = FG_INPUT_FLOAT, .rank = 1, .gradient = true};
+            (fg_input){.name = ".sinks", .type = FG_DTYPE_F32, .rank = 1, .gradient = true};
     }
     fg_synthesize_scalars(trial);
     FG_TRY(take_bindings(trial));
@@ -114,16 +108,12 @@ void fg_trial_inputs_destroy(fg_trial *trial) {
     trial->inputs = NULL;
 }
 
-static void encode(fg_input_type type, fg_value *value, void *image, size_t i) {
-    const int32_t dtype = type == FG_INPUT_F16 ? FG_DTYPE_F16 : FG_DTYPE_BF16;
-    switch (type) {
-    case FG_INPUT_INT: value->whole = ((int32_t *)image)[i] = (int32_t)value->whole; break;
-    case FG_INPUT_BYTE: value->whole = ((uint8_t *)image)[i] = (uint8_t)value->whole; break;
-    case FG_INPUT_LONG: ((int64_t *)image)[i] = value->whole; break;
-    case FG_INPUT_FLOAT: value->real = ((float *)image)[i] = (float)value->real; break;
-    default:
-        value->real =
-            fg_decode(dtype, ((uint16_t *)image)[i] = fg_encode(dtype, (float)value->real));
+static void encode(int32_t dtype, fg_value *value, void *image, size_t i) {
+    switch (dtype) {
+    case FG_DTYPE_I32: value->whole = ((int32_t *)image)[i] = (int32_t)value->whole; break;
+    case FG_DTYPE_U8: value->whole = ((uint8_t *)image)[i] = (uint8_t)value->whole; break;
+    case FG_DTYPE_I64: ((int64_t *)image)[i] = value->whole; break;
+    default: value->real = fg_array_write(dtype, image, i, (float)value->real);
     }
 }
 
@@ -134,8 +124,7 @@ fg_status fg_trial_inputs_upload(fg_trial *trial) {
     for (int i = 0; i < in->count; i++) {
         const fg_host_input *host = &in->host[i];
         if (!host->input.rank) continue;
-        const size_t count = fg_element_count(host),
-                     bytes = count * fg_input_bytes(host->input.type);
+        const size_t count = fg_element_count(host), bytes = count * fg_input_bytes(&host->input);
         void *image = malloc(bytes);
         if (!image) return FG_OUT_OF_MEMORY();
         for (size_t n = 0; n < count; n++) encode(host->input.type, &host->values[n], image, n);

@@ -24,39 +24,32 @@ static int64_t longest_of(const fg_trial *trial) {
     return longest;
 }
 
-static double given_or(const fg_case_inputs *given, uint32_t feature, double value,
-                       double otherwise) {
-    return value != 0 || (given->given_features & feature) ? value : otherwise;
+// `reach` is a length that suits the sequences.
+static double argument_for(const fg_argument *a, const fg_case *c, double reach) {
+    const double given = fg_argument_number(a, &c->inputs);
+    const bool real = a->kind == FG_ARGUMENT_REAL;
+    if (given == 0 && !(c->given_features & a->feature))
+        return real ? a->typical : fmax(floor(a->typical * reach), a->least);
+    if (real) return given;
+    return a->kind == FG_ARGUMENT_BOUND && given < 0 ? INT32_MAX : fmin(given, INT32_MAX);
 }
 
-static double window_bound(const fg_case_inputs *given, int64_t bound, double otherwise) {
-    if (bound < 0 || bound > INT32_MAX) return INT32_MAX;
-    return given_or(given, FG_WINDOW, (double)bound, otherwise);
-}
-
-static double scalar_for(const fg_host_input *host, const fg_case_inputs *given, int64_t longest) {
-    const fg_input *input = &host->input;
-    const double reach = fmin(ceil((double)longest / 3), 1024);
-    if (is(host, ".softcap")) return given_or(given, FG_SOFTCAP, given->softcap, 2); // bends scores
-    if (is(host, ".window_left")) return window_bound(given, given->window_left, reach);
-    if (is(host, ".window_right"))
-        return window_bound(given, given->window_right, floor(reach / 2));
-    if (is(host, ".chunk"))
-        return fmin(given_or(given, FG_CHUNK, (double)given->chunk, reach), INT32_MAX);
+static double scalar_for(const fg_input *input, const fg_case *c, double reach) {
+    if (input->argument) return argument_for(input->argument, c, reach);
     if (input->has_default) return input->default_value;
-    return fmin(fmax(input->type == FG_INPUT_INT ? reach : 1, input->min), input->max);
+    return fmin(fmax(input->type == FG_DTYPE_I32 ? reach : 1, input->min), input->max);
 }
 
 void fg_synthesize_scalars(fg_trial *trial) {
     const fg_case *c = &trial->setup;
-    const int64_t longest = longest_of(trial);
+    const double reach = fmin(ceil((double)longest_of(trial) / 3), 1024);
     for (int i = 0; i < trial->inputs->count; i++) {
         fg_host_input *host = &trial->inputs->host[i];
-        if (!host->input.rank) host->scalar = scalar_for(host, &c->inputs, longest);
+        if (!host->input.rank) host->scalar = scalar_for(&host->input, c, reach);
     }
     if (!(c->problem.features & FG_DROPOUT)) return;
     uint64_t state = c->seed;
-    trial->args.dropout = given_or(&c->inputs, FG_DROPOUT, c->inputs.dropout, 0.2);
+    trial->args.dropout = argument_for(fg_argument_named("dropout"), c, reach);
     trial->args.dropout_seed = fg_random(&state);
 }
 
@@ -89,7 +82,7 @@ static void find_reach(const fg_trial *trial, fg_value *values, int64_t reach[][
 
 // Axes that do not fit are broadcast, from the first on.
 static void shape(const fg_trial *trial, fg_host_input *t, const int64_t reach[4]) {
-    const bool dense = is(t, ".bias") || is(t, ".mask");
+    const bool dense = t->input.argument && t->input.rank == 4;
     int64_t room = MOST_ELEMENTS;
     for (int axis = 3; axis >= 0; axis--) {
         const bool kept = reach[axis] < room && !(dense && (trial->setup.seed >> axis & 1));
@@ -133,7 +126,7 @@ static void draw(fg_host_input *t, int64_t longest, uint64_t state) {
                 exp2(-8 * (double)(i % width + 1) / (double)width) * (i / width % 2 ? 1.5 : 1);
         else if (fg_input_is_real(&t->input))
             x->real = fg_random_normal(&state);
-        else if (t->input.type == FG_INPUT_BYTE)
+        else if (t->input.type == FG_DTYPE_U8)
             x->whole = mask_byte(i / width, i % width, &state);
         else if (i % width == 0 || fg_random_below(&state, width) < 4)
             x->whole = fg_random_below(&state, longest);

@@ -11,7 +11,9 @@
 
 enum { POISON = 0xff }; // bytes of it are NaN in every float format
 
-static size_t item_bytes(fg_tensor_id id) { return FG_TENSOR_KINDS[id].statistic ? 4 : 2; }
+static size_t item_bytes(const fg_trial *trial, fg_tensor_id id) {
+    return (size_t)fg_tensor_item(fg_trial_request(trial), id);
+}
 
 static bool is_backward(const fg_trial *trial) {
     return trial->setup.problem.pass == FG_PASS_BACKWARD;
@@ -52,14 +54,14 @@ static fg_status make_tensor(fg_trial *trial, fg_tensor_id id) {
     *t = (fg_trial_tensor){extents[0], extents[1], extents[2],
                            .width = fg_tensor_width(request, id)};
     if (!on_host) fg_trial_arrange(t, c->arrangements[id], kind->statistic);
-    FG_TRY(allocate(trial, &t->buffer, t->elements * item_bytes(id)));
+    FG_TRY(allocate(trial, &t->buffer, t->elements * item_bytes(trial, id)));
     if (!c->timing_only) {
         t->values = calloc(fg_trial_count(t) + 1, sizeof(float));
         if (!t->values) return FG_OUT_OF_MEMORY();
         if (!fg_is_output(id)) draw_values(trial, id);
     }
 
-    const uintptr_t address = t->buffer + t->lead * item_bytes(id);
+    const uintptr_t address = t->buffer + t->lead * item_bytes(trial, id);
     const int64_t *strides = c->arrangements[id] == FG_STANDARD ? NULL : t->strides;
     memcpy((char *)&trial->args + kind->pointer_offset, &address, sizeof address);
     memcpy((char *)&trial->args + kind->strides_offset, &strides, sizeof strides);
@@ -163,28 +165,22 @@ void fg_trial_destroy(fg_trial *trial) {
 // Moves the values into an image of the device buffer, or out of it, leaving poison behind.
 static void exchange(fg_trial *trial, fg_tensor_id id, unsigned char *image, bool in) {
     const fg_trial_tensor *t = &trial->tensors[id];
-    const int32_t dtype = trial->setup.problem.dtype;
-    const float *decoded = fg_decoding_table(dtype);
+    const int32_t dtype = FG_TENSOR_KINDS[id].statistic ? FG_DTYPE_F32 : trial->setup.problem.dtype;
     for (int64_t i = 0; i < t->batch * t->rows * t->heads; i++) {
         const int64_t at = i / t->heads / t->rows * t->strides[0] +
                            i / t->heads % t->rows * t->strides[1] + i % t->heads * t->strides[2];
-        void *row = image + (t->lead + (size_t)at) * item_bytes(id);
+        void *row = image + (t->lead + (size_t)at) * item_bytes(trial, id);
         float *values = t->values + i * t->width;
-        if (FG_TENSOR_KINDS[id].statistic) {
-            memcpy(in ? row : values, in ? values : row, sizeof(float));
-        } else {
-            for (int64_t c = 0; c < t->width; c++) {
-                if (in) ((uint16_t *)row)[c] = fg_encode(dtype, values[c]);
-                values[c] = decoded[((uint16_t *)row)[c]];
-            }
-        }
-        if (!in) memset(row, POISON, (size_t)t->width * item_bytes(id));
+        for (size_t c = 0; c < (size_t)t->width; c++)
+            values[c] =
+                in ? fg_array_write(dtype, row, c, values[c]) : fg_array_read(dtype, row, c);
+        if (!in) memset(row, POISON, (size_t)t->width * item_bytes(trial, id));
     }
 }
 
 static fg_status transfer(fg_trial *trial, fg_tensor_id id, bool up) {
     const fg_trial_tensor *t = &trial->tensors[id];
-    const size_t bytes = t->elements * item_bytes(id);
+    const size_t bytes = t->elements * item_bytes(trial, id);
     if (!bytes) return FG_OK;
     unsigned char *image = malloc(bytes);
     if (!image) return FG_OUT_OF_MEMORY();
@@ -207,7 +203,8 @@ static fg_status transfer(fg_trial *trial, fg_tensor_id id, bool up) {
 // The block's length is prime, so no two rows are alike for a long way.
 static fg_status upload_noise(const fg_trial *trial) {
     enum { BLOCK = 1048573 };
-    uint16_t *block = malloc(BLOCK * sizeof *block);
+    const size_t item = item_bytes(trial, FG_Q);
+    void *block = malloc(BLOCK * item);
     if (!block) return FG_OUT_OF_MEMORY();
     fg_status status = FG_OK;
     uint64_t state = trial->setup.seed;
@@ -215,11 +212,10 @@ static fg_status upload_noise(const fg_trial *trial) {
         const fg_trial_tensor *t = &trial->tensors[id];
         if (fg_is_output((fg_tensor_id)id)) continue;
         for (size_t i = 0; i < BLOCK && i < t->elements; i++)
-            block[i] = fg_encode(trial->setup.problem.dtype, fg_random_normal(&state));
+            fg_array_write(trial->setup.problem.dtype, block, i, fg_random_normal(&state));
         for (size_t at = 0; status == FG_OK && at < t->elements; at += BLOCK) {
             const size_t count = t->elements - at < BLOCK ? t->elements - at : BLOCK;
-            status = FG_CU(trial->driver, cuMemcpyHtoD, t->buffer + at * sizeof *block, block,
-                           count * sizeof *block);
+            status = FG_CU(trial->driver, cuMemcpyHtoD, t->buffer + at * item, block, count * item);
         }
     }
     free(block);
@@ -236,7 +232,7 @@ static fg_status poison_outputs(const fg_trial *trial) {
     for (fg_tensor_id id = 0; id < FG_TENSORS; id++) {
         if (fg_is_output(id))
             FG_TRY(poison(trial, trial->tensors[id].buffer,
-                          trial->tensors[id].elements * item_bytes(id)));
+                          trial->tensors[id].elements * item_bytes(trial, id)));
     }
     FG_TRY(fg_trial_cache_reset(trial));
     FG_TRY(fg_trial_inputs_reset(trial));

@@ -1,4 +1,4 @@
--- Which kernel family serves a problem, and what its target offers.
+-- Which kernel family serves a problem. runtime/problem/target.c has each target's.
 
 ---@class Family
 ---@field knobs Knob[]
@@ -8,19 +8,10 @@
 
 local M = {}
 
--- KiB of shared memory for a block, by compute capability. Any other GPU has at least 99.
-local SHARED_KIB = { [80] = 163, [87] = 163, [90] = 227, [100] = 227, [103] = 227, [110] = 227 }
-
---- Fills in what the target decides, and returns the family.
 ---@param spec Spec
 ---@return Family
 function M.choose(spec)
-  local most = 1024 * (SHARED_KIB[spec.capability] or 99)
-  spec.shared_limit = spec.shared_limit > 0 and math.min(spec.shared_limit, most) or most
-  if spec.force_sm80 then
-    spec.capability = 80
-  end
-  local folder = spec.capability == 90 and "sm90/" or "sm80/"
+  local folder = spec.family .. "/"
   if not spec.cached and spec.pass ~= "merge" then
     return require(folder .. spec.pass)
   elseif spec.pass == "append" then

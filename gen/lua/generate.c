@@ -6,47 +6,56 @@
 #include <string.h>
 #include <xxhash.h>
 
-#define SET(kind, name, value)                                                                     \
-    (lua->lua_push##kind(state, value), lua->lua_setfield(state, -2, name))
+#include "runtime/problem/arguments.h"
+
+static void push_field(const fg_lua *lua, lua_State *state, const fg_field *f,
+                       const fg_problem *p) {
+    const int64_t value = fg_field_get(f, p);
+    switch (f->kind) {
+    case FG_FIELD_SWITCH: lua->lua_pushboolean(state, value != 0); break;
+    case FG_FIELD_PASS: lua->lua_pushstring(state, FG_PASS_NAMES[value]); break;
+    case FG_FIELD_DTYPE:
+        lua->lua_pushstring(state, FG_DTYPES[value ? value : p->dtype].ptx_name);
+        break;
+    case FG_FIELD_FEATURES:
+        lua->lua_createtable(state, 0, 0);
+        for (const fg_feature *feature = FG_FEATURES; feature->name; feature++)
+            FG_LUA_SET(boolean, feature->name, (value & feature->bit) != 0);
+        break;
+    default: lua->lua_pushinteger(state, value);
+    }
+}
 
 int fg_push_request(const fg_lua *lua, lua_State *state, const void *data) {
     const fg_request *request = data;
+    fg_problem p = request->compiled;
+    const fg_target target = fg_target_of(fg_request_capability(request)),
+                    *family = request->family ? request->family : &target;
+    const int32_t shared = target.shared_kib << 10;
+    if (!p.shared_limit || p.shared_limit > shared) p.shared_limit = shared;
+    p.kv_cache = request->cached;
+
     lua->lua_createtable(state, 0, 0);
-    SET(string, "name", request->spec);
-    SET(string, "arch", fg_request_arch(request));
-    SET(integer, "capability", fg_request_capability(request));
-    SET(string, "pass", FG_PASS_NAMES[request->pass]);
-    SET(string, "dtype", request->dtype == FG_DTYPE_F16 ? "f16" : "bf16");
-    SET(string, "cache_dtype",
-        request->fp8                     ? "e4m3"
-        : request->dtype == FG_DTYPE_F16 ? "f16"
-                                         : "bf16");
-    SET(integer, "d_qk", request->d_qk);
-    SET(integer, "d_v", request->d_v);
-    SET(boolean, "causal", request->causal);
-    SET(boolean, "packed", request->packed);
-    SET(boolean, "deterministic", request->deterministic);
-    SET(boolean, "cached", request->cached);
-    SET(boolean, "fp8", request->fp8);
-    SET(boolean, "invariant", request->invariant);
-    SET(boolean, "wide_bias", request->wide_bias);
-    SET(boolean, "force_sm80", request->force_sm80);
-    SET(integer, "shared_limit", request->shared_limit);
-    SET(string, "variant_text", request->variant);
-    SET(string, "variant_name", request->variant_name);
-    lua->lua_createtable(state, 0, 0);
-    for (int bit = 0; bit < FG_FEATURES; bit++)
-        SET(boolean, FG_FEATURE_NAMES[bit], (int)(request->features >> bit & 1));
-    lua->lua_setfield(state, -2, "features");
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        if (!f->passes || fg_field_is_text(f)) continue;
+        push_field(lua, state, f, &p);
+        lua->lua_setfield(state, -2, f->spec_key ? f->spec_key : f->key);
+    }
+    FG_LUA_SET(string, "name", request->spec);
+    FG_LUA_SET(string, "arch", fg_request_arch(request));
+    FG_LUA_SET(string, "family", family->family);
+    FG_LUA_SET(integer, "capability", family->capability);
+    FG_LUA_SET(string, "variant_text", request->variant);
+    FG_LUA_SET(string, "variant_name", request->variant_name);
 
     // A batch-invariant kernel is the same for every shape.
     const fg_bucket bucket =
         request->invariant ? (fg_bucket){8192, 8192, 1048576, 8} : request->bucket;
     lua->lua_createtable(state, 0, 0);
-    SET(integer, "len_q", bucket.len_q);
-    SET(integer, "len_k", bucket.len_k);
-    SET(integer, "rows", bucket.rows);
-    SET(integer, "group", bucket.group);
+    FG_LUA_SET(integer, "len_q", bucket.len_q);
+    FG_LUA_SET(integer, "len_k", bucket.len_k);
+    FG_LUA_SET(integer, "rows", bucket.rows);
+    FG_LUA_SET(integer, "group", bucket.group);
 
     lua->lua_pushstring(state, request->tiling);
     return 3;

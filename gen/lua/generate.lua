@@ -1,8 +1,9 @@
 -- From a problem to CUDA source and its launch descriptor.
 
----@class Spec what is compiled into a kernel
+---@class Spec what is compiled into a kernel; see runtime/problem/schema.c
 ---@field name string
 ---@field arch string
+---@field family string the folder of the target's kernels, or of those that the problem names
 ---@field capability integer 10 * major + minor, of the instructions that may be used
 ---@field shared_limit integer bytes for a block
 ---@field pass "forward"|"backward"|"decode"|"append"|"merge"
@@ -14,11 +15,9 @@
 ---@field deterministic boolean
 ---@field cached boolean keys and values are in a KV cache
 ---@field cache_dtype string its element type
----@field fp8 boolean and that is e4m3
 ---@field invariant boolean
----@field force_sm80 boolean
 ---@field features table<string, boolean> by their names in the command's --features
----@field wide_bias boolean the bias is fp32
+---@field bias_dtype string
 ---@field variant_text string?
 ---@field variant_name string
 ---@field variant Variant that text and the features, compiled

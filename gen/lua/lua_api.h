@@ -17,7 +17,7 @@
     X(lua_pushboolean) X(lua_pushinteger) X(lua_pushstring) X(lua_pushlstring)                     \
     X(lua_pushcclosure) X(lua_tolstring) X(lua_toboolean) X(lua_type) X(lua_sethook)               \
     X(luaL_loadbufferx) X(luaL_requiref) X(luaL_checklstring) X(luaL_error)                        \
-    X(luaopen_base) X(luaopen_string) X(luaopen_table) X(luaopen_math)
+    X(luaopen_base) X(luaopen_string) X(luaopen_table) X(luaopen_math) X(lua_rawseti)
 // clang-format on
 
 typedef struct fg_lua {
@@ -25,5 +25,9 @@ typedef struct fg_lua {
 } fg_lua;
 
 fg_status fg_lua_get(const fg_lua **lua);
+
+// Sets a field of the table on top of the stack, where `lua` and `state` are in scope.
+#define FG_LUA_SET(kind, name, value)                                                              \
+    (lua->lua_push##kind(state, value), lua->lua_setfield(state, -2, name))
 
 #endif

@@ -7,88 +7,55 @@ local M = {}
 
 local MOST_PROBLEMS = 100000
 
---- Each kind turns a value into what C reads, or gives nil. `allowed` completes the message.
----@class Kind
----@field allowed string
----@field read fun(value: any): (integer|string)?
+---@class Key a field of runtime/problem/schema.c
+---@field name string
+---@field kind string one of READERS
+---@field allowed string completes a message
+---@field members table<any, string>? what `member` has given for each value
 
----@param allowed string
----@param meanings table
----@return Kind
-local function word(allowed, meanings)
-  return {
-    allowed = allowed,
-    read = function(value)
-      return meanings[type(value) == "string" and value:lower():match("^%s*(.-)%s*$") or value]
-    end,
-  }
+-- What M.read is given. NAMES is in the order of expansion: the last varies fastest.
+local KEYS, NAMES = {}, {} ---@type table<string, Key>, string[]
+local read_word ---@type fun(name: string, word: string): integer?
+
+---@param value any
+---@return string
+local function trim(value) return (tostring(value):match("^%s*(.-)%s*$")) end
+
+--- For each kind of key, what turns a value into what C reads, or gives nil.
+---@type table<string, fun(value: any, name: string): (integer|string)?>
+local READERS = {}
+
+function READERS.switch(value) return ({ ["false"] = 0, ["true"] = 1 })[trim(value):lower()] end
+
+function READERS.size(value)
+  local number = math.tointeger(tonumber(value))
+  return number and number > 0 and number < 1 << 31 and number or nil
 end
 
-local SWITCH = word("true, false", { [false] = 0, [true] = 1, ["false"] = 0, ["true"] = 1 })
-local NAME = {
-  allowed = "a string",
-  read = function(value) return type(value) == "string" and value or nil end,
-}
-local TEXT = {
-  allowed = "a string of plain ASCII",
-  read = function(value)
-    return type(value) == "string" and not value:find("[^ -~]")
-      and (value:match("[^ ].*[^ ]") or value) or nil
-  end,
-}
-local VARIANT = {
-  allowed = "the Lua text itself, not a path",
-  read = function(value)
-    return type(value) == "string" and not value:find("^%S+%.lua$") and value or nil
-  end,
-}
-local SIZE = {
-  allowed = "a positive whole number below 2^31",
-  read = function(value)
-    local number = math.tointeger(tonumber(value))
-    return number and number > 0 and number < 1 << 31 and number or nil
-  end,
-}
+function READERS.word(value, name) return (read_word(name, trim(value))) end
 
-local DTYPE = word("bf16, fp16", { fp16 = 1, f16 = 1, float16 = 1, half = 1, bf16 = 2, bfloat16 = 2,
-  fp32 = 3, float32 = 3, fp8 = 4, e4m3 = 4 })
-
-local FEATURE_BITS = { softcap = 0, alibi = 1, bias = 2, window = 3, chunk = 4, mask = 5, tree = 6,
-  sinks = 7, dropout = 8, bias_gradient = 9 }
-local FEATURES = {
-  allowed = "none, or any of softcap, alibi, bias, window, chunk, mask, tree, sinks, dropout and "
-    .. "bias_gradient, joined by +",
-  read = function(value)
-    local bits = 0
-    for name in tostring(value):lower():gsub("-", "_"):gmatch("[^+%s]+") do
-      if name ~= "none" and not FEATURE_BITS[name] then
-        return nil
-      end
-      bits = bits | (name == "none" and 0 or 1 << FEATURE_BITS[name])
+function READERS.words(value, name)
+  local bits = 0
+  for word in tostring(value):gmatch("[^+%s]+") do
+    local bit = read_word(name, word)
+    if not bit then
+      return nil
     end
-    return bits
-  end,
-}
-
--- In the order of expansion: the last varies fastest. The numbers are flashgen.h's.
-local KEYS = {
-  { "arch", TEXT },
-  { "pass", word("forward, backward, decode, append, merge",
-    { forward = 0, fwd = 0, backward = 1, bwd = 1, decode = 2, append = 3, merge = 4 }) },
-  { "dtype", DTYPE }, { "d", SIZE }, { "dv", SIZE },
-  { "causal", SWITCH }, { "top_left", SWITCH }, { "packed", SWITCH }, { "deterministic", SWITCH },
-  { "kv_cache", SWITCH }, { "kv_dtype", DTYPE }, { "batch_invariant", SWITCH },
-  { "features", FEATURES }, { "bias_dtype", DTYPE }, { "variant", VARIANT },
-  { "variant_name", NAME },
-  { "family", TEXT }, { "shared_limit", SIZE }, { "tile", TEXT },
-  { "batch", SIZE }, { "heads", SIZE }, { "kv_heads", SIZE }, { "n", SIZE }, { "nk", SIZE },
-}
-
-local KINDS, NAMES = {}, {}
-for i, key in ipairs(KEYS) do
-  KINDS[key[1]], NAMES[i] = key[2], key[1]
+    bits = bits | bit
+  end
+  return bits
 end
-local ALL_NAMES = table.concat(NAMES, ", ")
+
+function READERS.label(value) return type(value) == "string" and value or nil end
+
+function READERS.text(value)
+  return type(value) == "string" and not value:find("[^ -~]")
+    and (value:match("[^ ].*[^ ]") or value) or nil
+end
+
+function READERS.variant(value)
+  return type(value) == "string" and not value:find("^%S+%.lua$") and value or nil
+end
 
 --- A value for a message, with all that is not printable ASCII written as \u{1B}.
 ---@param value any
@@ -119,20 +86,15 @@ local function line_of(text, first, key)
   return first
 end
 
-local MEMBERS = {}
-for _, name in ipairs(NAMES) do
-  MEMBERS[name] = {}
-end
-
 --- A key and its value as JSON, or nil if the value is not allowed. Manifests repeat their values,
 --- so these are kept.
 ---@param name string
 ---@param value any
 ---@return string?
 local function member(name, value)
-  local known = MEMBERS[name]
+  local known = KEYS[name].members
   if not known[value] then
-    local meaning = KINDS[name].read(value)
+    local meaning = READERS[KEYS[name].kind](value, name)
     if meaning == nil then
       return nil
     end
@@ -172,8 +134,9 @@ local function read_entry(entry, ...)
   table.sort(keys)
   for _, key in ipairs(keys) do
     local name, value = key:lower():gsub("-", "_"), entry[key]
-    if not KINDS[name] then
-      return nil, key, ("there is no key '%s'; allowed: %s"):format(show(key), ALL_NAMES)
+    if not KEYS[name] then
+      return nil, key,
+        ("there is no key '%s'; allowed: %s"):format(show(key), table.concat(NAMES, ", "))
     elseif lists[name] then
       return nil, key, ("%s is given twice"):format(name)
     elseif type(value) == "table" and not is_list(value) then
@@ -183,7 +146,7 @@ local function read_entry(entry, ...)
     for i, item in ipairs(type(value) == "table" and value or { value }) do
       lists[name][i] = member(name, item)
       if not lists[name][i] then
-        return nil, key, ("%s is '%s'; allowed: %s"):format(name, show(item), KINDS[name].allowed)
+        return nil, key, ("%s is '%s'; allowed: %s"):format(name, show(item), KEYS[name].allowed)
       end
     end
     if #lists[name] == 0 then
@@ -201,8 +164,8 @@ end
 local function read_plain(entry)
   local members, count = {}, 0
   for name, value in next, entry do
-    local known = MEMBERS[name]
-    local text = known and (known[value] or type(value) ~= "table" and member(name, value))
+    local key = KEYS[name]
+    local text = key and (key.members[value] or type(value) ~= "table" and member(name, value))
     if not text then
       return nil
     end
@@ -269,9 +232,15 @@ end
 --- and the line.
 ---@param text string as gen/pack/manifest_text.c leaves it
 ---@param name string
+---@param keys Key[]
+---@param word_reader fun(name: string, word: string): integer? what a word means for a key
 ---@return string?
 ---@return string?
-function M.read(text, name)
+function M.read(text, name, keys, word_reader)
+  read_word = word_reader
+  for i, key in ipairs(keys) do
+    KEYS[key.name], NAMES[i], key.members = key, key.name, {}
+  end
   local problems, seen, listed, line = {}, {}, 0, nil
   local function add(members)
     listed = listed + 1

@@ -31,8 +31,7 @@ static fg_status check_texts(fg_request request) {
     char tiling[FG_TILING_BYTES], on_hopper[1024];
     if (!*request.tiling && !request.variant) return FG_OK;
     const fg_status status = fg_complete_tiling(&request, tiling);
-    if (status != FG_ERROR_INVALID || !*request.tiling || *request.arch || request.needs_sm90 ||
-        request.force_sm80) {
+    if (status != FG_ERROR_INVALID || !*request.tiling || *request.arch || request.family) {
         return status;
     }
     snprintf(on_hopper, sizeof on_hopper, "%s", fg_last_error());
@@ -69,44 +68,47 @@ typedef struct named_text {
     const char *name;
 } named_text;
 
+// read_word(key, word) gives the number that the word means for that key, or nil.
+static int read_word(lua_State *state) {
+    const fg_lua *lua;
+    if (fg_lua_get(&lua) != FG_OK) return 0;
+    size_t size;
+    const fg_field *field = fg_field_named(lua->luaL_checklstring(state, 1, NULL));
+    const char *word = lua->luaL_checklstring(state, 2, &size);
+    const int64_t value = field && strlen(word) == size ? fg_field_parse(field, word) : -1;
+    lua->lua_pushinteger(state, value);
+    return value >= 0;
+}
+
+// The arguments of manifest.lua's read.
 static int push_text(const fg_lua *lua, lua_State *state, const void *data) {
+    static const char *const KINDS[] = {
+        [FG_FIELD_SWITCH] = "switch", [FG_FIELD_SIZE] = "size",       [FG_FIELD_PASS] = "word",
+        [FG_FIELD_DTYPE] = "word",    [FG_FIELD_FEATURES] = "words",  [FG_FIELD_TEXT] = "text",
+        [FG_FIELD_FAMILY] = "text",   [FG_FIELD_VARIANT] = "variant", [FG_FIELD_LABEL] = "label"};
     const named_text *t = data;
     lua->lua_pushstring(state, t->text);
     lua->lua_pushstring(state, t->name);
-    return 2;
-}
-
-static int32_t number(json_t *entry, const char *key, int32_t otherwise) {
-    json_t *value = json_object_get(entry, key);
-    return value ? (int32_t)json_integer_value(value) : otherwise;
+    lua->lua_createtable(state, 0, 0);
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        lua->lua_createtable(state, 0, 0);
+        FG_LUA_SET(string, "name", f->key);
+        FG_LUA_SET(string, "kind", KINDS[f->kind]);
+        FG_LUA_SET(string, "allowed", fg_field_allowed(f).text);
+        lua->lua_rawseti(state, -2, f - FG_FIELDS + 1);
+    }
+    lua->lua_pushcclosure(state, read_word, 0);
+    return 4;
 }
 
 static fg_problem problem_of(json_t *entry) {
-    return (fg_problem){.size = sizeof(fg_problem),
-                        .pass = number(entry, "pass", FG_PASS_FORWARD),
-                        .dtype = number(entry, "dtype", FG_DTYPE_BF16),
-                        .layout = number(entry, "packed", 0) ? FG_LAYOUT_PACKED : FG_LAYOUT_DENSE,
-                        .causal = number(entry, "top_left", 0) ? FG_CAUSAL_TOP_LEFT
-                                                               : number(entry, "causal", 0),
-                        .deterministic = number(entry, "deterministic", 0),
-                        .head_dim = number(entry, "d", 128),
-                        .head_dim_v = number(entry, "dv", 0),
-                        .batch = number(entry, "batch", 0),
-                        .heads = number(entry, "heads", 0),
-                        .heads_kv = number(entry, "kv_heads", 0),
-                        .len_q = number(entry, "n", 0),
-                        .len_k = number(entry, "nk", 0),
-                        .tiling = json_string_value(json_object_get(entry, "tile")),
-                        .arch = json_string_value(json_object_get(entry, "arch")),
-                        .kv_cache = number(entry, "kv_cache", 0),
-                        .kv_dtype = number(entry, "kv_dtype", 0),
-                        .batch_invariant = number(entry, "batch_invariant", 0),
-                        .features = (uint32_t)number(entry, "features", 0),
-                        .bias_dtype = number(entry, "bias_dtype", 0),
-                        .shared_limit = number(entry, "shared_limit", 0),
-                        .family = json_string_value(json_object_get(entry, "family")),
-                        .variant = json_string_value(json_object_get(entry, "variant")),
-                        .variant_name = json_string_value(json_object_get(entry, "variant_name"))};
+    fg_problem problem = fg_problem_initial();
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        const json_t *value = json_object_get(entry, f->key);
+        if (value && fg_field_is_text(f)) *fg_field_text(f, &problem) = json_string_value(value);
+        if (value && !fg_field_is_text(f)) fg_field_put(f, &problem, json_integer_value(value));
+    }
+    return problem;
 }
 
 fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
@@ -131,8 +133,8 @@ fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t siz
         const fg_problem problem = problem_of(json_array_get(entries, i));
         status = fg_manifest_add(manifest, &problem);
         if (status == FG_OK) continue;
-        fg_set_error("%s:%d: %s", input.name, number(json_array_get(entries, i), "line", 1),
-                     fg_last_error());
+        const json_t *line = json_object_get(json_array_get(entries, i), "line");
+        fg_set_error("%s:%d: %s", input.name, (int)json_integer_value(line), fg_last_error());
         shorten(manifest, before);
     }
     json_decref(entries);

@@ -7,8 +7,7 @@
 
 #include "gen/nvrtc/compiler.h"
 #include "runtime/os/text.h"
-
-enum { HASH_DIGITS = 16 };
+#include "runtime/problem/spelling.h"
 
 // A record knows its variant only by a hash. Its tiling is impossible if it suits none of these.
 static const char *const STAND_INS[] = {"function score(s, b, h, q, k) return s / 2 end",
@@ -48,62 +47,15 @@ fg_status fg_record_check(const fg_record *record, const fg_request *request) {
     return check_digest(record, digest);
 }
 
-// Where a spec has a variant's hash, or 0.
-static size_t find_hash(const char *spec) {
-    for (const char *at = spec; (at = strchr(at, '-'));) {
-        if (strspn(++at, "0123456789abcdefABCDEF") == HASH_DIGITS) return (size_t)(at - spec);
-    }
-    return 0;
-}
-
-static int index_of(const char *word, const char *const *names, int count) {
-    while (count-- > 0 && strcasecmp(word, names[count]) != 0) continue;
-    return count;
-}
-
-// The number after `prefix`, or 0.
-static int32_t number_after(const char *word, const char *prefix) {
-    if (strncasecmp(word, prefix, strlen(prefix)) != 0) return 0;
-    const long number = strtol(word + strlen(prefix), NULL, 10);
-    return number > 0 && number <= INT32_MAX ? (int32_t)number : 0;
-}
-
-// The reverse of fg_request_name, a word at a time. Naming the result again shows any mistake.
-static void read_word(const char *word, fg_problem *p) {
-    static const char *const names[] = {"causal", "packed", "deterministic", "cache", "invariant"};
-    int32_t *const switches[] = {&p->causal, &p->layout, &p->deterministic, &p->kv_cache,
-                                 &p->batch_invariant};
-    _Static_assert(FG_CAUSAL_BOTTOM_RIGHT == 1 && FG_LAYOUT_PACKED == 1, "they are switches");
-    const int pass = index_of(word, FG_PASS_NAMES, FG_PASSES),
-              feature = index_of(word, FG_FEATURE_NAMES, FG_FEATURES),
-              on = index_of(word, names, FG_COUNT(names));
-    if (pass >= 0) p->pass = pass;
-    if (feature >= 0) p->features |= 1U << feature;
-    if (on >= 0) *switches[on] = 1;
-    if (strcasecmp(word, "fp16") == 0) p->dtype = FG_DTYPE_F16;
-    if (strcasecmp(word, "e4m3") == 0) p->kv_dtype = FG_DTYPE_E4M3;
-    if (strcasecmp(word, "bias32") == 0) p->features |= FG_BIAS, p->bias_dtype = FG_DTYPE_F32;
-    if (strcasecmp(word, "sm80") == 0) p->family = "sm80";
-    if (number_after(word, "shared")) p->shared_limit = number_after(word, "shared");
-    if (number_after(word, "d") && strlen(word) < HASH_DIGITS) {
-        p->head_dim = number_after(word, "d");
-        p->head_dim_v = number_after(word + strcspn(word, "vV"), "v");
-    }
-}
-
 // With a stand-in for any variant, but under the record's name.
 static fg_status request_of(const fg_record *record, fg_request *request) {
-    const size_t hash = find_hash(record->spec);
-    fg_problem p = {.size = sizeof p,
-                    .dtype = FG_DTYPE_BF16,
-                    .head_dim = 128,
-                    .arch = record->arch,
-                    .variant = hash ? STAND_INS[0] : NULL};
-    char words[FG_SPEC_BYTES], *rest = memcpy(words, record->spec, sizeof words);
-    while (rest) read_word(strsep(&rest, "-"), &p);
+    const size_t hash = fg_find_variant_hash(record->spec);
+    fg_problem p = fg_problem_named(record->spec);
+    p.arch = record->arch, p.variant = hash ? STAND_INS[0] : NULL;
     FG_TRY(as_objection(fg_request_from(&p, request)));
     if (request->variant)
-        memcpy(request->spec + find_hash(request->spec), record->spec + hash, HASH_DIGITS);
+        memcpy(request->spec + fg_find_variant_hash(request->spec), record->spec + hash,
+               FG_HASH_DIGITS);
     request->bucket = record->bucket;
     if (strcasecmp(request->spec, record->spec) == 0) return FG_OK;
     return FG_FAIL(FG_ERROR_INVALID, "spec is '%s', which names no kernel; '%s' would",
@@ -171,7 +123,7 @@ fg_status fg_record_judge_check(fg_record_judge *judge, const fg_record *record)
 
     char key[FG_SPEC_BYTES + FG_ARCH_BYTES + FG_TILING_BYTES], digest[FG_DIGEST_BYTES] = "";
     snprintf(key, sizeof key, "%s %s %s", request.spec, request.arch, record->tiling);
-    if (request.variant) memset(key + find_hash(key), '0', HASH_DIGITS);
+    if (request.variant) memset(key + fg_find_variant_hash(key), '0', FG_HASH_DIGITS);
     const char *objection = json_string_value(json_object_get(judge->objections, key)),
                *found = json_string_value(json_object_get(judge->digests, key));
     if (objection) return FG_FAIL(FG_ERROR_INVALID, "%s", objection);

@@ -12,28 +12,9 @@ from ctypes import c_int64
 import torch
 from torch import Tensor
 
-from flashgen import _device, _native, _shapes
+from flashgen import _device, _native, _schema, _shapes
 from flashgen._options import GRADIENT, INPUT, ROWS, Options, Tensors
 
-_DTYPES = {
-    torch.float16: _native.F16,
-    torch.bfloat16: _native.BF16,
-    torch.float32: _native.F32,
-    torch.float8_e4m3fn: _native.E4M3,
-    torch.int32: _native.I32,
-    torch.int64: _native.I64,
-    torch.uint8: _native.U8,
-    torch.bool: _native.U8,
-}
-_FEATURES = {
-    "alibi_slopes": _native.ALIBI,
-    "bias": _native.BIAS,
-    "mask": _native.MASK,
-    "tree": _native.TREE,
-    "sinks": _native.SINKS,
-    "d_bias": _native.BIAS_GRADIENT,
-}
-_RANKS = {"alibi_slopes": 2, "bias": 4, "mask": 4, "tree": 3}
 MOST_DECODE_QUERIES = 16
 _LARGEST = 2**31 - 1  # ctypes would wrap a larger number round
 
@@ -48,34 +29,47 @@ def _c_string(name: str, text: str) -> bytes | None:
     return text.encode(errors="surrogateescape") or None
 
 
+def _numeric_arguments(o: Options) -> dict[str, float]:
+    """Those that the caller has set, each of which turns its feature on."""
+    found = {}
+    for name, argument in _schema.arguments().items():
+        x = getattr(o, name, None)
+        if x is None or x == Options._field_defaults[name] or (argument.kind == "bound" and x < 0):
+            continue
+        found[name] = x if argument.kind == "real" else _clamp(x)
+    return found
+
+
+def _features(o: Options, names: Sequence[str]) -> int:
+    arguments = _schema.arguments()
+    bits = {arguments[n].feature for n in (*names, *_numeric_arguments(o)) if n in arguments}
+    return sum(bits) | _native.BIAS_GRADIENT * ("d_bias" in names)
+
+
 def _problem(
     which: int, o: Options, t: Tensors, names: Sequence[str], s: _shapes.Shape
 ) -> _native.Problem:
-    packed, cached = "cu_seqlens_q" in t, "k_cache" in t
+    packed, cached, dtypes = "cu_seqlens_q" in t, "k_cache" in t, _schema.constants()
     if cached and which == _native.FORWARD:
         short = not packed and s.len_q <= MOST_DECODE_QUERIES
         which = _native.DECODE if (short if o.decode is None else o.decode) else which
-    features = sum(_FEATURES.get(name, 0) for name in names)
-    features |= _native.WINDOW * (max(o.window_left, o.window_right) >= 0)
-    features |= _native.CHUNK * (o.chunk is not None)
-    features |= _native.SOFTCAP * (o.softcap != 0) | _native.DROPOUT * (o.dropout != 0)
     sequences = max(s.batch, 1) if packed else 1
     typical = s._replace(len_q=-(-s.len_q // sequences))
     if not cached:
         typical = typical._replace(len_k=-(-s.len_k // sequences))
     return _native.Problem(
         pass_=which,
-        dtype=_DTYPES[_shapes.leader(t).dtype],
+        dtype=dtypes[_shapes.leader(t).dtype],
         layout=packed,
         causal=o.causal,
         deterministic=o.deterministic,
         **typical._asdict(),
         tiling=_c_string("tiling", o.backward_tiling if which == _native.BACKWARD else o.tiling),
         kv_cache=cached,
-        kv_dtype=_DTYPES[t["k_cache"].dtype] if cached else 0,
+        kv_dtype=dtypes[t["k_cache"].dtype] if cached else 0,
         batch_invariant=o.batch_invariant,
-        features=features,
-        bias_dtype=_DTYPES[t["bias"].dtype] if "bias" in t else 0,
+        features=_features(o, names),
+        bias_dtype=dtypes[t["bias"].dtype] if "bias" in t else 0,
         shared_limit=_clamp(o.shared_limit),
         family=_c_string("family", o.family),
         variant=_c_string("variant", o.variant),
@@ -84,9 +78,9 @@ def _problem(
 
 
 def _numbers(o: Options, t: Tensors, s: _shapes.Shape) -> _native.Args:
-    args = _native.Args(softcap=o.softcap, dropout=o.dropout, chunk=_clamp(o.chunk or 0))
+    unbounded = {name: -1 for name, a in _schema.arguments().items() if a.kind == "bound"}
+    args = _native.Args(**unbounded | _numeric_arguments(o))
     args.batch, args.heads, args.heads_kv, args.len_q, args.len_k = s[:5]
-    args.window_left, args.window_right = _clamp(o.window_left), _clamp(o.window_right)
     if o.scale is not None:
         args.has_scale, args.scale = 1, o.scale
     if "block_table" in t:
@@ -94,7 +88,7 @@ def _numbers(o: Options, t: Tensors, s: _shapes.Shape) -> _native.Args:
         args.block_table_stride = t["block_table"].stride(0) if s.batch > 1 else 0
     if "rotary_cos" in t:
         cos = t["rotary_cos"]
-        args.rotary, args.rotary_dtype = o.rotary, _DTYPES[cos.dtype]
+        args.rotary, args.rotary_dtype = o.rotary, _schema.constants()[cos.dtype]
         args.rotary_rows, args.rotary_dim = cos.shape[0], 2 * cos.shape[1]
     return args
 
@@ -138,10 +132,11 @@ class Call:
             _native.library().fg_execute, self._plan.handle, ctypes.addressof(self._args)
         )
 
+        ranks = {name: a.rank for name, a in _schema.arguments().items() if a.kind == "tensor"}
         self._described = {
-            name: _describe(x, _RANKS.get(name, x.dim()))
+            name: _describe(x, ranks.get(name, x.dim()))
             for name, x in t.items()
-            if name in _RANKS or name.startswith(INPUT)
+            if name in ranks or name.startswith(INPUT)
         }
         self._slots = [self._bind(name, x, s) for name, x in t.items()]
         self._makers = []
@@ -164,7 +159,7 @@ class Call:
         """Sets all but the address, and returns the struct and field for that."""
         if name.removeprefix(GRADIENT) in self._described:
             described = self._described[name.removeprefix(GRADIENT)]
-            if name in _RANKS:
+            if x is not None and not name.startswith(INPUT):
                 setattr(self._args, name, ctypes.pointer(described))
             return described, "gradient" if x is None else "data"
         if x is not None and hasattr(self._args, f"{name}_strides"):
@@ -181,8 +176,9 @@ class Call:
                 continue
             own = name.removeprefix(INPUT)
             declared = self._plan.input_dtype(own)
-            if _DTYPES.get(t[name].dtype) != declared:
-                wanted = " or ".join(str(dtype) for dtype, n in _DTYPES.items() if n == declared)
+            dtypes = _schema.constants()
+            if dtypes.get(t[name].dtype) != declared:
+                wanted = " or ".join(str(dtype) for dtype, n in dtypes.items() if n == declared)
                 raise ValueError(f"{name} has dtype {t[name].dtype}; the variant declares {wanted}")
             bindings.append(_native.Binding(name=own.encode(), tensor=ctypes.pointer(described)))
         if bindings:

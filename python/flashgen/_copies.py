@@ -60,5 +60,5 @@ def _conform(name: str, x: Tensor, dtype: torch.dtype, step: int) -> Tensor:
 
 def conform(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     """Those that are fine come back as themselves."""
-    fp8 = "k_cache" in tensors and tensors["k_cache"].dtype == torch.float8_e4m3fn
-    return {name: _conform(name, x, dtype, 16 if fp8 else 8) for name, x in tensors.items()}
+    step = ALIGNMENT // (tensors["k_cache"].dtype if "k_cache" in tensors else dtype).itemsize
+    return {name: _conform(name, x, dtype, step) for name, x in tensors.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import json
 import os
 from ctypes import (
     POINTER,
@@ -21,13 +22,13 @@ from typing import Any
 from flashgen import _locations
 
 FORWARD, BACKWARD, DECODE, APPEND, MERGE = range(5)
-F16, BF16, F32, E4M3, I32, I64, U8 = range(1, 8)
 NOT_CAUSAL, BOTTOM_RIGHT, TOP_LEFT = range(3)
-SOFTCAP, ALIBI, BIAS, WINDOW, CHUNK, MASK, TREE, SINKS, DROPOUT, BIAS_GRADIENT = (
-    1 << bit for bit in range(10)
-)
 HALVES, INTERLEAVED = 1, 2
 _INVALID, _UNSUPPORTED = 1, 2
+
+# The dtypes and features that code names. schema() has them all.
+F16, BF16, E4M3 = 1, 2, 4
+SOFTCAP, ALIBI, WINDOW, TREE, BIAS_GRADIENT = (1 << bit for bit in (0, 1, 3, 6, 9))
 
 
 class Error(RuntimeError):
@@ -152,6 +153,17 @@ def check(status: int) -> None:
         error = kind(library().fg_last_error().decode(errors="replace"))
         error.status = status
         raise error
+
+
+@functools.cache
+def schema() -> dict[str, list[dict[str, Any]]]:
+    """What fg_schema gives."""
+    text = c_char_p()
+    check(library().fg_schema(byref(text)))
+    try:
+        return dict(json.loads(ctypes.string_at(text)))
+    finally:
+        library().fg_free(text)
 
 
 class Plan:

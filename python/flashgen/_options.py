@@ -44,7 +44,7 @@ class Features(TypedDict, total=False):
 
 
 class Options(NamedTuple):
-    """All of a call but its tensors."""
+    """All of a call but its tensors. A feature's number has the name of its field in fg_args."""
 
     causal: int = _native.NOT_CAUSAL
     scale: float | None = None
@@ -76,8 +76,19 @@ SCHEMA = (
     "str backward_tiling, str family, int shared_limit, bool? decode, int rotary"
 )
 
+# The keywords that take a tensor, with its dtypes; and those that take a number.
+REALS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+TENSOR_KEYWORDS = {
+    "alibi_slopes": REALS,
+    "mask": (torch.bool, torch.uint8),
+    "bias": REALS,
+    "sinks": REALS,
+    "tile_map": (torch.uint8,),
+}
+_REAL_KEYWORDS = ("softcap", "dropout")
+_WHOLE_KEYWORDS = ("chunk", "shared_limit")
+
 _KEYWORDS = frozenset(Features.__annotations__)
-_TENSOR_KEYWORDS = ("alibi_slopes", "mask", "bias", "sinks", "tile_map")
 _CAUSAL = {
     False: _native.NOT_CAUSAL,
     True: _native.BOTTOM_RIGHT,
@@ -142,7 +153,7 @@ def _read_inputs(inputs: Mapping[str, float | Tensor], tensors: Tensors) -> dict
 
 def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
     """The fields of Options that it sets."""
-    if name in _TENSOR_KEYWORDS:
+    if name in TENSOR_KEYWORDS:
         require_tensors({name: x})
         tensors[name] = x
         return {}
@@ -162,9 +173,9 @@ def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
             raise TypeError(f"inputs is a {type(x).__name__}; it must map names to values")
         parameters = _read_inputs(x, tensors)
         return {"parameters": " ".join(list(parameters)), "values": tuple(parameters.values())}
-    if name in ("softcap", "dropout"):
+    if name in _REAL_KEYWORDS:
         return {name: _real(name, x)}
-    if name in ("chunk", "shared_limit"):
+    if name in _WHOLE_KEYWORDS:
         return {name: whole(name, x)}
     return {name: bool(x) if name == "batch_invariant" else _text(name, x)}
 

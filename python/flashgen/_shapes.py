@@ -10,21 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flashgen import _device
-from flashgen._options import GRADIENT, INPUT, ROWS, Options, Tensors
+from flashgen import _device, _schema
+from flashgen._options import GRADIENT, INPUT, REALS, ROWS, TENSOR_KEYWORDS, Options, Tensors
 
-_HALVES = (torch.float16, torch.bfloat16)
-_REALS = (torch.float32, *_HALVES, torch.float64)
 _INDICES = (torch.int32, torch.int64)
 _DTYPES = {
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table"), _INDICES),
-    **dict.fromkeys(("alibi_slopes", "bias", "sinks", "k_scale", "v_scale"), _REALS),
-    **dict.fromkeys(("rotary_cos", "rotary_sin"), _REALS),
+    **TENSOR_KEYWORDS,
+    **dict.fromkeys(("k_scale", "v_scale", "rotary_cos", "rotary_sin"), REALS),
     **dict.fromkeys(("lse", "d_lse", "lse_a", "lse_b"), (torch.float32,)),
     "positions": _INDICES,
-    "mask": (torch.bool, torch.uint8),
     "tree": (torch.int32, torch.uint32, torch.bool),
-    "tile_map": (torch.uint8,),
     "dropout_offset": (torch.int64,),
 }
 _CALLED = {"o": "out"}
@@ -57,13 +53,13 @@ def _check_kinds(tensors: Tensors) -> None:
             raise ValueError(f"{called} is sparse or nested; it must be an ordinary tensor")
         if x.device != first.device:
             raise ValueError(f"{called} is on {x.device}, but {first_name} is on {first.device}")
-        if name.startswith(INPUT) or ("cache" in name and x.dtype == torch.float8_e4m3fn):
+        if name.startswith(INPUT) or ("cache" in name and x.dtype in _schema.dtypes("cache")):
             continue
-        allowed = _DTYPES.get(name, _HALVES)
+        allowed = _DTYPES.get(name, _schema.dtypes("qkv"))
         if x.dtype not in allowed:
             listed = ", ".join(map(str, allowed))
             raise ValueError(f"{called} has dtype {x.dtype}; allowed: {listed}")
-        if allowed is _HALVES and x.dtype != first.dtype:
+        if name not in _DTYPES and x.dtype != first.dtype:
             raise ValueError(f"{called} is {x.dtype}, but {first_name} is {first.dtype}")
     if first.device.type not in (_device.TYPE, "meta"):
         raise ValueError(f"{first_name} is on {first.device}; it must be on a CUDA device")
@@ -127,8 +123,9 @@ def _check_cache(t: Tensors, batch: int, d: int) -> int:
     expect(t, "block_table", batch, "pages")
     for name in ("k_scale", "v_scale"):
         expect(t, name, batch, k.shape[2], broadcast=True)
-        if name in t and k.dtype != torch.float8_e4m3fn:
-            raise ValueError(f"{name} is given, but the cache is {k.dtype}, not float8_e4m3fn")
+        if name in t and k.dtype not in _schema.dtypes("scaled"):
+            scaled = " or ".join(map(str, _schema.dtypes("scaled"))).replace("torch.", "")
+            raise ValueError(f"{name} is given, but the cache is {k.dtype}, not {scaled}")
     if "block_table" not in t:
         expect_requests(k, batch)
     keys: int = k.shape[1] * (t["block_table"].shape[1] if "block_table" in t else 1)

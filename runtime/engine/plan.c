@@ -43,17 +43,13 @@ fg_status fg_plan_kernel(const fg_plan *plan, fg_kernel_report *report) {
 }
 
 fg_status fg_plan_input(const fg_plan *plan, const char *name, fg_input_report *report) {
-    static const int32_t DTYPES[] = {
-        [FG_INPUT_INT] = FG_DTYPE_I32,   [FG_INPUT_FLOAT] = FG_DTYPE_F32,
-        [FG_INPUT_BYTE] = FG_DTYPE_U8,   [FG_INPUT_F16] = FG_DTYPE_F16,
-        [FG_INPUT_BF16] = FG_DTYPE_BF16, [FG_INPUT_LONG] = FG_DTYPE_I64};
     FG_REQUIRE(plan);
     FG_REQUIRE(name);
     FG_TRY(fg_check_struct(report, FG_THROUGH(fg_input_report, gradient), "fg_input_report"));
     const fg_inputs *inputs = &plan->module->kernel.inputs;
     for (const fg_input *in = inputs->of; in < inputs->of + inputs->count; in++) {
         if (*name == '.' || strcmp(in->name, name) != 0) continue;
-        const fg_input_report ours = {sizeof ours, DTYPES[in->type], in->rank, in->gradient};
+        const fg_input_report ours = {sizeof ours, in->type, in->rank, in->gradient};
         fg_write_struct(report, &ours, sizeof ours);
         return FG_OK;
     }

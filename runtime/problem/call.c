@@ -42,7 +42,7 @@ static bool is_scale(fg_tensor_id id) { return id == FG_K_SCALE || id == FG_V_SC
 char fg_tensor_use(const fg_request *request, fg_tensor_id id) {
     const bool replaced = (id == FG_K || id == FG_V) && request->pass == FG_PASS_FORWARD;
     if (request->cached ? replaced : is_cache(id)) return '-';
-    if (is_scale(id) && !request->fp8) return '-';
+    if (is_scale(id) && !request->scaled) return '-';
     return FG_TENSOR_KINDS[id].uses[request->pass];
 }
 
@@ -52,7 +52,7 @@ int fg_tensor_width(const fg_request *request, fg_tensor_id id) {
 }
 
 int fg_tensor_item(const fg_request *request, fg_tensor_id id) {
-    return FG_TENSOR_KINDS[id].statistic ? 4 : is_cache(id) && request->fp8 ? 1 : 2;
+    return FG_TENSOR_KINDS[id].statistic ? 4 : is_cache(id) ? request->cache_item : request->item;
 }
 
 void fg_tensor_extents(const fg_request *request, const fg_args *a, fg_tensor_id id,
@@ -159,16 +159,20 @@ static bool is_disjoint(const int64_t strides[AXES], const int64_t extents[AXES]
     return true;
 }
 
-static fg_status check_stride(const fg_tensor_kind *kind, int item, int axis, int64_t stride) {
-    const int64_t multiple = kind->statistic ? 1
-                             : item == 1     ? ALIGNMENT
-                                             : ALIGNMENT / 2,
-                  limit = STRIDE_LIMIT / 2;
-    if (stride >= 0 && stride < limit && (stride & (multiple - 1)) == 0) return FG_OK;
+// It takes several strides at once, with their bits or-ed.
+static bool is_stride_allowed(const fg_tensor_kind *kind, int item, int64_t stride) {
+    return stride >= 0 && stride < STRIDE_LIMIT / 2 &&
+           (kind->statistic || stride * item % ALIGNMENT == 0);
+}
+
+static fg_status refuse_strides(const fg_tensor_kind *kind, int item, const int64_t strides[AXES]) {
+    int axis = 0;
+    while (axis < AXES - 1 && is_stride_allowed(kind, item, strides[axis])) axis++;
     return FG_FAIL(FG_ERROR_UNSUPPORTED,
-                   "%s_strides[%d], the %s stride, is %" PRId64 "; allowed: a multiple of %" PRId64
-                   " from 0 to below 2^39",
-                   kind->name, axis, AXIS_NAMES[axis], stride, multiple);
+                   "%s_strides[%d], the %s stride, is %" PRId64
+                   "; allowed: a multiple of %d from 0 to below 2^39",
+                   kind->name, axis, AXIS_NAMES[axis], strides[axis],
+                   kind->statistic ? 1 : ALIGNMENT / item);
 }
 
 static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor_id id) {
@@ -203,8 +207,9 @@ static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor
     for (int axis = 0; axis < AXES; axis++) {
         if (given) strides[axis] = given[axis];
         if (extents[axis] == 1) strides[axis] = 0;
-        FG_TRY(check_stride(kind, item, axis, strides[axis]));
     }
+    if (!is_stride_allowed(kind, item, strides[0] | strides[1] | strides[2]))
+        return refuse_strides(kind, item, strides);
     if (given && (use == 'w' || use == 'W') && !is_disjoint(strides, extents, width)) {
         return FG_FAIL(FG_ERROR_INVALID,
                        "%s_strides is {%" PRId64 ", %" PRId64 ", %" PRId64
@@ -216,14 +221,23 @@ static fg_status read_tensor(const fg_request *request, fg_call *call, fg_tensor
     return FG_OK;
 }
 
+static __attribute__((cold, noinline)) fg_status refuse_scales(void) {
+    fg_phrase scaled = {""};
+    for (const fg_dtype *t = FG_DTYPES; t < FG_DTYPES + FG_MOST_DTYPES; t++) {
+        if (t->scaled) fg_phrase_add(&scaled, " or ", t->name);
+    }
+    return FG_FAIL(FG_ERROR_INVALID, "k_scale or v_scale is set, but kv_dtype is not %s",
+                   scaled.text);
+}
+
 __attribute__((flatten)) fg_status fg_call_read_tensors(const fg_request *request, fg_call *call) {
     const fg_args *a = &call->args;
     if (!(fabs(a->scale) <= FLT_MAX)) {
         return FG_FAIL(FG_ERROR_INVALID, "scale is %g; it must be finite as a float", a->scale);
     }
     call->scale = (float)(a->scale != 0 || a->has_scale ? a->scale : 1 / sqrt(request->d_qk));
-    if (!request->fp8 && request->pass != FG_PASS_MERGE && (a->k_scale || a->v_scale))
-        return FG_FAIL(FG_ERROR_INVALID, "k_scale or v_scale is set, but kv_dtype is not e4m3");
+    if (!request->scaled && request->pass != FG_PASS_MERGE && (a->k_scale || a->v_scale))
+        return refuse_scales();
 #pragma GCC unroll 32 // which makes constants of each kind
     for (int id = 0; id < FG_TENSORS; id++) FG_TRY(read_tensor(request, call, (fg_tensor_id)id));
     return FG_OK;

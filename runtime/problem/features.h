@@ -9,7 +9,4 @@
 fg_status fg_features_bind(const fg_request *request, const fg_inputs *inputs, const fg_call *call,
                            fg_params *params);
 
-// The n-th of a caller's bindings, whatever their size. It fails if `count` is negative.
-fg_status fg_binding_read(const fg_binding *bindings, int64_t count, int64_t n, fg_binding *b);
-
 #endif

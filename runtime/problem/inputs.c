@@ -4,15 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-static const char *const TYPE_NAMES[] = {"int32",   "float32",  "uint8",
-                                         "float16", "bfloat16", "int64"};
-
-size_t fg_input_bytes(fg_input_type type) {
-    static const size_t bytes[] = {[FG_INPUT_INT] = 4, [FG_INPUT_FLOAT] = 4, [FG_INPUT_BYTE] = 1,
-                                   [FG_INPUT_F16] = 2, [FG_INPUT_BF16] = 2,  [FG_INPUT_LONG] = 8};
-    return bytes[type];
-}
-
 static double number_or(const json_t *json, double otherwise) {
     return json_is_number(json) ? json_number_value(json) : otherwise;
 }
@@ -29,15 +20,15 @@ static bool read_input(json_t *json, fg_input *input) {
                     covers + 2, covers + 3) != 0) {
         return false;
     }
-    size_t kind = 0;
-    while (kind < FG_COUNT(TYPE_NAMES) && strcmp(type, TYPE_NAMES[kind]) != 0) kind++;
-    input->type = (fg_input_type)kind;
+    input->type = fg_dtype_named(type, FG_FOR_INPUT);
+    input->argument = *name == '.' ? fg_argument_named(name + 1) : NULL;
     input->gradient = gradient;
     input->has_default = json_is_number(fallback);
     input->default_value = json_number_value(fallback);
     input->min = number_or(min, -INFINITY), input->max = number_or(max, INFINITY);
-    return kind < (input->rank ? FG_COUNT(TYPE_NAMES) : FG_INPUT_FLOAT + 1) && input->rank >= 0 &&
-           input->rank <= 4 && input->slot >= 0 &&
+    const bool suits_scalar = input->type == FG_DTYPE_I32 || input->type == FG_DTYPE_F32;
+    return input->type && (input->rank || suits_scalar) && input->rank >= 0 && input->rank <= 4 &&
+           input->slot >= 0 &&
            input->slot < (input->rank ? FG_MOST_INPUT_TENSORS : FG_MOST_SCALARS) &&
            (size_t)snprintf(input->name, sizeof input->name, "%s", name) < sizeof input->name;
 }
@@ -56,8 +47,8 @@ json_t *fg_inputs_to_json(const fg_inputs *inputs) {
     for (const fg_input *in = inputs->of; in < inputs->of + inputs->count; in++) {
         json_t *input = json_pack(
             "{s:s s:s s:i s:i s:b s:o s:o s:o s:[iiii]}", "name", in->name, "type",
-            TYPE_NAMES[in->type], "rank", in->rank, "slot", in->slot, "gradient", in->gradient,
-            "default", number_if(in->has_default, in->default_value), "min",
+            FG_DTYPES[in->type].array_name, "rank", in->rank, "slot", in->slot, "gradient",
+            in->gradient, "default", number_if(in->has_default, in->default_value), "min",
             number_if(isfinite(in->min), in->min), "max", number_if(isfinite(in->max), in->max),
             "covers", in->covers[0], in->covers[1], in->covers[2], in->covers[3]);
         if (json_array_append_new(list, input) != 0) {

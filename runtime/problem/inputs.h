@@ -5,25 +5,18 @@
 #include <jansson.h>
 
 #include "runtime/kernel_params.h"
+#include "runtime/problem/arguments.h"
 #include "runtime/problem/request.h"
-
-typedef enum fg_input_type {
-    FG_INPUT_INT, // 32 bits, as a scalar too
-    FG_INPUT_FLOAT,
-    FG_INPUT_BYTE,
-    FG_INPUT_F16,
-    FG_INPUT_BF16,
-    FG_INPUT_LONG
-} fg_input_type;
 
 // What indexes an axis in every call, as in templates/variant/graph.lua.
 enum { FG_COVERS_BATCH = 2, FG_COVERS_HEADS = 4, FG_COVERS_QUERIES = 8, FG_COVERS_KEYS = 16 };
 
 typedef struct fg_input {
-    char name[40]; // a feature's is that of its field in fg_args, after a dot
-    fg_input_type type;
-    int rank; // 0: a scalar
-    int slot; // among the scalars or the tensors of fg_input_values
+    char name[40];               // a feature's is that of its field in fg_args, after a dot
+    const fg_argument *argument; // that field, or NULL
+    int32_t type;                // a dtype; a scalar's is FG_DTYPE_I32 or FG_DTYPE_F32
+    int rank;                    // 0: a scalar
+    int slot;                    // among the scalars or the tensors of fg_input_values
     bool gradient;
     bool has_default;
     double default_value;
@@ -37,7 +30,9 @@ typedef struct fg_inputs {
 } fg_inputs;
 
 // Of one element.
-size_t fg_input_bytes(fg_input_type type);
+static inline size_t fg_input_bytes(const fg_input *input) {
+    return (size_t)FG_DTYPES[input->type].bits / 8;
+}
 
 // NULL is an empty list. False if the list is malformed.
 bool fg_inputs_from_json(json_t *json, fg_inputs *inputs);

@@ -5,19 +5,11 @@
 #include <string.h>
 #include <strings.h>
 
+#include "runtime/problem/arguments.h"
 #include "runtime/problem/spelling.h"
 
-enum { LARGEST_HEAD_DIM = 256, AMPERE = 80, HOPPER = 90, LEAST_SHARED = 48 << 10 };
-
-const char *const FG_PASS_NAMES[FG_PASSES] = {"forward", "backward", "decode", "append", "merge"};
-const char *const FG_FEATURE_NAMES[FG_FEATURES] = {"softcap", "alibi",        "bias", "window",
-                                                   "chunk",   "mask",         "tree", "sinks",
-                                                   "dropout", "bias_gradient"};
-
-static fg_status check_choice(const char *field, int32_t value, int32_t last, const char *allowed) {
-    if (value >= 0 && value <= last) return FG_OK;
-    return FG_FAIL(FG_ERROR_INVALID, "%s is %d; allowed: %s", field, value, allowed);
-}
+enum { LARGEST_HEAD_DIM = 256, LEAST_SHARED = 48 << 10 };
+enum { ROW_BITS = 128 }; // a head's row is a multiple of this
 
 static fg_status check_head_dim(const char *field, int32_t value, int step) {
     if (value > 0 && value <= LARGEST_HEAD_DIM && value % step == 0) return FG_OK;
@@ -26,40 +18,36 @@ static fg_status check_head_dim(const char *field, int32_t value, int step) {
                    LARGEST_HEAD_DIM);
 }
 
-static fg_status check_dtypes(const fg_problem *p) {
-    if (p->dtype == FG_DTYPE_F32 || p->dtype == FG_DTYPE_E4M3) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED, "dtype is %s; allowed: fp16, bf16",
-                       p->dtype == FG_DTYPE_F32 ? "fp32" : "fp8 (e4m3)");
+static fg_status check_dtype(const fg_field *f, int32_t dtype, const fg_problem *p) {
+    if (fg_dtype_serves(dtype, f->uses)) return FG_OK;
+    if (f->uses != FG_FOR_QKV) {
+        if (!dtype || dtype == p->dtype) return FG_OK;
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "%s is %d; allowed: dtype, %s", f->member, dtype,
+                       fg_dtype_list(f->uses, true, ", ").text);
     }
-    if (p->dtype != FG_DTYPE_F16 && p->dtype != FG_DTYPE_BF16) {
-        return FG_FAIL(FG_ERROR_INVALID, "dtype is %d; allowed: FG_DTYPE_F16, FG_DTYPE_BF16",
-                       p->dtype);
+    if (!fg_dtype_serves(dtype, ~(unsigned)FG_FOR_INPUT)) {
+        return FG_FAIL(FG_ERROR_INVALID, "dtype is %d; allowed: %s", dtype,
+                       fg_dtype_list(f->uses, true, ", ").text);
     }
-    if (p->kv_dtype && p->kv_dtype != p->dtype && p->kv_dtype != FG_DTYPE_E4M3) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED, "kv_dtype is %d; allowed: dtype, FG_DTYPE_E4M3",
-                       p->kv_dtype);
-    }
-    if (p->bias_dtype && p->bias_dtype != p->dtype && p->bias_dtype != FG_DTYPE_F32) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED, "bias_dtype is %d; allowed: dtype, FG_DTYPE_F32",
-                       p->bias_dtype);
-    }
-    return FG_OK;
+    const fg_dtype *t = &FG_DTYPES[dtype];
+    const fg_phrase allowed = fg_dtype_list(f->uses, false, ", ");
+    return t->alias
+               ? FG_FAIL(FG_ERROR_UNSUPPORTED, "dtype is %s (%s); allowed: %s", t->alias, t->name,
+                         allowed.text)
+               : FG_FAIL(FG_ERROR_UNSUPPORTED, "dtype is %s; allowed: %s", t->name, allowed.text);
 }
 
 static fg_status check_fields(const fg_problem *p) {
-    FG_TRY(check_choice("pass", p->pass, FG_PASSES - 1, "FG_PASS_FORWARD to FG_PASS_MERGE"));
-    FG_TRY(check_dtypes(p));
-    FG_TRY(
-        check_choice("layout", p->layout, FG_LAYOUT_PACKED, "FG_LAYOUT_DENSE, FG_LAYOUT_PACKED"));
-    FG_TRY(check_choice("causal", p->causal, FG_CAUSAL_TOP_LEFT,
-                        "FG_CAUSAL_NONE, FG_CAUSAL_BOTTOM_RIGHT, FG_CAUSAL_TOP_LEFT"));
-    FG_TRY(check_choice("deterministic", p->deterministic, 1, "0, 1"));
-    FG_TRY(check_choice("kv_cache", p->kv_cache, 1, "0, 1"));
-    FG_TRY(check_choice("batch_invariant", p->batch_invariant, 1, "0, 1"));
-    if (p->features >> FG_FEATURES) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED, "features is %#x; flashgen " FG_VERSION " knows %#x",
-                       p->features, (1U << FG_FEATURES) - 1);
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        if (!f->last && f->kind != FG_FIELD_DTYPE) continue;
+        const int32_t value = (int32_t)fg_field_get(f, p);
+        if (f->kind == FG_FIELD_DTYPE)
+            FG_TRY(check_dtype(f, value, p));
+        else if (value < 0 || value > f->last)
+            return FG_FAIL(FG_ERROR_INVALID, "%s is %d; allowed: %s", f->member, value,
+                           f->constants);
     }
+    FG_TRY(fg_features_check_known(p->features));
     if (p->shared_limit && p->shared_limit < LEAST_SHARED) {
         return FG_FAIL(FG_ERROR_INVALID, "shared_limit is %d; allowed: 0, or %d and more",
                        p->shared_limit, LEAST_SHARED);
@@ -69,48 +57,48 @@ static fg_status check_fields(const fg_problem *p) {
     return FG_OK;
 }
 
-static fg_status check_combination(const fg_request *r) {
-    const char *why = NULL;
-    if (r->cached && r->pass == FG_PASS_BACKWARD) why = "backward cannot read a KV cache";
-    if (r->fp8 && !r->cached) why = "kv_dtype is e4m3, which needs kv_cache";
-    if (r->cached && (r->features & FG_DROPOUT)) why = "dropout does not work with a KV cache";
-    if ((r->features & FG_BIAS_GRADIENT) && !(r->features & FG_BIAS))
-        why = "FG_BIAS_GRADIENT needs FG_BIAS";
-    if ((r->features & FG_TREE) && (r->features & (FG_WINDOW | FG_CHUNK | FG_ALIBI)))
-        why =
-            "a tree does not combine with a window, chunks or ALiBi, which count by row, not depth";
-    return why ? FG_FAIL(FG_ERROR_UNSUPPORTED, "%s", why) : FG_OK;
+static fg_status check_combination(const fg_request *r, uint32_t features) {
+    FG_TRY(fg_features_check_combined(features, r->cached));
+    if (r->cache_dtype != r->dtype && !r->cached) {
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "kv_dtype is %s, which needs kv_cache",
+                       FG_DTYPES[r->cache_dtype].name);
+    }
+    if (r->cached && r->pass == FG_PASS_BACKWARD)
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "backward cannot read a KV cache");
+    return FG_OK;
 }
 
-// Every target but Hopper gets plain code, which later GPUs of its major version run too.
-static fg_status aim(fg_request *request, long capability) {
-    if (request->needs_sm90 && capability != HOPPER) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED, "family is sm90, which does not run on sm_%ld",
-                       capability);
+static fg_status aim(fg_request *request, int capability) {
+    const fg_target *home = request->family;
+    if (home && (*home->suffix ? capability != home->capability : capability < home->capability)) {
+        return FG_FAIL(FG_ERROR_UNSUPPORTED, "family is %s, which does not run on sm_%d",
+                       home->family, capability);
     }
-    snprintf(request->arch, sizeof request->arch, "sm_%d%s", (int)capability,
-             capability == HOPPER ? "a" : "");
+    snprintf(request->arch, sizeof request->arch, "sm_%d%s", capability,
+             fg_target_of(capability).suffix);
     return FG_OK;
 }
 
 static fg_status read_target(const fg_problem *p, fg_request *request) {
-    if (p->family && *p->family) {
-        request->force_sm80 = strcasecmp(p->family, "sm80") == 0;
-        request->needs_sm90 = strcasecmp(p->family, "sm90") == 0;
-        if (!request->force_sm80 && !request->needs_sm90)
-            return FG_FAIL(FG_ERROR_INVALID, "family is '%.40s'; allowed: sm80, sm90", p->family);
+    if (p->family && *p->family && !(request->family = fg_family_named(p->family))) {
+        return FG_FAIL(FG_ERROR_INVALID, "family is '%.40s'; allowed: %s", p->family,
+                       fg_family_list(", ").text);
     }
+    // A family that runs only where it is the default changes no kernel.
+    const fg_target *home = request->family;
+    request->compiled.family = home && !*home->suffix ? home->family : NULL;
+
     if (!p->arch || !*p->arch) return FG_OK;
     char *end = NULL;
     const bool named = strncasecmp(p->arch, "sm_", 3) == 0;
     const long capability = named ? strtol(p->arch + 3, &end, 10) : 0;
-    if (capability < AMPERE || capability > 999 ||
-        (*end && (capability != HOPPER || strcasecmp(end, "a") != 0))) {
+    if (capability < FG_OLDEST_CAPABILITY || capability > 999 ||
+        (*end && strcasecmp(end, fg_target_of((int)capability).suffix) != 0)) {
         return FG_FAIL(named ? FG_ERROR_UNSUPPORTED : FG_ERROR_INVALID,
                        "arch is '%.40s'; allowed: sm_80 or later, such as sm_86, sm_90a or sm_120",
                        p->arch);
     }
-    return aim(request, capability);
+    return aim(request, (int)capability);
 }
 
 static fg_status read_tiling(const char *tiling, fg_request *request) {
@@ -134,52 +122,73 @@ fg_status fg_problem_copy(const fg_problem *theirs, fg_problem **copy) {
     fg_problem p;
     FG_TRY(fg_problem_read(theirs, &p));
     p.size = sizeof p;
-    const char **strings[] = {&p.tiling, &p.arch, &p.family, &p.variant, &p.variant_name};
     size_t bytes = sizeof p;
-    for (size_t i = 0; i < FG_COUNT(strings); i++)
-        bytes += *strings[i] ? strlen(*strings[i]) + 1 : 0;
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        const char *text = fg_field_is_text(f) ? *fg_field_text(f, &p) : NULL;
+        bytes += text ? strlen(text) + 1 : 0;
+    }
     *copy = malloc(bytes);
     if (!*copy) return FG_OUT_OF_MEMORY();
     char *end = (char *)(*copy + 1);
-    for (size_t i = 0; i < FG_COUNT(strings); i++) {
-        const char *text = *strings[i];
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        const char *text = fg_field_is_text(f) ? *fg_field_text(f, &p) : NULL;
         if (!text) continue;
-        *strings[i] = end;
+        *fg_field_text(f, &p) = end;
         end = stpcpy(end, text) + 1;
     }
     **copy = p;
     return FG_OK;
 }
 
-// What cannot change a pass's kernels is left out, so that one problem serves several passes.
+// Problems that have the same kernels give the same fields.
+static fg_problem compiled_part(fg_problem p) {
+    if (!p.head_dim_v) p.head_dim_v = p.head_dim;
+    if (p.pass == FG_PASS_MERGE) p.head_dim = p.head_dim_v;
+    p.causal = p.causal != FG_CAUSAL_NONE;
+    p.deterministic |= p.batch_invariant;
+    if (p.kv_dtype == p.dtype) p.kv_dtype = 0;
+    if (p.bias_dtype == p.dtype || !(p.features & FG_BIAS)) p.bias_dtype = 0;
+    fg_problem part = {.size = sizeof part};
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        if (f->passes >> p.pass & 1)
+            memcpy((char *)&part + f->offset, (const char *)&p + f->offset, f->bytes);
+    }
+    return part;
+}
+
 fg_status fg_request_from(const fg_problem *problem, fg_request *request) {
     fg_problem p;
     FG_TRY(fg_problem_read(problem, &p));
     FG_TRY(check_fields(&p));
-    const bool backward = p.pass == FG_PASS_BACKWARD, merge = p.pass == FG_PASS_MERGE,
-               attends = p.pass <= FG_PASS_DECODE;
+    fg_problem c = compiled_part(p);
+    const uint32_t features = c.features;
+    if (c.pass != FG_PASS_BACKWARD) c.features &= ~(uint32_t)FG_BIAS_GRADIENT;
+    const int32_t cache_dtype = c.kv_dtype ? c.kv_dtype : c.dtype;
     *request = (fg_request){
-        .pass = p.pass,
-        .dtype = p.dtype,
-        .d_qk = merge && p.head_dim_v ? p.head_dim_v : p.head_dim,
-        .d_v = p.head_dim_v ? p.head_dim_v : p.head_dim,
-        .causal = attends && p.causal != FG_CAUSAL_NONE,
-        .packed = p.layout == FG_LAYOUT_PACKED,
-        .deterministic = backward && (p.deterministic || p.batch_invariant),
-        .cached = !merge && (p.kv_cache || p.pass >= FG_PASS_DECODE),
-        .fp8 = !merge && p.kv_dtype == FG_DTYPE_E4M3,
-        .invariant = attends && p.batch_invariant,
-        .features = attends ? p.features : 0,
-        .wide_bias = attends && (p.features & FG_BIAS) && p.bias_dtype == FG_DTYPE_F32,
-        .variant = attends ? p.variant : NULL,
+        .compiled = c,
+        .pass = c.pass,
+        .dtype = c.dtype,
+        .cache_dtype = cache_dtype,
+        .d_qk = c.head_dim,
+        .d_v = c.head_dim_v,
+        .causal = c.causal,
+        .packed = c.layout == FG_LAYOUT_PACKED,
+        .deterministic = c.deterministic,
+        .cached = c.pass != FG_PASS_MERGE && (p.kv_cache || c.pass >= FG_PASS_DECODE),
+        .invariant = c.batch_invariant,
+        .scaled = FG_DTYPES[cache_dtype].scaled,
+        .item = FG_DTYPES[c.dtype].bits / 8,
+        .cache_item = FG_DTYPES[cache_dtype].bits / 8,
+        .features = c.features,
+        .variant = c.variant,
         .variant_name = p.variant_name ? p.variant_name : "variant",
-        .shared_limit = p.shared_limit,
         .top_left = p.causal == FG_CAUSAL_TOP_LEFT,
     };
-    FG_TRY(check_head_dim("head_dim", request->d_qk, request->fp8 ? 16 : 8));
-    FG_TRY(check_head_dim("head_dim_v", request->d_v, request->fp8 ? 16 : 8));
-    FG_TRY(check_combination(request));
-    if (!backward) request->features &= ~(uint32_t)FG_BIAS_GRADIENT;
+    request->compiled.variant = NULL;
+    const int step = ROW_BITS / FG_DTYPES[cache_dtype].bits;
+    FG_TRY(check_head_dim("head_dim", request->d_qk, step));
+    FG_TRY(check_head_dim("head_dim_v", request->d_v, step));
+    FG_TRY(check_combination(request, features));
     FG_TRY(read_target(&p, request));
     FG_TRY(fg_shape_from(&p, &request->shape));
     FG_TRY(read_tiling(p.tiling, request));
@@ -188,7 +197,7 @@ fg_status fg_request_from(const fg_problem *problem, fg_request *request) {
 }
 
 fg_status fg_request_target(fg_request *request, const fg_device *device) {
-    if (device->capability < AMPERE) {
+    if (device->capability < FG_OLDEST_CAPABILITY) {
         return FG_FAIL(FG_ERROR_UNSUPPORTED,
                        "device %d is sm_%d, and flashgen's kernels need sm_80 (Ampere) or later",
                        device->handle, device->capability);
@@ -210,7 +219,7 @@ fg_status fg_request_on(const fg_problem *problem, int32_t ordinal, fg_request *
 }
 
 const char *fg_request_arch(const fg_request *request) {
-    return *request->arch ? request->arch : "sm_90a";
+    return *request->arch ? request->arch : FG_DEFAULT_ARCH;
 }
 
 fg_status fg_request_settle(fg_request *request) {
@@ -221,7 +230,7 @@ fg_status fg_request_settle(fg_request *request) {
         fg_device_query(driver, FG_CURRENT_DEVICE, &device) == FG_OK) {
         return fg_request_target(request, &device);
     }
-    return aim(request, HOPPER);
+    return aim(request, fg_request_capability(request));
 }
 
 int fg_request_capability(const fg_request *request) {

@@ -4,28 +4,35 @@
 
 #include "runtime/os/driver.h"
 #include "runtime/problem/bucket.h"
+#include "runtime/problem/dtype.h"
+#include "runtime/problem/schema.h"
+#include "runtime/problem/target.h"
 
 enum { FG_SPEC_BYTES = 192, FG_ARCH_BYTES = 16, FG_TILING_BYTES = 256, FG_NAME_BYTES = 96 };
-enum { FG_PASSES = 5, FG_FEATURES = 10, FG_LARGEST_VARIANT = 64 << 10 };
-
-extern const char *const FG_PASS_NAMES[FG_PASSES];
-extern const char *const FG_FEATURE_NAMES[FG_FEATURES]; // by bit
+enum { FG_LARGEST_VARIANT = 64 << 10 };
 
 typedef struct fg_request {
-    char spec[FG_SPEC_BYTES]; // names the fields up to `shared_limit`
+    // The fields that are compiled in, each in its one spelling, and their name. The text of the
+    // variant is in `variant` alone.
+    fg_problem compiled;
+    char spec[FG_SPEC_BYTES];
+
+    // What the host needs of those.
     int32_t pass, dtype;
+    int32_t cache_dtype; // `dtype`, unless the cache has a type of its own
     int d_qk, d_v;
     bool causal, packed, deterministic;
-    bool cached, fp8, invariant;
+    bool cached, invariant;
+    bool scaled;          // the cache has k_scale and v_scale
+    int item, cache_item; // bytes in an element of each type
     uint32_t features;
-    bool wide_bias;
-    const char *variant; // the problem's own string, or NULL. Plans and routes must not read it.
-    bool force_sm80;
-    int shared_limit; // 0: the target's
 
-    const char *variant_name; // likewise
+    // The problem's own strings. Plans and routes must not read them.
+    const char *variant; // or NULL
+    const char *variant_name;
+
     bool top_left;            // an argument of the kernel
-    bool needs_sm90;          // the problem names that family
+    const fg_target *family;  // as fg_family_named gives the one that the problem names, or NULL
     char arch[FG_ARCH_BYTES]; // empty until it is known
     char gpu[FG_NAME_BYTES];  // likewise; it selects tuning records
     char tiling[FG_TILING_BYTES];

@@ -4,13 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <xxhash.h>
 
-#include "runtime/os/text.h"
-
-static const char *dtype_name(const fg_request *r) {
-    return r->dtype == FG_DTYPE_F16 ? "fp16" : "bf16";
-}
+#include "runtime/problem/arguments.h"
 
 // A byte order mark and the kind of line ends make no difference.
 static fg_status hash_variant(const char *text, uint64_t *hash) {
@@ -27,30 +24,112 @@ static fg_status hash_variant(const char *text, uint64_t *hash) {
     return FG_OK;
 }
 
-#define ADD(...) snprintf(r->spec + strlen(r->spec), FG_SPEC_BYTES - strlen(r->spec), __VA_ARGS__)
+// A feature in a kernel's name. A bias of another type than Q's has its bits, as in bias32.
+static fg_phrase feature_word(const fg_feature *f, int32_t bias_dtype) {
+    fg_phrase word;
+    snprintf(word.text, sizeof word.text, "%s%.0d", f->name,
+             f->bit == FG_BIAS ? FG_DTYPES[bias_dtype].bits : 0);
+    return word;
+}
+
+static fg_phrase feature_words(uint32_t features, int32_t bias_dtype, const char *separator) {
+    fg_phrase words = {""};
+    for (const fg_feature *f = FG_FEATURES; f->name; f++) {
+        if (features & f->bit) fg_phrase_add(&words, separator, feature_word(f, bias_dtype).text);
+    }
+    return words;
+}
+
+// The value of a field that is a number, as users write it. It is empty where they would give none.
+static fg_phrase number_text(const fg_field *f, const fg_problem *p) {
+    const int64_t value = fg_field_get(f, p);
+    if (f->kind == FG_FIELD_FEATURES) return feature_words(p->features, 0, "+");
+    fg_phrase text = {""};
+    if (f->kind == FG_FIELD_PASS) fg_phrase_add(&text, "", FG_PASS_NAMES[value]);
+    if (f->kind == FG_FIELD_DTYPE && value) fg_phrase_add(&text, "", FG_DTYPES[value].name);
+    if (f->kind == FG_FIELD_SIZE && value) snprintf(text.text, sizeof text.text, "%" PRId64, value);
+    return text;
+}
 
 fg_status fg_request_name(fg_request *r) {
-    *r->spec = '\0';
-    ADD("%s-%s-d%d", FG_PASS_NAMES[r->pass], dtype_name(r), r->d_qk);
-    if (r->d_v != r->d_qk) ADD("v%d", r->d_v);
-    if (r->causal) ADD("-causal");
-    if (r->packed) ADD("-packed");
-    if (r->deterministic) ADD("-deterministic");
-    if (r->cached && r->pass == FG_PASS_FORWARD) ADD("-cache");
-    if (r->fp8) ADD("-e4m3");
-    if (r->invariant) ADD("-invariant");
-    for (int bit = 0; bit < FG_FEATURES; bit++) {
-        if (r->features >> bit & 1)
-            ADD("-%s%s", FG_FEATURE_NAMES[bit], 1 << bit == FG_BIAS && r->wide_bias ? "32" : "");
-    }
+    fg_problem p = r->compiled;
+    char digits[FG_HASH_DIGITS + 1];
     if (r->variant) {
         uint64_t hash;
         FG_TRY(hash_variant(r->variant, &hash));
-        ADD("-%016" PRIx64, hash);
+        snprintf(digits, sizeof digits, "%016" PRIx64, hash);
+        p.variant = digits;
     }
-    if (r->force_sm80) ADD("-sm80");
-    if (r->shared_limit) ADD("-shared%d", r->shared_limit);
-    return FG_OK;
+    if (p.head_dim_v == p.head_dim) p.head_dim_v = 0;
+
+    fg_phrase name = {""};
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        if (!f->tag) continue;
+        if (fg_field_is_text(f)) {
+            if (*fg_field_text(f, &p)) fg_phrase_add(&name, f->tag, *fg_field_text(f, &p));
+        } else if (fg_field_get(f, &p) || f->kind == FG_FIELD_PASS) {
+            const fg_phrase value = f->kind == FG_FIELD_FEATURES
+                                        ? feature_words(p.features, p.bias_dtype, f->tag)
+                                        : number_text(f, &p);
+            fg_phrase_add(&name, f->tag, value.text);
+        }
+    }
+    if (snprintf(r->spec, sizeof r->spec, "%s", name.text) < FG_SPEC_BYTES) return FG_OK;
+    return FG_FAIL(FG_ERROR_UNSUPPORTED, "the kernel's name is longer than %d bytes: %s",
+                   FG_SPEC_BYTES - 1, name.text);
+}
+
+static void read_feature(const char *word, fg_problem *p) {
+    for (const fg_feature *f = FG_FEATURES; f->name; f++) {
+        if (strcasecmp(word, f->name) == 0) p->features |= f->bit;
+    }
+    for (int32_t dtype = 0; dtype < FG_MOST_DTYPES; dtype++) {
+        if (fg_dtype_serves(dtype, FG_FOR_BIAS) &&
+            strcasecmp(word, feature_word(fg_feature_of(FG_BIAS), dtype).text) == 0)
+            p->features |= FG_BIAS, p->bias_dtype = dtype;
+    }
+}
+
+// Sets the field if the word is its own. Returns what is left for later fields, as v64 of d128v64.
+static const char *read_word(const fg_field *f, const char *word, fg_problem *p) {
+    const char *tag = f->tag + (*f->tag == '-');
+    if (strncasecmp(word, tag, strlen(tag)) != 0) return word;
+    const char *value = word + strlen(tag);
+    if (f->kind == FG_FIELD_SWITCH) fg_field_put(f, p, !*value);
+    if (f->kind == FG_FIELD_FEATURES) read_feature(value, p);
+    if (f->kind == FG_FIELD_FAMILY && fg_family_named(value))
+        p->family = fg_family_named(value)->family;
+    if (f->kind == FG_FIELD_PASS && fg_field_parse(f, value) >= 0)
+        fg_field_put(f, p, fg_field_parse(f, value));
+    if (f->kind == FG_FIELD_DTYPE && fg_dtype_named(value, f->uses))
+        fg_field_put(f, p, fg_dtype_named(value, f->uses));
+    if (f->kind != FG_FIELD_SIZE) return word;
+    char *rest;
+    const long size = strtol(value, &rest, 10);
+    if (size <= 0 || size > INT32_MAX) return word;
+    fg_field_put(f, p, size);
+    return rest;
+}
+
+size_t fg_find_variant_hash(const char *spec) {
+    for (const char *at = spec; (at = strchr(at, '-'));) {
+        if (strspn(++at, "0123456789abcdefABCDEF") == FG_HASH_DIGITS) return (size_t)(at - spec);
+    }
+    return 0;
+}
+
+fg_problem fg_problem_named(const char *spec) {
+    fg_problem p = fg_problem_initial();
+    char words[FG_SPEC_BYTES], *rest = words;
+    snprintf(words, sizeof words, "%s", spec);
+    const size_t hash = fg_find_variant_hash(words);
+    if (hash) memset(words + hash, '-', FG_HASH_DIGITS); // which could read as a head dim
+    while (rest) {
+        const char *word = strsep(&rest, "-");
+        for (const fg_field *f = FG_FIELDS; f->key && *word; f++)
+            word = f->tag ? read_word(f, word, &p) : word;
+    }
+    return p;
 }
 
 typedef struct speller {
@@ -63,18 +142,6 @@ static void put_key(speller s, const char *key) {
     for (; *key; key++) fputc(!s.lua && *key == '_' ? '-' : *key, s.to);
 }
 
-static void put_switch(speller s, const char *key, bool on) {
-    if (!on) return;
-    put_key(s, key);
-    if (s.lua) fputs(" = true,", s.to);
-}
-
-static void put_number(speller s, const char *key, int64_t value) {
-    if (!value) return;
-    put_key(s, key);
-    fprintf(s.to, s.lua ? " = %" PRId64 "," : " %" PRId64, value);
-}
-
 static void put_text(speller s, const char *key, const char *text) {
     if (!text || !*text) return;
     put_key(s, key);
@@ -84,38 +151,32 @@ static void put_text(speller s, const char *key, const char *text) {
     if (s.lua) fputs("',", s.to);
 }
 
+// The command takes a variant's file, and no shape, so that its pack serves every one.
 static void put_request(speller s, const fg_request *r) {
-    char features[FG_SPEC_BYTES] = "", *end = features;
-    for (int bit = 0; bit < FG_FEATURES; bit++) {
-        if (r->features >> bit & 1)
-            end = stpcpy(stpcpy(end, *features ? "+" : ""), FG_FEATURE_NAMES[bit]);
-    }
-    put_text(s, "arch", r->arch);
-    put_text(s, "pass", FG_PASS_NAMES[r->pass]);
-    put_text(s, "dtype", dtype_name(r));
-    put_number(s, "d", r->d_qk);
-    put_number(s, "dv", r->d_v);
-    put_switch(s, "causal", r->causal);
-    put_switch(s, "packed", r->packed);
-    put_switch(s, "deterministic", r->deterministic);
-    put_switch(s, "kv_cache", r->cached && r->pass == FG_PASS_FORWARD);
-    put_text(s, "kv_dtype", r->fp8 ? "e4m3" : NULL);
-    put_switch(s, "batch_invariant", r->invariant);
-    put_text(s, "features", features);
-    put_text(s, "bias_dtype", r->wide_bias ? "fp32" : NULL);
-    if (r->variant) put_text(s, "variant", s.lua ? r->variant : r->variant_name);
+    fg_problem p = r->compiled;
+    p.arch = r->arch, p.tiling = r->tiling;
+    if (r->variant) p.variant = s.lua ? r->variant : r->variant_name;
     if (r->variant && s.lua && strcmp(r->variant_name, "variant") != 0 &&
         !fg_find_unprintable(r->variant_name))
-        put_text(s, "variant_name", r->variant_name);
-    put_text(s, "family", r->force_sm80 ? "sm80" : NULL);
-    put_number(s, "shared_limit", r->shared_limit);
-    put_text(s, "tile", r->tiling);
-    if (!s.lua) return;
-    put_number(s, "batch", r->shape.batch);
-    put_number(s, "heads", r->shape.heads);
-    put_number(s, "kv_heads", r->shape.heads_kv);
-    put_number(s, "n", r->shape.len_q);
-    put_number(s, "nk", r->shape.len_k);
+        p.variant_name = r->variant_name;
+    if (s.lua) {
+        p.batch = r->shape.batch, p.heads = r->shape.heads, p.heads_kv = r->shape.heads_kv;
+        p.len_q = r->shape.len_q, p.len_k = r->shape.len_k;
+    }
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        if (fg_field_is_text(f)) {
+            put_text(s, f->key, *fg_field_text(f, &p));
+        } else if (f->kind == FG_FIELD_SWITCH) {
+            if (fg_field_get(f, &p) != f->on) continue;
+            put_key(s, f->key);
+            if (s.lua) fputs(" = true,", s.to);
+        } else if (f->kind == FG_FIELD_SIZE && fg_field_get(f, &p)) {
+            put_key(s, f->key);
+            fprintf(s.to, s.lua ? " = %s," : " %s", number_text(f, &p).text);
+        } else {
+            put_text(s, f->key, number_text(f, &p).text);
+        }
+    }
 }
 
 char *fg_request_spell(const fg_request *request, bool lua) {

@@ -1,10 +1,11 @@
--- The features that are variants, in the order in which they apply. runtime/problem/features.c binds them.
+-- The features that are variants, in the order in which they apply. Each input that they declare
+-- takes the value of the argument of its name, in runtime/problem/arguments.c.
 
 ---@class Builtin
 ---@field feature string
 ---@field text string which also sees `spec`
 ---@field unmapped boolean? its mask reads a tensor, but bounds settle nearly every tile
----@field fitted (fun(spec: Spec): integer)? how many of its tensor's first axes features.c checks
+---@field fitted (fun(spec: Spec): integer)? how many of its tensor's first axes the host checks
 
 local function all_axes() return 4 end
 
@@ -25,8 +26,8 @@ return {
     end
   ]] },
   { feature = "bias", fitted = known_axes, text = [[
-    local narrow = spec.dtype == "bf16" and "bfloat16" or "float16"
-    local bias = tensor("bias", spec.wide_bias and "float32" or narrow, 4,
+    local types = { f16 = "float16", bf16 = "bfloat16", f32 = "float32" }
+    local bias = tensor("bias", types[spec.bias_dtype], 4,
       { gradient = spec.features.bias_gradient })
     function score(s, b, h, q, k)
       local x = bias[b][h][q][k]

@@ -3,7 +3,8 @@ find_package(Boost REQUIRED COMPONENTS context)
 
 flashgen_embed(emulator_sources.c "${CMAKE_CURRENT_SOURCE_DIR}" primitives.h builtins.inc ptx.inc)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_library(emulator SHARED ${sources} emulator_sources.c "${PROJECT_SOURCE_DIR}/autotune/reference/numbers.c")
+add_library(emulator SHARED ${sources} emulator_sources.c "${PROJECT_SOURCE_DIR}/autotune/reference/numbers.c"
+            "${PROJECT_SOURCE_DIR}/runtime/problem/dtype.c")
 target_include_directories(emulator PRIVATE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/runtime/include")
 target_include_directories(emulator SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}" "${FLASHGEN_NVRTC_INCLUDE}")
 target_compile_definitions(emulator PRIVATE _GNU_SOURCE)

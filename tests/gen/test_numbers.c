@@ -1,4 +1,4 @@
-// The host's 16-bit floats and random numbers, which the reference and the emulator stand on.
+// The host's small floats and random numbers, which the reference and the emulator stand on.
 #include <math.h>
 
 #include "autotune/reference/numbers.h"
@@ -32,6 +32,24 @@ static void every_bit_pattern_survives_a_round_trip(void **state) {
     }
 }
 
+// Whatever its format, a scaled type keeps its finite values, and saturates beyond them.
+static void scaled_types_saturate(void **state) {
+    for (int32_t dtype = 0; dtype < FG_MOST_DTYPES; dtype++) {
+        if (!FG_DTYPES[dtype].scaled) continue;
+        float largest = 0;
+        for (int bits = 0; bits < 1 << FG_DTYPES[dtype].bits; bits++) {
+            const float x = fg_decode(dtype, (uint16_t)bits);
+            if (!isfinite(x)) continue;
+            assert_int_equal(fg_encode(dtype, x), bits);
+            largest = fmaxf(largest, x);
+        }
+        assert_true(fg_round(dtype, 2 * largest) == largest &&
+                    fg_round(dtype, -INFINITY) == -largest);
+        assert_true(isnan(fg_decode(dtype, fg_encode(dtype, NAN))));
+    }
+    assert_true(fg_round(FG_DTYPE_E4M3, 1e9) == 448 && fg_round(FG_DTYPE_E4M3, 0x3p-10) == 0x1p-8);
+}
+
 static void normal_numbers_have_the_right_moments(void **state) {
     enum { COUNT = 200000 };
     uint64_t seed = 1;
@@ -47,6 +65,7 @@ static void normal_numbers_have_the_right_moments(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(known_values_encode_right),
                                        cmocka_unit_test(every_bit_pattern_survives_a_round_trip),
+                                       cmocka_unit_test(scaled_types_saturate),
                                        cmocka_unit_test(normal_numbers_have_the_right_moments)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

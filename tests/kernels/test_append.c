@@ -42,10 +42,13 @@ static void every_half_rounds_to_the_nearest_e4m3(void **state) {
     assert_ok(fg_trial_run(&trial));
     for (int i = 0; i < 65536; i++) {
         const float x = trial.tensors[FG_V].values[i], got = trial.tensors[FG_V_CACHE].values[i];
-        assert_true(isnan(x) ? isnan(got) : got == fg_decode_e4m3(fg_encode_e4m3(x)));
+        assert_true(isnan(x) ? isnan(got)
+                             : got == fg_decode(FG_DTYPE_E4M3, fg_encode(FG_DTYPE_E4M3, x)));
     }
-    assert_true(fg_decode_e4m3(0x7e) == 448 && fg_decode_e4m3(0x81) == -0x1p-9F);
-    assert_int_equal(fg_encode_e4m3(17), fg_encode_e4m3(16)); // a tie goes to the even one
+    assert_true(fg_decode(FG_DTYPE_E4M3, 0x7e) == 448 &&
+                fg_decode(FG_DTYPE_E4M3, 0x81) == -0x1p-9F);
+    assert_int_equal(fg_encode(FG_DTYPE_E4M3, 17),
+                     fg_encode(FG_DTYPE_E4M3, 16)); // a tie goes to the even one
 }
 
 // Its last row would be past the capacity, and the other must not take its place.

@@ -9,6 +9,16 @@
 extern "C" {
 #endif
 
+/* ---- Problems as text, for front ends ---- */
+
+/* The fields of a problem, the element types and the features' arguments as a JSON object, which
+ * the caller releases with fg_free. Later versions may add keys and entries. */
+FG_API fg_status fg_schema(char **text);
+
+/* Sets the field that a manifest calls `key`, from text as the command's flag takes it. A switch
+ * takes NULL, and is turned on. A string is not copied, and a variant is its Lua text. */
+FG_API fg_status fg_problem_set(fg_problem *problem, const char *key, const char *text);
+
 /* ---- Generating and compiling. No GPU is needed. ----
  * Without fg_problem.arch, these target the current device, or sm_90a if there is none. */
 
@@ -96,6 +106,11 @@ typedef struct fg_trial_options {
     int64_t binding_count;
     uint32_t given_features; /* FG_WINDOW and so on: take their values as they are, even if 0 */
     int32_t reserved;
+
+    /* NULL, or the features' values as a call would give them. Only those that are numbers are
+     * read, and any that is not 0 replaces the field of its name above. Later features have no such
+     * field. */
+    const fg_args *values;
 } fg_trial_options;
 
 /* Errors are against float64, of the pass's worst tensor. */

@@ -1,0 +1,121 @@
+// The tables of runtime/problem/: every row works wherever the table is read.
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/problem/arguments.h"
+#include "runtime/problem/spelling.h"
+#include "tests/support/harness.h"
+
+// From words such as "d=64 causal", which it cuts up and points into.
+static fg_problem problem_of(char *words) {
+    fg_problem p = fg_problem_initial();
+    while (words) {
+        char *text = strsep(&words, " ");
+        const char *key = strsep(&text, "=");
+        assert_ok(fg_problem_set(&p, key, text));
+    }
+    return p;
+}
+
+// The name leads back to the kernel, and so does the line of a manifest.
+static void assert_round_trips(const fg_problem *problem) {
+    fg_request request, again;
+    assert_ok(fg_request_from(problem, &request));
+    const fg_problem named = fg_problem_named(request.spec);
+    assert_ok(fg_request_from(&named, &again));
+    assert_string_equal(again.spec, request.spec);
+
+    char *line = fg_request_spell(&request, true);
+    fg_manifest *manifest;
+    assert_ok(fg_manifest_create(&manifest));
+    assert_ok(fg_manifest_read(manifest, line, strlen(line), NULL));
+    assert_ok(fg_request_from(fg_manifest_problem(manifest, 0), &again));
+    assert_true(fg_request_same(&again, &request));
+    fg_manifest_destroy(manifest);
+    free(line);
+}
+
+static void kernels_keep_their_names(void **state) {
+    struct {
+        char words[160];
+        const char *name;
+    } cases[] = {
+        {"top_left causal deterministic family=SM90 bias_dtype=fp32 kv_dtype=bf16 n=9",
+         "forward-bf16-d128-causal"},
+        {"pass=bwd dtype=half d=192 dv=128 packed batch_invariant "
+         "features=Bias-Gradient+bias+alibi "
+         "bias_dtype=float32",
+         "backward-fp16-d192v128-packed-deterministic-invariant-alibi-bias32-bias_gradient"},
+        {"kv_cache kv_dtype=fp8 features=tree+bias+bias_gradient family=sm80 shared_limit=65536",
+         "forward-bf16-d128-cache-e4m3-bias-tree-sm80-shared65536"},
+        {"pass=decode kv_cache features=none arch=sm_89", "decode-bf16-d128"},
+        {"pass=append causal kv_dtype=e4m3 features=sinks", "append-bf16-d128-e4m3"},
+        {"pass=merge dv=64 kv_cache kv_dtype=e4m3 packed", "merge-bf16-d64-packed"},
+    };
+    for (size_t i = 0; i < FG_COUNT(cases); i++) {
+        const fg_problem p = problem_of(cases[i].words);
+        fg_request request;
+        assert_ok(fg_request_from(&p, &request));
+        assert_string_equal(request.spec, cases[i].name);
+        assert_round_trips(&p);
+    }
+}
+
+static void every_feature_and_type_round_trips(void **state) {
+    for (const fg_feature *f = FG_FEATURES; f->name; f++) {
+        fg_problem p = fg_problem_initial();
+        assert_ok(fg_problem_set(&p, "features", f->name));
+        assert_int_equal(p.features, f->bit);
+        p.pass = FG_PASS_BACKWARD, p.features |= f->needs;
+        assert_round_trips(&p);
+        assert_true(!f->why == !(f->needs || f->excludes || f->uncached));
+    }
+    for (const fg_field *f = FG_FIELDS; f->key; f++) {
+        for (int32_t dtype = 0; dtype < FG_MOST_DTYPES; dtype++) {
+            if (!fg_dtype_serves(dtype, f->uses)) continue;
+            fg_problem p = problem_of((char[]){"kv_cache features=bias"});
+            assert_ok(fg_problem_set(&p, f->key, FG_DTYPES[dtype].array_name));
+            assert_int_equal(fg_field_get(f, &p), dtype);
+            assert_round_trips(&p);
+        }
+    }
+}
+
+static void every_argument_needs_its_feature(void **state) {
+    for (const fg_argument *a = FG_ARGUMENTS; a->name; a++) {
+        fg_args args = {0};
+        const fg_tensor tensor = {0}, *address = &tensor;
+        if (a->kind == FG_ARGUMENT_ADDRESS)
+            memcpy((char *)&args + a->offset, &address, sizeof(void *));
+        fg_argument_put(a, &args, a->kind == FG_ARGUMENT_REAL ? a->typical : 5, &tensor);
+        assert_refused(fg_arguments_check(0, &args), FG_ERROR_INVALID, a->name);
+        assert_contains(fg_last_error(), fg_feature_of(a->feature)->constant);
+        assert_ok(fg_arguments_check(a->feature, &args));
+        if (!a->rule) continue;
+        fg_argument_put(a, &args, a->least - 1, NULL);
+        assert_refused(fg_arguments_check(a->feature, &args), FG_ERROR_INVALID, a->rule);
+    }
+}
+
+static void bad_text_is_refused_by_name(void **state) {
+    fg_problem p = fg_problem_initial();
+    const char *const cases[][3] = {{"dim", "64", "there is no key 'dim'"},
+                                    {"d", "0", "d is '0'; allowed: a positive whole number"},
+                                    {"d", NULL, "text is NULL"},
+                                    {"causal", "false", "takes no text"},
+                                    {"dtype", "int32", "allowed: bf16, fp16"},
+                                    {"features", "mask+", "any of softcap, alibi"}};
+    for (size_t i = 0; i < FG_COUNT(cases); i++)
+        assert_refused(fg_problem_set(&p, cases[i][0], cases[i][1]), FG_ERROR_INVALID, cases[i][2]);
+    assert_int_equal(p.head_dim, 128);
+    p.size = FG_THROUGH(fg_problem, arch);
+    assert_refused(fg_problem_set(&p, "family", "sm80"), FG_ERROR_INVALID, "fg_problem.size");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(kernels_keep_their_names),
+                                       cmocka_unit_test(every_feature_and_type_round_trips),
+                                       cmocka_unit_test(every_argument_needs_its_feature),
+                                       cmocka_unit_test(bad_text_is_refused_by_name)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
