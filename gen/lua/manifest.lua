@@ -1,6 +1,7 @@
 -- Reads manifests: Lua texts that call kernels { key = value, ... }. A value may be a list, and the
 -- call then stands for every combination. The keys are the command's flags.
 
+-- luacheck: read globals escape
 local json = require("json")
 
 local M = {}
@@ -61,13 +62,7 @@ end
 ---@param value any
 ---@return string
 local function show(value)
-  return (tostring(value):sub(1, 200):gsub("[^ -~][\128-\191]*", function(bytes)
-    local code = bytes:byte() & (#bytes > 1 and 0x7F >> #bytes or 0xFF)
-    for i = 2, #bytes do
-      code = code << 6 | bytes:byte(i) & 0x3F
-    end
-    return ("\\u{%X}"):format(code)
-  end))
+  return escape((tostring(value):sub(1, 200):gsub("\0", "\\u{0}")))
 end
 
 --- The line that sets `key`, from the line of its call on.

@@ -85,6 +85,13 @@ static int name_character(lua_State *state) {
     return 1;
 }
 
+// escape(text) is fg_escape.
+static int escape(lua_State *state) {
+    const fg_lua *lua = job_of(state)->lua;
+    lua->lua_pushstring(state, fg_escape(lua->luaL_checklstring(state, 1, NULL)).text);
+    return 1;
+}
+
 static double thread_seconds(void) {
     struct timespec now = {0};
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
@@ -126,6 +133,8 @@ static int run(lua_State *state) {
     lua->lua_setglobal(state, "read_source");
     lua->lua_pushcclosure(state, name_character, 0);
     lua->lua_setglobal(state, "name_character");
+    lua->lua_pushcclosure(state, escape, 0);
+    lua->lua_setglobal(state, "escape");
     lua->lua_pushcclosure(state, confine, 0);
     lua->lua_setglobal(state, "confine");
 
