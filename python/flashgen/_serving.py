@@ -1,4 +1,4 @@
-"""Attention from a KV cache, writing to one, and joining partial results."""
+"""Attention from a KV cache, writing to one, and combining partial results."""
 
 from __future__ import annotations
 
@@ -161,7 +161,7 @@ def append(
 
 
 def merge(o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    """Joins the results of attending to two sets of keys into (O, LSE), differentiably.
+    """Combines the results of attending to two sets of keys into (O, LSE), differentiably.
 
     An infinite LSE, of either sign, marks a row that saw no key. Give sinks to one part only.
     """

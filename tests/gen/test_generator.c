@@ -104,8 +104,8 @@ static void bad_tilings_say_what_is_allowed(void **state) {
     assert_refused(emit(FG_EMIT_CUDA, "192x256"), FG_ERROR_INVALID, "registers");
 }
 
-// Without hope a round looks for a maximum in each of its two parts, so neither may be empty.
-static void all_four_quarters_come_early_only_with_hope(void **state) {
+// Without speculation a step looks for a maximum in each of its two parts, so neither may be empty.
+static void all_four_quarters_overlap_only_with_speculation(void **state) {
     assert_refused(emit(FG_EMIT_CUDA, "split=4,hope=0"), FG_ERROR_INVALID, "split=4 needs hope=1");
     fg_problem short_and_narrow = simple_case(FG_PASS_FORWARD, 1000, 1000).problem;
     short_and_narrow.arch = "sm_90a";
@@ -151,7 +151,7 @@ int main(void) {
         TEST(a_compile_error_brings_the_log),
         TEST(tilings_are_read_leniently),
         TEST(bad_tilings_say_what_is_allowed),
-        TEST(all_four_quarters_come_early_only_with_hope),
+        TEST(all_four_quarters_overlap_only_with_speculation),
         TEST(the_widest_head_that_a_tiling_takes_compiles),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -28,7 +28,7 @@ enum {
     FG_PASS_BACKWARD = 1,
     FG_PASS_DECODE = 2, /* forward from a KV cache, for requests of a few queries each */
     FG_PASS_APPEND = 3, /* writes new keys and values to a KV cache, with rotary embedding */
-    FG_PASS_MERGE = 4   /* joins the results of attending to two sets of keys */
+    FG_PASS_MERGE = 4   /* combines the results of attending to two sets of keys */
 };
 
 /* Q and O are fp16 or bf16. A KV cache may be e4m3, and a bias fp32. */
