@@ -1,6 +1,6 @@
-// Decode's rows of O: how they are closed, repaired, or made NaN.
+// Decode's rows of O: how they are finalised, repaired, or made NaN.
 
-// A row of one key head.
+// One of a key head's packed rows, which is one query of one query head.
 struct Row {
     Slice slice;
     int query;
@@ -10,13 +10,13 @@ struct Row {
         slice = {request, key_head * params.group + (int)(row - query * params.group), queries};
     }
 
-    // Writes the LSE if `speaks`, and returns what the row's sum of values is multiplied by.
-    DEVICE float close(const fg_params &params, int key_head, float reference, float total,
-                       bool speaks) const {
+    // The `leader` writes the LSE. Returns what the row's sum of values is multiplied by.
+    DEVICE float finalize(const fg_params &params, int key_head, float reference, float total,
+                          bool leader) const {
         float lse = fmaf(fast_log2(total), LN_2, rounded_product(reference, natural_scale(params)));
         const float factor = close_row(params, slice.head, lse) *
                              cache_scale(params.cache.v_scale, slice.batch, key_head);
-        if (speaks && params.lse.address) store_global(slice.address(params.lse, query), lse);
+        if (leader && params.lse.address) store_global(slice.address(params.lse, query), lse);
         return total == 0 ? 0 : factor * fast_reciprocal(total);
     }
 };
@@ -40,8 +40,8 @@ DEVICE void repair(const fg_params &params, int number, int key_head, u32 first,
     }
 }
 
-// A repair within the sweep would take registers from its loop. So a warp leaves this in place of
-// the first of its columns of a spoilt row, and comes back when the sweep has ended.
+// A repair within the main loop would take registers from it. So a warp leaves this note in place
+// of its first columns of a row that is not finite, and comes back when the loop has ended.
 struct RepairNote {
     static constexpr u32 MARK = 0x7fe17fe1; // a pair of NaNs that no rounding gives
 
@@ -55,31 +55,33 @@ struct RepairNote {
     }
 };
 
-// Walks the block's stretch again, and repairs the warp's rows, from `first` on in each strand.
-// Inlined, it would share values with the first walk, and keep them in registers meanwhile.
-__device__ __attribute__((noinline)) void repair_stretch(const fg_params &params, int first,
-                                                         int column, int step) {
-    Walk walk;
+// Goes through the block's range again, and repairs the warp's rows, from `first` on in each work
+// tile that is not split. Inlined, it would share values with the main loop, and keep them in
+// registers meanwhile.
+__device__ __attribute__((noinline)) void repair_range(const fg_params &params, int first,
+                                                       int column, int step) {
+    WorkIterator work;
     sync_warp();
-    ROLLED for (walk.start(params, Sizes::of(params, lane_id())); walk.more; walk.next(params)) {
-        const Request &request = walk.request;
-        const bool begins = walk.tile == 0;
-        ROLLED while (!walk.ends_piece()) walk.left--, walk.tile++;
-        if (!begins || walk.tile + 1 < request.tiles) continue;
+    ROLLED for (work.start(params, Sizes::of(params, lane_id())); work.valid; work.next(params)) {
+        const Request &request = work.request;
+        const bool begins = work.key_tile == 0;
+        ROLLED while (!work.ends_split()) work.next_in_split();
+        if (!begins || work.key_tile + 1 < request.key_tiles) continue;
 
         ClosedRows rows = {};
-        ROLLED for (u32 r = 0; r < 2 && walk.row + first + own_row(r) < request.rows(params); r++) {
-            const Row row(params, request.number, request.queries, walk.head,
-                          walk.row + first + own_row(r));
+        ROLLED for (u32 r = 0; r < 2 && work.row + first + own_row(r) < request.rows(params); r++) {
+            const Row row(params, request.number, request.queries, work.head,
+                          work.row + first + own_row(r));
             const Words4 note = load_global<Words4>(RepairNote::address(params, row, column));
             rows.set(r, as_float(note.word[1]), as_float(note.word[2]),
                      note.word[0] == RepairNote::MARK);
         }
-        repair<16>(params, request.number, walk.head, walk.row + first, rows, column, step);
+        repair<16>(params, request.number, work.head, work.row + first, rows, column, step);
     }
 }
 
-// The last warps of the grid look at 32 requests each.
+// Gives NaN to the requests whose lengths are out of range. The last warps of the grid look at 32
+// requests each.
 DEVICE void spoil_overruns(const fg_params &params) {
     constexpr u32 BLOCK = $(decode.combine_threads);
     ROLLED for (u64 first = (gridDim.x - 1 - blockIdx.x) * BLOCK + threadIdx.x / 32 * 32;

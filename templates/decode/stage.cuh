@@ -1,15 +1,15 @@
-// A buffer of KEYS keys and values in shared memory: how a crew fills it, and multiplies by it.
+// A pipeline stage holds KEYS keys and values in shared memory. Warps fill it and multiply by it.
 //
-// Each of the two is a run of boxes of 128 bytes a row, with 16-byte chunk c of row r at c ^ r % 8.
-// 8-bit elements are widened on their way to the tensor cores. ldmatrix takes them for half as many
-// 16-bit ones, which permutes the columns within each 16; see pair_column.
+// K and V are each a run of boxes in the 128-byte swizzle: 16-byte chunk c of row r is at c ^ r
+// % 8. 8-bit elements are widened on their way to the tensor cores. ldmatrix takes them for half as
+// many 16-bit ones, which permutes the columns within each 16; see pair_column.
 
 //% local widened = require("tile/elements").named(spec.cache_dtype).widened
 using Product = ElementKV::Product;
 constexpr bool WIDENED = $(widened);
 constexpr int STEPS = (D_QK + 15) / 16, GROUPS = (D_V + 15) / 16; // of 16 columns
 
-// Within 16 columns of Q or O, where this lane's first or second pair lies.
+// The column of this lane's first or second pair, within 16 columns of Q or O.
 DEVICE int pair_column(int half) {
     return WIDENED ? lane_id() % 4 * 4 + 2 * half : lane_id() % 4 * 2 + 8 * half;
 }
@@ -29,14 +29,17 @@ DEVICE void multiply_add(float (&x)[N], int tile, const u32 (&a)[4], u32 b0, u32
 struct Stage {
     static constexpr u32 BOX_BYTES = 128 * KEYS, BYTES = $(decode.stage_bytes);
     static constexpr u32 VALUES = (D_QK * ElementKV::BYTES + 127) / 128 * BOX_BYTES;
-    static constexpr int OWN = KEYS / CREW_WARPS; // rows that each warp copies
+    static constexpr int WARP_KEYS = KEYS / WARPS_Q; // that each warp copies
     u32 address;
+
+    // Stage i of the pipeline of the warps with this `kv`.
+    DEVICE static Stage of(int kv, int i) { return {shared_base() + (i * WARPS_KV + kv) * BYTES}; }
 
     // Eight lanes copy a row of a box. Lane i has the address of the warp's i-th row, or 0.
     template <int WIDTH> DEVICE static void copy_rows(u32 to, u64 own) {
         constexpr int CHUNKS = WIDTH * ElementKV::BYTES / 16;
         const u32 chunk = lane_id() % 8;
-        UNROLL for (int first = 0; first < OWN; first += 4) {
+        UNROLL for (int first = 0; first < WARP_KEYS; first += 4) {
             const u32 row = first + lane_id() / 8;
             const u64 from = shuffle_wide(own, row);
             UNROLL for (int box = 0; 8 * box < CHUNKS; box++) {
@@ -48,17 +51,17 @@ struct Stage {
         }
     }
 
-    // A `stray` key is wanted from a page outside the cache, and becomes NaN. That is rare enough
-    // to wait for the copies.
-    DEVICE void fill(const fg_cache &cache, Slot slot, bool stray, int head, int member) const {
-        const u32 to = address + 128 * OWN * member, row = lane_id();
+    // Lane i has the slot of the warp's i-th key. A `bad_page` is rare enough to wait for the
+    // copies.
+    DEVICE void fill(const fg_cache &cache, Slot slot, bool bad_page, int head, Warp warp) const {
+        const u32 to = address + 128 * WARP_KEYS * warp.q;
         copy_rows<D_QK>(to, slot.exists(cache) ? slot.address(cache.k, head) : 0);
         copy_rows<D_V>(to + VALUES, slot.exists(cache) ? slot.address(cache.v, head) : 0);
-        if (__builtin_expect(!vote_any(stray), 1)) return;
+        if (__builtin_expect(!vote_any(bad_page), 1)) return;
         copy_commit();
         copy_wait<0>();
         sync_warp();
-        if (stray) store_shared1(to + 128 * row + row % 8 * 16, as_bits(QUIET_NAN));
+        if (bad_page) spoil_key(to, lane_id());
     }
 
     // This lane's row of the 16 keys from `key` on, in the two chunks from 2 * pair on.
@@ -67,7 +70,7 @@ struct Stage {
                (pair / 4 * BOX_BYTES + 128 * key);
     }
 
-    // q(i) is the i-th step of the queries' fragment.
+    // Computes S = Q K^T, where q(i) is the i-th step of the queries' fragment.
     template <class Q> DEVICE void multiply_keys(float (&s)[KEYS / 2], const Q &q) const {
         const u32 lane = lane_id();
         UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = 0;
@@ -90,6 +93,7 @@ struct Stage {
         }
     }
 
+    // Computes O += P V.
     DEVICE void add_values(float (&o)[8 * GROUPS], const u32 (&p)[KEYS / 4]) const {
         UNROLL for (int key = 0; key < KEYS; key += 16) {
             const u32 a[4] = {p[key / 4], p[key / 4 + 1], p[key / 4 + 2], p[key / 4 + 3]};

@@ -1,15 +1,18 @@
-// How decode's work is shared out.
+// Decode's stream-K scheduler.
 //
-// The query heads of a group, for all of a request's queries, are the rows of one key head. A
-// strand is ROWS of them with all the keys they may see, in tiles of TILE keys. The strands of all
-// requests lie end to end, and each team of blocks takes an equal stretch, however ragged the
-// batch. A team's blocks walk the same keys for neighbouring heads, so that they read whole pages
-// between them.
+// The query heads of a GQA group, for all of a request's queries, are packed into the rows of one
+// key head. A work tile is ROWS of those rows, and takes one iteration of the main loop for every
+// key tile, of TILE_KEYS keys, that they may see. The iterations of all work tiles lie end to end,
+// and each block takes an equal range of them, however ragged the batch. The part of a work tile
+// that lies in one range is a split, as in Flash-Decoding.
+//
+// Each run of `params.team` blocks takes the same range for neighbouring key heads, so that they
+// read whole pages between them.
 
 constexpr bool INVARIANT = $(spec.invariant);
 
-// A request's lengths. With PEEK they are read past L1, which may then be done before the kernel
-// ahead has ended: no later read can find a stale copy there.
+// A request's lengths. With PEEK they are read past L1, which may be done before the previous
+// kernel has ended, since no later read can then find a stale copy there.
 struct Sizes {
     Span queries;
     int keys;
@@ -34,13 +37,14 @@ struct Sizes {
 
 struct Request : Sizes {
     int number;
-    int first_key, tiles; // what a variant's mask leaves of the keys; at least one tile
-    u32 row_tiles;        // 0 if the request is not this kernel's
+    int first_key, key_tiles; // what a variant's mask leaves of the keys; at least one tile
+    u32 row_tiles;            // 0 if the request is not this kernel's
 
     DEVICE Request() {}
     DEVICE Request(const fg_params &params, int i) : Request(params, i, Sizes::of(params, i)) {}
     DEVICE Request(const fg_params &params, int i, Sizes sizes)
-        : Sizes(sizes), number(i), first_key(0), tiles(max((keys + TILE - 1u) / TILE, 1u)) {
+        : Sizes(sizes), number(i), first_key(0),
+          key_tiles(max((keys + TILE_KEYS - 1u) / TILE_KEYS, 1u)) {
         const bool ours = !$(decode.mixed) || queries.length <= $(short_queries);
         row_tiles = ours ? (rows(params) + ROWS - 1) / ROWS : 0;
         if constexpr (MASKED) trim(params);
@@ -52,34 +56,35 @@ struct Request : Sizes {
         return place_of(params, number, head, queries, {0, keys});
     }
 
-    // Drops the tiles at either end that bounds prove hidden, by bisection.
+    // Drops the key tiles at either end that the mask's bounds prove hidden, by bisection.
     DEVICE void trim(const fg_params &params) {
         auto shows = [&](int first, int end) {
-            Range q = {0, queries.length - 1}, k = {first * TILE, end * TILE - 1};
+            Range q = {0, queries.length - 1}, k = {first * TILE_KEYS, end * TILE_KEYS - 1};
             return judge_by_bounds(params, place(params, 0), {0, params.queries.heads - 1}, q, k)
                 .some;
         };
-        int first = 0, end = tiles;
-        ROLLED for (int step = 1 << highest_bit(tiles); step > 0; step /= 2) {
+        int first = 0, end = key_tiles;
+        ROLLED for (int step = 1 << highest_bit(key_tiles); step > 0; step /= 2) {
             if (first + step < end && !shows(first, first + step)) first += step;
             if (end - step > first && !shows(end - step, end)) end -= step;
         }
-        first_key = first * TILE, tiles = end - first;
+        first_key = first * TILE_KEYS, key_tiles = end - first;
     }
 
-    DEVICE u32 strands(const fg_params &params) const { return row_tiles * params.team_turns; }
+    // Key heads that are taken side by side count once.
+    DEVICE u32 work_tiles(const fg_params &params) const { return row_tiles * params.team_turns; }
 
-    // Batch-invariant strands are cut after every so many tiles, and nowhere else.
-    DEVICE u32 cut() const {
-        constexpr u32 LEAST = (256 + TILE - 1) / TILE;
-        const u32 most_pieces = max(FG_INVARIANT_SPLITS / row_tiles, 1u);
-        return max((tiles + most_pieces - 1) / most_pieces, LEAST);
+    // A batch-invariant work tile is split after every so many key tiles, and nowhere else.
+    DEVICE u32 split_length() const {
+        constexpr u32 LEAST = (256 + TILE_KEYS - 1) / TILE_KEYS;
+        const u32 most_splits = max(FG_INVARIANT_SPLITS / row_tiles, 1u);
+        return max((key_tiles + most_splits - 1) / most_splits, LEAST);
     }
-    DEVICE u32 pieces() const { return (tiles + cut() - 1) / cut(); }
+    DEVICE u32 splits() const { return (key_tiles + split_length() - 1) / split_length(); }
 };
 
-// The sum over this lane and those before it.
-DEVICE u64 running_sum(u64 x) {
+// The inclusive prefix sum over a warp's lanes.
+DEVICE u64 prefix_sum(u64 x) {
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
         const u64 earlier = (u64)shuffle_up(x >> 32, distance) << 32 | shuffle_up(x, distance);
         if (lane_id() >= distance) x += earlier;
@@ -87,103 +92,108 @@ DEVICE u64 running_sum(u64 x) {
     return x;
 }
 
-// A block's way along its stretch, a tile at a time. Each warp keeps its own.
-struct Walk {
+// Steps through a block's range, one key tile at a time. Each warp keeps its own.
+struct WorkIterator {
     Request request;
-    u32 strand;
-    int tile;
-    int head, row; // the strand's key head, and its first row
-    i64 left;      // tiles of the stretch, this one included
-    bool more;
+    u32 work_tile; // within the request
+    int key_tile;  // within the work tile
+    int head, row; // the work tile's key head, and its first row
+    i64 left;      // iterations of the range, this one included
+    bool valid;
 
-    DEVICE static u64 cost_of(const fg_params &params, int i, Sizes sizes) {
+    DEVICE static u64 iterations_of(const fg_params &params, int i, Sizes sizes) {
         const Request request(params, i, sizes);
-        return (u64)request.strands(params) * request.tiles;
+        return (u64)request.work_tiles(params) * request.key_tiles;
     }
 
-    // Returns the length of a stretch. Lane i has the sizes of request i, and for a batch of up to
-    // 32 no others are read.
+    // Finds the start of the block's range, and returns the length of a range. Lane i has the sizes
+    // of request i, and for a batch of up to 32 no others are read.
     DEVICE u64 start(const fg_params &params, Sizes sizes) {
-        u64 cost = cost_of(params, lane_id(), sizes), through = running_sum(cost), later = 0;
+        u64 count = iterations_of(params, lane_id(), sizes), through = prefix_sum(count), later = 0;
         // Each warp starts elsewhere, so that between them they fetch all lengths at once.
         const u32 rest = max(params.batch - 1, 0) / 32 * 32,
                   own = threadIdx.x < rest ? threadIdx.x : lane_id();
         ROLLED for (u32 n = own; n < own / 32 * 32 + rest; n += 32) {
             const int i = 32 + (n < rest ? n : n - rest);
-            later += cost_of(params, i, Sizes::of(params, i));
+            later += iterations_of(params, i, Sizes::of(params, i));
         }
-        const u64 total = shuffle_wide(through + (rest ? running_sum(later) : 0), 31);
-        const u32 teams = gridDim.x / params.team;
-        const u64 quota = (total + teams - 1) / teams;
-        u64 ahead = blockIdx.x / params.team * quota;
-        more = ahead < total;
-        if (!more) return quota;
-        left = min(quota, total - ahead);
+        const u64 total = shuffle_wide(through + (rest ? prefix_sum(later) : 0), 31);
+        const u32 ranges = gridDim.x / params.team;
+        const u64 length = (total + ranges - 1) / ranges;
+        u64 skip = blockIdx.x / params.team * length;
+        valid = skip < total;
+        if (!valid) return length;
+        left = min(length, total - skip);
 
         int base = 0, found;
-        ROLLED while ((found = vote_first(ahead < through)) < 0) {
-            ahead -= shuffle_wide(through, 31), base += 32;
-            more = base < params.batch; // unless the lengths changed meanwhile
-            if (!more) return quota;
+        ROLLED while ((found = vote_first(skip < through)) < 0) {
+            skip -= shuffle_wide(through, 31), base += 32;
+            valid = base < params.batch; // unless the lengths changed meanwhile
+            if (!valid) return length;
             sizes = Sizes::of(params, base + lane_id());
-            cost = cost_of(params, base + lane_id(), sizes), through = running_sum(cost);
+            count = iterations_of(params, base + lane_id(), sizes), through = prefix_sum(count);
         }
-        ahead -= shuffle_wide(through - cost, found);
+        skip -= shuffle_wide(through - count, found);
         request = Request(params, base + found, sizes.of_lane(found));
-        strand = ahead / request.tiles, tile = ahead - (u64)strand * request.tiles;
-        enter(params);
-        if (INVARIANT && tile % request.cut()) { // that piece is the team's before
-            const int last =
-                min((tile / request.cut() + 1) * request.cut(), (u32)request.tiles) - 1;
-            left -= last - tile, tile = last;
+        work_tile = skip / request.key_tiles, key_tile = skip - (u64)work_tile * request.key_tiles;
+        enter_work_tile(params);
+        // A batch-invariant split belongs to the range in which it begins.
+        if (INVARIANT && key_tile % request.split_length()) {
+            const u32 end = (key_tile / request.split_length() + 1) * request.split_length();
+            const int last = min(end, (u32)request.key_tiles) - 1;
+            left -= last - key_tile, key_tile = last;
             next(params);
         }
-        return quota;
+        return length;
     }
 
-    // Moves on to a request that has the strand, and finds its head and rows.
-    DEVICE void enter(const fg_params &params) {
-        ROLLED while (strand >= request.strands(params)) {
-            more = request.number + 1 < params.batch;
-            if (!more) return;
-            request = Request(params, request.number + 1), strand = 0;
+    // Moves on to a request that has the work tile, and finds its head and rows.
+    DEVICE void enter_work_tile(const fg_params &params) {
+        ROLLED while (work_tile >= request.work_tiles(params)) {
+            valid = request.number + 1 < params.batch;
+            if (!valid) return;
+            request = Request(params, request.number + 1), work_tile = 0;
         }
-        head = strand / request.row_tiles * params.team + blockIdx.x % params.team;
-        row = strand % request.row_tiles * ROWS;
+        head = work_tile / request.row_tiles * params.team + blockIdx.x % params.team;
+        row = work_tile % request.row_tiles * ROWS;
     }
 
-    // Whether a piece of the strand ends with this tile.
-    DEVICE bool ends_piece() const {
-        return tile + 1 == request.tiles ||
-               (INVARIANT ? (tile + 1) % request.cut() == 0 : left == 1);
+    // Whether this key tile is the last of its split.
+    DEVICE bool ends_split() const {
+        return key_tile + 1 == request.key_tiles ||
+               (INVARIANT ? (key_tile + 1) % request.split_length() == 0 : left == 1);
     }
+
+    DEVICE void next_in_split() { left--, key_tile++; }
 
     DEVICE void next(const fg_params &params) {
-        more = left > 1 || !ends_piece();
-        left--, tile++;
-        if (!more || tile < request.tiles) return;
-        strand++, tile = 0;
-        enter(params);
+        valid = left > 1 || !ends_split();
+        next_in_split();
+        if (!valid || key_tile < request.key_tiles) return;
+        work_tile++, key_tile = 0;
+        enter_work_tile(params);
     }
 
-    DEVICE int key(int crew) const { return request.first_key + tile * TILE + crew * KEYS; }
+    DEVICE int first_key(Warp warp) const {
+        return request.first_key + key_tile * TILE_KEYS + warp.kv * KEYS;
+    }
 };
 
-// What the strand's rows see of a step's keys.
-struct MaskBits {
+// Tells by the mask's bounds whether a work tile's rows see some or all of `count` keys.
+struct TileMask {
     Range heads, queries;
 
-    DEVICE MaskBits() {}
-    DEVICE MaskBits(const fg_params &params, const Walk &walk) {
-        const u32 last = min((u32)walk.row + ROWS, walk.request.rows(params)) - 1;
-        heads = {walk.head * params.group, (walk.head + 1) * params.group - 1};
-        queries = {(int)((u32)walk.row / params.group), (int)(last / params.group)};
+    DEVICE TileMask() {}
+    DEVICE TileMask(const fg_params &params, const WorkIterator &work) {
+        const u32 last = min((u32)work.row + ROWS, work.request.rows(params)) - 1;
+        heads = {work.head * params.group, (work.head + 1) * params.group - 1};
+        queries = {(int)((u32)work.row / params.group), (int)(last / params.group)};
     }
 
-    DEVICE Verdict judge(const fg_params &params, const Walk &walk, int key,
+    DEVICE Verdict judge(const fg_params &params, const WorkIterator &work, int key,
                          int count = KEYS) const {
         Range q = queries, k = {key, key + count - 1};
-        const Verdict verdict = judge_by_bounds(params, walk.request.place(params, 0), heads, q, k);
-        return {verdict.some, verdict.all && key + count <= walk.request.keys};
+        const Verdict verdict = judge_by_bounds(params, work.request.place(params, 0), heads, q, k);
+        return {verdict.some, verdict.all && key + count <= work.request.keys};
     }
 };

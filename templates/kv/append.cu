@@ -3,7 +3,7 @@
 //% include "aux/rowwise.cuh"
 //% include "kv/cache.cuh"
 
-// Writes new keys and values to a KV cache, and turns keys and queries by their positions.
+// Writes new keys and values to a KV cache, and applies rotary embedding to keys and queries.
 
 DEVICE float load_half(u64 row, int column) {
     return widen(load_global<unsigned short>(row + 2 * column));
@@ -32,7 +32,7 @@ template <class T> DEVICE void store_element(u64 row, int column, float x, float
         store_global(address, (unsigned short)pack_pair<T>(x, 0));
 }
 
-// Each lane moves whole pairs, so a row may be turned where it lies. The first `pairs` are turned.
+// Each lane moves whole pairs, so a row may be rotated in place. The first `pairs` are rotated.
 // A position outside the tables makes the row NaN.
 template <int WIDTH, class T>
 DEVICE void move_row(const fg_rotary &rotary, int pairs, int position, u64 from, u64 to,

@@ -19,6 +19,12 @@ DEVICE Slot slot_of(const fg_cache &cache, int request, int key, bool wanted) {
             (int)(key - column * cache.page_size)};
 }
 
+// A key whose page is outside the cache arrives as zeros. This then makes it NaN, and with it the
+// score of every row that sees it. `tile` has the 128-byte swizzle.
+DEVICE void spoil_key(u32 tile, u32 row) {
+    store_shared1(tile + 128 * row + row % 8 * 16, as_bits(QUIET_NAN));
+}
+
 // What the values of a scaled cache have been divided by.
 DEVICE float cache_scale(const fg_view &scales, int request, int head) {
     if (!ElementKV::SCALED || !scales.address) return 1;

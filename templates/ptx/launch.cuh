@@ -1,4 +1,5 @@
-// For launches that are `early`. Until it has waited, a kernel may only peek at global memory.
+// Programmatic dependent launch. Until it has waited, a kernel may touch global memory only through
+// peek_global.
 //% if spec.capability >= 90 then
 DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_later_kernels_start() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -42,12 +42,18 @@ template <int N> DEVICE void scale_rows(float (&x)[N], const float (&factor)[2])
     UNROLL for (int i = 0; i < N; i++) x[i] *= factor[row_of(i)];
 }
 
-// A number for each row that is not finite if one of this lane's elements is not, or if they are so
-// large that their products overflow. Taking two at a time halves the cost.
+// Adds the i-th pair of x to check i % CHECKS. A check is then not finite if one of its elements is
+// not, or if they are so large that their products overflow. Taking two at a time halves the cost.
+template <int N, int CHECKS>
+DEVICE void add_to_checks(const float (&x)[N], float (&checks)[CHECKS]) {
+    UNROLL for (int i = 0; i < N; i += 2) checks[i / 2 % CHECKS] =
+        fmaf(x[i], x[i + 1], checks[i / 2 % CHECKS]);
+}
+
+// Gives such a check for each of this lane's two rows of a fragment.
 template <int N> DEVICE void check_rows(const float (&x)[N], float (&checks)[2]) {
     float chains[4] = {};
-    UNROLL for (int i = 0; i < N; i += 2) chains[i / 2 % 4] =
-        fmaf(x[i], x[i + 1], chains[i / 2 % 4]);
+    add_to_checks(x, chains);
     UNROLL for (int r = 0; r < 2; r++) checks[r] = chains[r] + chains[r + 2];
 }
 

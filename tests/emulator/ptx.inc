@@ -1,5 +1,5 @@
-// The host emulator of templates/ptx/. The emulator compiler puts this where the first of those
-// files was.
+// The emulated versions of templates/ptx/. The emulator's compiler puts this where the first of
+// those files was.
 
 // arithmetic.cuh
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
