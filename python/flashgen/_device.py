@@ -1,4 +1,4 @@
-"""Where tensors must be, and PyTorch's stream and memory there. Tests put the CPU emulator in place.
+"""Where tensors must be, and PyTorch's stream and memory there. Tests put the emulator in place.
 
 Each public function of PyTorch's for these costs about as much as a launch. So they only stand in
 where a version lacks the private one that its own compiled code calls.

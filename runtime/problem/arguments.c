@@ -3,8 +3,8 @@
 #include <float.h>
 #include <math.h>
 
-#define FEATURE(bit, ...)                                                                          \
-    { bit, #bit, .name = __VA_ARGS__ }
+#define FEATURE(constant, ...)                                                                     \
+    { #constant, .bit = (constant), .name = __VA_ARGS__ }
 const fg_feature FG_FEATURES[] = {
     FEATURE(FG_SOFTCAP, "softcap"),
     FEATURE(FG_ALIBI, "alibi"),
@@ -41,7 +41,7 @@ const fg_argument FG_ARGUMENTS[] = {
     ARGUMENT(d_sinks, ADDRESS, FG_SINKS),
     ARGUMENT(dropout, REAL, FG_DROPOUT, .least = 0, .most = 1 - DBL_EPSILON / 2,
              .rule = "allowed: 0 to below 1", .typical = 0.2, .help = "that feature, at this rate"),
-    {NULL},
+    {0},
 };
 
 const fg_feature *fg_feature_of(uint32_t bit) {

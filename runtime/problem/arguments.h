@@ -8,9 +8,9 @@
 #include "runtime/os/status.h"
 
 typedef struct fg_feature {
-    uint32_t bit;
     const char *constant; // in flashgen.h
     const char *name;     // in --features, kernels' names and the templates' spec.features
+    uint32_t bit;
 
     // The features that it cannot do without, and those that it cannot be combined with.
     uint32_t needs, excludes;

@@ -20,10 +20,10 @@ enum {
     ALL = (1 << FG_PASSES) - 1,
 };
 
-#define FIELD(key, kind, member, ...)                                                              \
+#define FIELD(key, kind, field, ...)                                                               \
     {                                                                                              \
-        key, FG_FIELD_##kind, #member, offsetof(fg_problem, member),                               \
-            sizeof(((fg_problem *)0)->member), .help = __VA_ARGS__                                 \
+        key, FG_FIELD_##kind, .member = #field, offsetof(fg_problem, field),                       \
+                              sizeof(((fg_problem *)0)->field), .help = __VA_ARGS__                \
     }
 #define SWITCH(key, member, ...)                                                                   \
     FIELD(key, SWITCH, member, __VA_ARGS__, .on = 1, .last = 1, .constants = "0, 1")
@@ -71,7 +71,7 @@ const fg_field FG_FIELDS[] = {
     FIELD("kv_heads", SIZE, heads_kv, "key heads (default: the same)", "N"),
     FIELD("n", SIZE, len_q, "queries in a sequence", "N"),
     FIELD("nk", SIZE, len_k, "keys in a sequence (default: the same)", "N"),
-    {NULL},
+    {0},
 };
 
 const fg_field *fg_field_named(const char *key) {

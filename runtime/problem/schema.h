@@ -26,23 +26,23 @@ typedef enum fg_field_kind {
 typedef struct fg_field {
     const char *key; // in manifests; and with - for _, the flag
     fg_field_kind kind;
+    bool single;        // its value may have commas, so the flag takes no list
     const char *member; // of fg_problem
     size_t offset, bytes;
     const char *help;    // of the flag; NULL: there is none
     const char *shown;   // what stands for its value there, unless that is one of some words
     const char *initial; // where the user gives none; NULL: zero
-    bool single;         // its value may have commas, so the flag takes no list
 
     // A field that is compiled in has these. It is dropped for the other passes, so that one
     // problem serves several.
-    unsigned passes;      // a bit for each
     const char *tag;      // in a kernel's name, before any value; NULL: it has no place of its own
     const char *spec_key; // in the templates' `spec`; NULL: its key
+    unsigned passes;      // whose kernels it can change, a bit for each
 
+    unsigned uses;         // of a dtype
     int32_t on;            // what a switch sets. Of two on one member, the larger wins.
     int32_t last;          // the member's largest value; 0: it is checked elsewhere
     const char *constants; // its values, for a message
-    unsigned uses;         // of a dtype
 } fg_field;
 
 // In the order of kernels' names. Lists expand in it too, the last fastest. A NULL key ends it.

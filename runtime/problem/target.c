@@ -5,12 +5,12 @@
 #include "runtime/os/status.h"
 
 static const fg_target TARGETS[] = {
-    {80, "", 163, "sm80"},  // A100
-    {87, "", 163, "sm80"},  // Jetson Orin
-    {90, "a", 227, "sm90"}, // H100
-    {100, "", 227, "sm80"}, // B200
-    {103, "", 227, "sm80"}, // B300
-    {110, "", 227, "sm80"}, // Jetson Thor
+    {80, 163, "", "sm80"},  // A100
+    {87, 163, "", "sm80"},  // Jetson Orin
+    {90, 227, "a", "sm90"}, // H100
+    {100, 227, "", "sm80"}, // B200
+    {103, 227, "", "sm80"}, // B300
+    {110, 227, "", "sm80"}, // Jetson Thor
 };
 
 // A GPU without a row gets plain code, which later GPUs of its major version run too, and the
@@ -19,7 +19,7 @@ fg_target fg_target_of(int capability) {
     for (size_t i = 0; i < FG_COUNT(TARGETS); i++) {
         if (TARGETS[i].capability == capability) return TARGETS[i];
     }
-    return (fg_target){capability, "", 99, TARGETS[0].family};
+    return (fg_target){capability, 99, "", TARGETS[0].family};
 }
 
 const fg_target *fg_family_named(const char *name) {

@@ -6,8 +6,8 @@
 
 typedef struct fg_target {
     int capability;     // 10 * major + minor
-    const char *suffix; // of its name. With one, its family's code runs on no other GPU.
     int shared_kib;     // for a block
+    const char *suffix; // of its name. With one, its family's code runs on no other GPU.
     const char *family; // a folder of templates/
 } fg_target;
 
