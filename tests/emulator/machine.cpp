@@ -13,7 +13,7 @@ namespace {
 // cache.
 constexpr size_t STACK_BYTES = (96 << 10) + 576;
 constexpr int REGISTER_FILE = 65536;
-constexpr int STEPS_PER_MOOD = 3000;
+constexpr int CHOICES_PER_MOOD = 64, MOST_STEPS_AT_ONCE = 4 * LANES;
 
 std::string format_text(const char *format, va_list arguments) {
     char buffer[512];
@@ -28,17 +28,24 @@ class Wave {
     explicit Wave(u64 seed) : random(seed) {}
     void add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid);
     void run();
-
-    Waiters ready;
+    void switch_from(boost::context::fiber &own);
+    void make_ready(Thread &thread);
 
   private:
+    size_t below(size_t bound) { return (random() >> 32) * bound >> 32; }
+    void choose_warp();
     Thread *choose();
     std::string wait_of(size_t i) const;
     std::string describe_deadlock() const;
     void check_nothing_pending() const;
 
     std::mt19937_64 random;
-    std::array<u32, 16> sloth{}; // by warp: it runs once in so many chances, a power of two
+    std::array<u32, 16> sloth{}; // by warp: it runs once in so many chances
+    std::vector<Warp *> ready;   // those with a lane that can run
+    size_t chosen = 0;           // of them
+    size_t steps_left = 0;       // for that one
+    u64 choices = 0;
+    boost::context::fiber host, *suspending = nullptr; // where the fiber that switches away is kept
     std::deque<Block> blocks;
     std::deque<Thread> threads;
     std::string failure;
@@ -63,8 +70,8 @@ void Wave::add_block(Kernel kernel, const fg_params &params, u32 index, const Gr
         thread.waited = !grid.early;
         thread.block = &block;
         thread.fiber = {std::allocator_arg, stacks,
-                        [this, kernel, &params, &thread](boost::context::fiber &&scheduler) {
-                            thread.scheduler = std::move(scheduler);
+                        [this, kernel, &params, &thread](boost::context::fiber &&previous) {
+                            *suspending = std::move(previous);
                             try {
                                 kernel(params);
                                 if (!thread.bulk_stores.empty() || !thread.committed.empty() ||
@@ -76,23 +83,51 @@ void Wave::add_block(Kernel kernel, const fg_params &params, u32 index, const Gr
                                                thread.id()) +
                                           f.what();
                             }
-                            return std::move(thread.scheduler);
+                            suspending = &thread.fiber;
+                            return std::move(host);
                         }};
-        ready.push_back(&thread);
+        thread.warp().number = id / LANES;
+        make_ready(thread);
     }
 }
 
-// Warps are slowed by turns, so that each role gets to run far ahead of the others.
-Thread *Wave::choose() {
-    for (;;) {
-        const u64 bits = random();
-        const size_t i = (bits >> 32) * ready.size() >> 32;
-        Thread *thread = ready[i];
-        if (bits & (sloth[thread->indices.thread.x / LANES % sloth.size()] - 1)) continue;
-        ready[i] = ready.back();
-        ready.pop_back();
-        return thread;
+void Wave::make_ready(Thread &thread) {
+    Warp &warp = thread.warp();
+    if (warp.ready.empty()) ready.push_back(&warp);
+    warp.ready.push_back(&thread);
+}
+
+// Now these warps are slow and now those, so that each role gets to run far ahead of the others.
+void Wave::choose_warp() {
+    if (choices++ % CHOICES_PER_MOOD == 0) {
+        for (size_t warp = 0; warp < sloth.size(); warp++) {
+            const bool as_its_group = warp % 4 != 0 && below(4) != 0;
+            sloth[warp] = as_its_group ? sloth[warp - 1] : below(3) == 0 ? 16 : 1;
+        }
     }
+    do chosen = below(ready.size());
+    while (below(sloth[ready[chosen]->number % sloth.size()]) != 0);
+    steps_left = 1 + below(MOST_STEPS_AT_ONCE);
+}
+
+template <class T> void remove_at(std::vector<T> &unordered, size_t i) {
+    unordered[i] = unordered.back();
+    unordered.pop_back();
+}
+
+// A warp runs for a while, its lanes in a random order, so that their stacks stay in the cache.
+Thread *Wave::choose() {
+    if (chosen >= ready.size() || steps_left == 0) choose_warp();
+    Waiters &lanes = ready[chosen]->ready;
+    const size_t i = below(lanes.size());
+    Thread *thread = lanes[i];
+    remove_at(lanes, i);
+    steps_left--;
+    if (lanes.empty()) {
+        remove_at(ready, chosen);
+        chosen = ready.size(); // where it returns to, if this lane completes an exchange
+    }
+    return thread;
 }
 
 // A lane that only waits for the rest of its warp is stuck on whatever they are.
@@ -131,27 +166,24 @@ void Wave::check_nothing_pending() const {
     }
 }
 
+// Threads switch straight to each other. The host gets its turn when one ends, or none can run.
+void Wave::switch_from(boost::context::fiber &own) {
+    boost::context::fiber &next = ready.empty() ? host : (running = choose())->fiber;
+    if (&next == &own) return;
+    suspending = &own;
+    boost::context::fiber previous = std::move(next).resume();
+    *suspending = std::move(previous);
+}
+
 void Wave::run() {
-    for (u64 step = 0; !ready.empty() && failure.empty(); step++) {
-        if (step % STEPS_PER_MOOD == 0) {
-            for (size_t warp = 0; warp < sloth.size(); warp++) {
-                const bool as_its_group = warp % 4 != 0 && random() % 4 != 0;
-                sloth[warp] = as_its_group ? sloth[warp - 1] : random() % 3 == 0 ? 16 : 1;
-            }
-        }
-        running = choose();
-        running->fiber = std::move(running->fiber).resume();
-    }
+    while (!ready.empty() && failure.empty()) switch_from(host);
     if (!failure.empty()) throw Fault(failure);
     const std::string stuck = describe_deadlock();
     if (!stuck.empty()) throw Fault("deadlock:" + stuck);
     check_nothing_pending();
 }
 
-void switch_out() {
-    Thread &thread = self();
-    thread.scheduler = std::move(thread.scheduler).resume();
-}
+void switch_out() { wave->switch_from(self().fiber); }
 
 } // namespace
 
@@ -174,7 +206,7 @@ void fault(const char *format, ...) {
 const Indices &indices() { return self().indices; }
 
 void yield() {
-    wave->ready.push_back(&self());
+    wave->make_ready(self());
     switch_out();
 }
 
@@ -185,7 +217,7 @@ void sleep_on(Waiters &waiters, const std::function<std::string()> &what) {
 }
 
 void wake(Waiters &waiters) {
-    wave->ready.insert(wave->ready.end(), waiters.begin(), waiters.end());
+    for (Thread *thread : waiters) wave->make_ready(*thread);
     waiters.clear();
 }
 

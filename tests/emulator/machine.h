@@ -36,7 +36,7 @@ using Waiters = std::vector<Thread *>;
 // For each warpgroup, a count of its products. Barriers carry these from thread to thread, so that
 // a buffer that is released too early fails in every order of threads, not just in an unlucky one.
 struct Progress {
-    std::array<u64, 8> products{};
+    std::array<u32, 8> products{};
 
     void learn(const Progress &other) {
         for (size_t i = 0; i < products.size(); i++)
@@ -76,7 +76,8 @@ struct Warp {
     int arrived = 0;
     u64 exchanges = 0;
     int registers = 0;
-    Waiters waiters;
+    Waiters waiters, ready; // its lanes that wait for the others, and those that can run
+    int number = 0;         // in its block
 };
 
 // One product of a warpgroup, from its first thread's issue to its last thread's wait.
@@ -114,7 +115,7 @@ struct Block {
 struct Thread {
     Indices indices{};
     Block *block = nullptr;
-    boost::context::fiber fiber, scheduler;
+    boost::context::fiber fiber; // while it is suspended
     const std::function<std::string()> *waiting_for = nullptr;
 
     std::vector<u32> unfenced_chunks;
@@ -123,16 +124,16 @@ struct Thread {
     std::vector<Copy> uncommitted_copies;
     std::deque<std::vector<Copy>> committed_copies;
 
-    struct Share {
+    struct Issued {
         std::shared_ptr<PendingProduct> product;
-        u64 number;
+        u32 number;
         float *d;
         const u32 *a;
         std::vector<u32> a_at_issue;
     };
-    std::vector<Share> uncommitted;
-    std::deque<std::vector<Share>> committed;
-    u64 products = 0;  // that it has issued
+    std::vector<Issued> uncommitted;
+    std::deque<std::vector<Issued>> committed;
+    u32 products = 0;  // that it has issued
     Progress complete; // as far as it can know
     bool fenced = false;
     bool waited = true; // for earlier kernels

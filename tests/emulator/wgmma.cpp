@@ -124,25 +124,25 @@ class Fragment {
 
 Warpgroup &own_group() { return self().block->groups[self().id() / GROUP_THREADS]; }
 
-void finish(const Thread::Share &share) {
-    PendingProduct &product = *share.product;
+void finish(const Thread::Issued &part) {
+    PendingProduct &product = *part.product;
     while (product.issued < GROUP_THREADS) {
         sleep_on(own_group().waiters, [&] {
             return text("a wgmma that %d of 128 threads have issued", product.issued);
         });
     }
     if (!product.computed) compute(product);
-    u64 &complete = self().complete.products[self().id() / GROUP_THREADS];
-    complete = std::max(complete, share.number + 1);
-    if (!std::equal(share.a_at_issue.begin(), share.a_at_issue.end(), share.a)) {
+    u32 &complete = self().complete.products[self().id() / GROUP_THREADS];
+    complete = std::max(complete, part.number + 1);
+    if (!std::equal(part.a_at_issue.begin(), part.a_at_issue.end(), part.a)) {
         fault("changed the A registers of a pending wgmma");
     }
     const Fragment own;
     for (int i = 0; i < product.shape.n / 2; i++) {
         u32 bits;
-        memcpy(&bits, &share.d[i], sizeof bits);
+        memcpy(&bits, &part.d[i], sizeof bits);
         if (bits != POISON * 0x01010101U) fault("changed the accumulators of a pending wgmma");
-        share.d[i] = product.d[own.row(i) * product.shape.n + own.column(i)];
+        part.d[i] = product.d[own.row(i) * product.shape.n + own.column(i)];
     }
 }
 
@@ -153,11 +153,11 @@ void wgmma_fence() { self().fenced = true; }
 void wgmma_issue(const Product &product) {
     Thread &thread = self();
     if (!thread.fenced) fault("issues a wgmma with no wgmma_fence since its last wait");
-    const u64 number = thread.products++;
+    const u32 number = thread.products++;
     std::shared_ptr<PendingProduct> &slot = own_group().being_issued[number];
     if (!slot) slot = begin_product(product);
-    Thread::Share share{slot, number, product.d, product.a_registers, {}};
-    PendingProduct &whole = *share.product;
+    Thread::Issued part{slot, number, product.d, product.a_registers, {}};
+    PendingProduct &whole = *part.product;
     if (!same_product(whole.shape, product)) fault("issues another wgmma than its warpgroup does");
 
     const Fragment own;
@@ -165,12 +165,12 @@ void wgmma_issue(const Product &product) {
         whole.d[own.row(i) * product.n + own.column(i)] = product.d[i];
     }
     memset(product.d, POISON, product.n / 2 * sizeof(float));
-    if (product.a_registers) share.a_at_issue.assign(share.a, share.a + size_t{4} * product.steps);
+    if (product.a_registers) part.a_at_issue.assign(part.a, part.a + size_t{4} * product.steps);
     const float *values = values_of(product);
     for (int i = 0; product.a_registers && i < 8 * product.steps; i++) {
-        whole.a[own.column(i) * M + own.row(i)] = values[share.a[i / 2] >> i % 2 * 16 & UINT16_MAX];
+        whole.a[own.column(i) * M + own.row(i)] = values[part.a[i / 2] >> i % 2 * 16 & UINT16_MAX];
     }
-    thread.uncommitted.push_back(std::move(share));
+    thread.uncommitted.push_back(std::move(part));
     if (++whole.issued == GROUP_THREADS) {
         own_group().being_issued.erase(number);
         wake(own_group().waiters);
@@ -183,7 +183,7 @@ void wgmma_wait(int pending) {
     yield();
     Thread &thread = self();
     for (; thread.committed.size() > static_cast<size_t>(pending); thread.committed.pop_front()) {
-        for (const Thread::Share &share : thread.committed.front()) finish(share);
+        for (const Thread::Issued &part : thread.committed.front()) finish(part);
     }
     thread.fenced = false;
 }
