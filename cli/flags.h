@@ -11,7 +11,7 @@ enum {
     TAKES_PROBLEM = 1 << 0,
     TAKES_TRIAL = 1 << 1,
     TAKES_DEVICE = 1 << 2,
-    TAKES_PTX = 1 << 3,
+    TAKES_FORMAT = 1 << 3,
     TAKES_JSON = 1 << 4,
     TAKES_LISTS = 1 << 5, // problem flags may list values, split by commas
     TAKES_TUNING = 1 << 6,
@@ -30,6 +30,7 @@ enum {
     SET,
     DEVICE,
     PTX,
+    LAUNCHES,
     JSON,
     BUDGET,
     TIMEOUT,

@@ -7,7 +7,7 @@
 
 int run_emit(options *o) {
     char *text;
-    const fg_status status = fg_emit(NULL, &o->problem, o->ptx ? FG_EMIT_PTX : FG_EMIT_CUDA, &text);
+    const fg_status status = fg_emit(NULL, &o->problem, o->format, &text);
     if (status != FG_OK) return outcome_of(status);
     fputs(text, stdout);
     fg_free(text);

@@ -15,7 +15,8 @@ enum {
 static int run_completion(options *o);
 
 static const command COMMANDS[] = {
-    {"emit", "print a kernel's CUDA source or PTX", TAKES_PROBLEM | TAKES_PTX, NULL, run_emit},
+    {"emit", "print a kernel's CUDA source, PTX or launches", TAKES_PROBLEM | TAKES_FORMAT, NULL,
+     run_emit},
     {"compile", "compile kernels into the cache", TAKES_MANY | TAKES_JSON, "[MANIFEST...]",
      run_compile},
     {"check", "run kernels on the GPU against float64", RUNS_ON_GPU, "[MANIFEST...]", run_check},

@@ -13,7 +13,8 @@ typedef struct options {
     char *variant; // the text of the file
     fg_binding bindings[32];
     int device;
-    bool ptx, json, with_records, require_gpu;
+    int32_t format; // for fg_emit
+    bool json, with_records, require_gpu;
     bool narrowed;         // a problem flag other than --arch was given
     char *texts[FLAG_END]; // each flag as it was given, or NULL
     char **words;          // the arguments that are no flags

@@ -105,7 +105,8 @@ static const char *read_value(const flag *f, const char *text, options *o) {
     case SCALE: o->trial.has_scale = 1; return read_real(text, &o->trial.scale);
     case SEED: return read_number(text, 0, INT64_MAX, (int64_t *)&o->trial.seed);
     case DEVICE: return read_int(text, 0, &o->device);
-    case PTX: o->ptx = true; break;
+    case PTX: o->format = FG_EMIT_PTX; break;
+    case LAUNCHES: o->format = FG_EMIT_LAUNCHES; break;
     case WITH_RECORDS: o->with_records = true; break;
     case REQUIRE_GPU: o->require_gpu = true; break;
     case JSON: o->json = true; break;

@@ -47,14 +47,24 @@ static void withdraw(const claim *c) {
     fg_unlock();
 }
 
-// Everything about the kernel that is known before it is compiled.
+static fg_status parse_descriptor(const fg_generated *generated, json_t **json) {
+    return fg_json_parse(generated->descriptor, strlen(generated->descriptor), FG_ERROR_COMPILE,
+                         "the kernel's descriptor", json);
+}
+
+static const char *program_in(const json_t *descriptor) {
+    const char *text = json_string_value(json_object_get(descriptor, "program"));
+    return text ? text : "";
+}
+
+// Everything about the kernel that is known before it is compiled. The caller releases it.
 static fg_status describe(const fg_generated *generated, const fg_compiler **compiler,
                           fg_kernel *kernel) {
     FG_TRY(fg_compiler_get(compiler));
     json_t *json;
-    FG_TRY(fg_json_parse(generated->descriptor, strlen(generated->descriptor), FG_ERROR_COMPILE,
-                         "the launch descriptor", &json));
-    const fg_status status = fg_json_read_kernel(json, kernel);
+    FG_TRY(parse_descriptor(generated, &json));
+    fg_status status = fg_kernel_from_json(json, kernel);
+    if (status == FG_OK) status = fg_kernel_program(kernel, program_in(json), FG_ERROR_COMPILE);
     json_decref(json);
     if (status == FG_OK)
         fg_compiler_key(*compiler, generated->source, generated->descriptor, kernel);
@@ -88,6 +98,7 @@ static fg_status find_or_compile(fg_engine *engine, const fg_generated *generate
     stake(&ours);
     const fg_status status = fetch(engine, compiler, generated->source, &kernel, module, compiled);
     withdraw(&ours);
+    fg_kernel_release(&kernel);
     return status;
 }
 
@@ -145,16 +156,26 @@ static fg_status compile_to_ptx(const fg_generated *generated, char **ptx) {
     const fg_compiler *compiler;
     fg_kernel kernel;
     FG_TRY(describe(generated, &compiler, &kernel));
-    FG_TRY(fg_compiler_run(compiler, generated->source, &kernel, ptx));
+    const fg_status status = fg_compiler_run(compiler, generated->source, &kernel, ptx);
     fg_kernel_release(&kernel);
-    return FG_OK;
+    return status;
+}
+
+// It is not parsed, so that a faulty one can be looked at.
+static fg_status copy_program(const fg_generated *generated, char **text) {
+    json_t *json;
+    FG_TRY(parse_descriptor(generated, &json));
+    *text = strdup(program_in(json));
+    json_decref(json);
+    return *text ? FG_OK : FG_OUT_OF_MEMORY();
 }
 
 fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, char **text) {
     FG_REQUIRE(text);
     *text = NULL;
-    if (format != FG_EMIT_CUDA && format != FG_EMIT_PTX) {
-        return FG_FAIL(FG_ERROR_INVALID, "format is %d; allowed: FG_EMIT_CUDA, FG_EMIT_PTX",
+    if (format < FG_EMIT_CUDA || format > FG_EMIT_LAUNCHES) {
+        return FG_FAIL(FG_ERROR_INVALID,
+                       "format is %d; allowed: FG_EMIT_CUDA, FG_EMIT_PTX, FG_EMIT_LAUNCHES",
                        format);
     }
     fg_request request;
@@ -166,6 +187,8 @@ fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, 
     fg_status status = FG_OK;
     if (format == FG_EMIT_PTX) {
         status = compile_to_ptx(&generated, text);
+    } else if (format == FG_EMIT_LAUNCHES) {
+        status = copy_program(&generated, text);
     } else {
         *text = generated.source;
         generated.source = NULL;

@@ -7,7 +7,8 @@
 
 typedef struct fg_generated {
     char *source;     // CUDA
-    char *descriptor; // JSON, as fg_kernel_from_json reads it
+    char *descriptor; // JSON, as fg_kernel_from_json reads it, with the launch program under
+                      // "program"
 } fg_generated;
 
 // The fg_pusher of a request: the Spec and Shape of lua/generate.lua, and the tiling.

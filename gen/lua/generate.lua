@@ -42,16 +42,22 @@
 ---@class Layout
 ---@field templates string[] rendered one after another
 ---@field names table what they can see, besides spec and tiling
----@field launches table[]
----@field slots table? backward: rows and bytes of a workspace slot
 ---@field in_rounds boolean? backward: it can save dS
----@field short_queries integer? requests of up to so many queries go to the "short" launches
+---@field launches Launch[] the rest makes the launch program; see launch/program.lua
+---@field buffers Buffer[]?
+---@field values table<string, Expression>? by name, with any parameters
+---@field set table<string, Expression|TensorMap>? fields of fg_params, for all launches
+---@field fields string? declarations to add to fg_params
+---@field without_tile_map boolean? its kernels read none, whatever the mask
+---@field tile_map_bytes Expression?
 
 local add_companions = require("aux/companions")
 local families = require("families")
 local json = require("json")
+local params_with = require("launch/params")
 local space = require("space")
 local template = require("template")
+local write_program = require("launch/program")
 
 local M = {}
 
@@ -146,10 +152,12 @@ end
 M.kernel = with_choice(function(c)
   local spec, layout = c.spec, c.layout
   add_companions(spec, layout)
+  local params = params_with(layout.fields)
   local names = space.over(layout.names, { {
     spec = strict("spec", spec),
     tiling = strict("tiling", c.tiling),
     variant = strict("variant", spec.variant),
+    params = params,
     in_rounds = layout.in_rounds or false,
     ipairs = ipairs,
     require = require,
@@ -158,12 +166,8 @@ M.kernel = with_choice(function(c)
     spec = spec.name,
     arch = spec.arch,
     tiling = c.tiling.name,
-    launches = layout.launches,
-    slots = layout.slots,
-    short_queries = layout.short_queries,
+    program = write_program(spec, layout, params),
     scored = spec.variant.scored,
-    map_by_batch = spec.variant.by_batch or spec.packed or spec.cached,
-    map_by_head = spec.variant.by_head,
     inputs = spec.variant.inputs,
   })
 end)

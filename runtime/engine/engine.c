@@ -186,7 +186,7 @@ fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **modu
     if (!*module && (*module = malloc(sizeof **module))) {
         **module = (fg_module){.next = engine->modules, .kernel = *kernel};
         engine->modules = *module;
-        kernel->cubin = NULL;
+        kernel->cubin = NULL, kernel->program = NULL;
     }
     fg_unlock();
     fg_kernel_release(kernel);
@@ -245,9 +245,9 @@ static fg_status load_library(fg_module *module, const fg_driver *driver) {
     CUlibrary library;
     FG_TRY(FG_CU(driver, cuLibraryLoadData, &library, kernel->cubin, NULL, NULL, 0, NULL, NULL, 0));
     fg_status status = FG_OK;
-    for (int i = 0; status == FG_OK && i < kernel->launch_count; i++) {
+    for (int i = 0; status == FG_OK && i < kernel->program->launch_count; i++) {
         status = FG_CU(driver, cuLibraryGetKernel, &module->functions[i], library,
-                       kernel->launches[i].name);
+                       kernel->program->launches[i].name);
     }
     if (status == FG_OK) {
         module->library = library;
@@ -260,10 +260,10 @@ static fg_status load_library(fg_module *module, const fg_driver *driver) {
 // Asking for the function loads it into the context now, not at its first launch.
 static fg_status load_locked(fg_module *module, const fg_driver *driver, const fg_device *device) {
     if (!module->library) FG_TRY(load_library(module, driver));
-    for (int i = 0; i < module->kernel.launch_count; i++) {
+    for (int i = 0; i < module->kernel.program->launch_count; i++) {
         CUfunction function;
         FG_TRY(FG_CU(driver, cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                     module->kernel.launches[i].shared_bytes, module->functions[i],
+                     (int)module->kernel.program->launches[i].shared_bytes, module->functions[i],
                      device->handle));
         FG_TRY(FG_CU(driver, cuKernelGetFunction, &function, module->functions[i]));
     }

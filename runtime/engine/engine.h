@@ -43,7 +43,7 @@ fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_modu
 // Makes later requests choose anew, after packs or tuning records have changed.
 void fg_engine_forget_routes(fg_engine *engine);
 
-// For providers: the module with this key, or NULL; and adding one, which takes over its cubin.
+// For providers: the module with this key, or NULL; and adding one, which takes over what it owns.
 fg_module *fg_engine_find(fg_engine *engine, const char *key);
 fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **module);
 

@@ -19,8 +19,12 @@ fg_status fg_plan_create(fg_engine *engine, const fg_problem *problem, int32_t d
     made.engine = engine;
     made.module = module;
 
-    *plan = malloc(sizeof **plan);
-    if (!*plan) return FG_OUT_OF_MEMORY();
+    made.memo = fg_memo_create(module->kernel.program);
+    *plan = made.memo ? malloc(sizeof **plan) : NULL;
+    if (!*plan) {
+        free(made.memo);
+        return FG_OUT_OF_MEMORY();
+    }
     **plan = made;
     fg_engine_retain(engine);
     return FG_OK;
@@ -29,6 +33,7 @@ fg_status fg_plan_create(fg_engine *engine, const fg_problem *problem, int32_t d
 void fg_plan_destroy(fg_plan *plan) {
     if (!plan) return;
     fg_engine_release(plan->engine);
+    free(plan->memo);
     free(plan);
 }
 

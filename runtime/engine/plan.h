@@ -2,6 +2,7 @@
 #define FG_PLAN_H
 
 #include "runtime/engine/engine.h"
+#include "runtime/launch/launcher.h"
 
 struct fg_plan {
     fg_engine *engine;
@@ -9,6 +10,7 @@ struct fg_plan {
     const fg_driver *driver;
     fg_device device;
     fg_request request;
+    fg_memo *memo;
 };
 
 #endif

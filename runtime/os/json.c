@@ -46,27 +46,27 @@ static fg_status measure(const char *text, size_t size, fg_status malformed, con
 // When jansson cannot grow its buffer for a token, it drops bytes without a word, and may then run
 // past the buffer's end. So it is given ["padding", text]: the buffer grows for the padding alone,
 // and the feed stops there if that failed.
-enum { OPENING, PADDING, COMMA, TEXT, CLOSING, PIECES };
+enum { OPENING, PADDING, COMMA, TEXT, CLOSING, PARTS };
 
 typedef struct feed {
     struct {
         const char *bytes; // NULL: spaces
         size_t size;
-    } pieces[PIECES];
+    } parts[PARTS];
     int at;
 } feed;
 
 static size_t feed_on(void *to, size_t room, void *user) {
     feed *f = user;
-    while (f->at < PIECES && !f->pieces[f->at].size) f->at++;
-    if (f->at == PIECES || (f->at == COMMA && errno == ENOMEM)) return 0;
-    const size_t size = f->pieces[f->at].size < room ? f->pieces[f->at].size : room;
-    f->pieces[f->at].size -= size;
-    if (!f->pieces[f->at].bytes) {
+    while (f->at < PARTS && !f->parts[f->at].size) f->at++;
+    if (f->at == PARTS || (f->at == COMMA && errno == ENOMEM)) return 0;
+    const size_t size = f->parts[f->at].size < room ? f->parts[f->at].size : room;
+    f->parts[f->at].size -= size;
+    if (!f->parts[f->at].bytes) {
         memset(to, ' ', size);
     } else {
-        memcpy(to, f->pieces[f->at].bytes, size);
-        f->pieces[f->at].bytes += size;
+        memcpy(to, f->parts[f->at].bytes, size);
+        f->parts[f->at].bytes += size;
     }
     return size;
 }
@@ -90,12 +90,6 @@ fg_status fg_json_parse(const char *text, size_t size, fg_status malformed, cons
                        fg_escape(error.text).text);
     }
     return FG_OUT_OF_MEMORY();
-}
-
-fg_status fg_json_read_kernel(json_t *json, fg_kernel *kernel) {
-    errno = 0;
-    const fg_status status = fg_kernel_from_json(json, kernel);
-    return status != FG_OK && errno == ENOMEM ? FG_OUT_OF_MEMORY() : status;
 }
 
 char *fg_json_format(const json_t *json, size_t flags) {

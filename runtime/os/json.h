@@ -4,15 +4,12 @@
 
 #include <jansson.h>
 
-#include "runtime/launch/kernel.h"
+#include "runtime/os/status.h"
 
 // Fails with `malformed`, and a message about `what`, unless the text is one object, in which
 // no key is repeated.
 fg_status fg_json_parse(const char *text, size_t size, fg_status malformed, const char *what,
                         json_t **json);
-
-// fg_kernel_from_json, telling a lack of memory from damage.
-fg_status fg_json_read_kernel(json_t *json, fg_kernel *kernel);
 
 // Text for free(), whichever allocator the host has given jansson. NULL if memory runs out.
 char *fg_json_format(const json_t *json, size_t flags);

@@ -10,11 +10,11 @@
 #include <zstd.h>
 #include <zstd_errors.h>
 
-#include "runtime/kernel_params.h"
 #include "runtime/os/json.h"
+#include "runtime/pack/version1.h"
 #include "runtime/problem/tiling.h"
 
-enum { VERSION = 1, COMPRESSION_LEVEL = 6, CHECKSUM_BYTES = 17 };
+enum { VERSION = 2, COMPRESSION_LEVEL = 6, CHECKSUM_BYTES = 17 };
 enum { LARGEST_CUBIN = 64 << 20, LARGEST_INDEX = 64 << 20 };
 
 static const char MAGIC[8] = {'F', 'G', 'P', 'A', 'C', 'K', '\r', '\n'};
@@ -39,23 +39,25 @@ static json_t *entry_of(const fg_pack *pack, size_t i) {
     return json_array_get(json_object_get(pack->index, "kernels"), i);
 }
 
-// Where a cubin lies, once its checksum is verified.
+// Where a cubin and the launch program after it lie, once their checksum is verified.
 typedef struct stored_cubin {
     const unsigned char *start;
-    size_t stored_bytes, bytes;
+    size_t stored_bytes, bytes, program_bytes;
 } stored_cubin;
 
 static fg_status locate(const fg_pack *pack, size_t i, fg_kernel *kernel, stored_cubin *cubin) {
-    FG_TRY(fg_json_read_kernel(entry_of(pack, i), kernel));
+    FG_TRY(fg_kernel_from_json(entry_of(pack, i), kernel));
     json_t *place = json_object_get(entry_of(pack, i), "cubin");
     const json_int_t offset = json_integer_value(json_object_get(place, "offset")),
                      stored = json_integer_value(json_object_get(place, "stored_bytes")),
-                     bytes = json_integer_value(json_object_get(place, "bytes"));
+                     bytes = json_integer_value(json_object_get(place, "bytes")),
+                     program = json_integer_value(json_object_get(place, "program_bytes"));
     const char *checksum = json_string_value(json_object_get(place, "checksum"));
     if (checksum && fits((uint64_t)offset, (uint64_t)stored, pack->cubins_bytes) && bytes > 0 &&
-        bytes <= LARGEST_CUBIN) {
+        bytes <= LARGEST_CUBIN && (uint64_t)program <= FG_LARGEST_PROGRAM) {
         char found[CHECKSUM_BYTES];
-        *cubin = (stored_cubin){pack->cubins + offset, (size_t)stored, (size_t)bytes};
+        *cubin =
+            (stored_cubin){pack->cubins + offset, (size_t)stored, (size_t)bytes, (size_t)program};
         spell_checksum(cubin->start, cubin->stored_bytes, found);
         if (strcmp(found, checksum) == 0) return FG_OK;
     }
@@ -70,13 +72,6 @@ fg_status fg_pack_check_size(uint64_t size) {
 
 // Cubins do not overlap, so verifying all of them takes one pass over the file.
 static fg_status list_items(fg_pack *pack) {
-    const json_int_t read = json_integer_value(json_object_get(pack->index, "params_bytes"));
-    if (read > (json_int_t)sizeof(fg_params)) {
-        return FG_FAIL(FG_ERROR_UNSUPPORTED,
-                       "the pack's kernels take %lld bytes of parameters, and flashgen " FG_VERSION
-                       " has %zu; use a newer library, or build the pack again",
-                       read, sizeof(fg_params));
-    }
     pack->count = json_array_size(json_object_get(pack->index, "kernels"));
     if (pack->count == 0) return FG_FAIL(FG_ERROR_CORRUPT, "the pack's index lists no kernels");
     pack->items = calloc(pack->count, sizeof *pack->items);
@@ -112,10 +107,11 @@ fg_status fg_pack_open_index(const void *bytes, size_t size, fg_pack *pack) {
         return FG_FAIL(FG_ERROR_CORRUPT, "it is not a flashgen pack");
     }
     memcpy(&h, bytes, sizeof h);
-    if (le32toh(h.version) != VERSION) {
+    pack->version = le32toh(h.version);
+    if (pack->version < 1 || pack->version > VERSION) {
         return FG_FAIL(FG_ERROR_UNSUPPORTED,
-                       "the pack has format %u, and flashgen " FG_VERSION " reads format %d",
-                       le32toh(h.version), VERSION);
+                       "the pack has format %u, and flashgen " FG_VERSION " reads formats 1 to %d",
+                       pack->version, VERSION);
     }
     pack->stated_bytes = le64toh(h.file_bytes);
     const char *index = (const char *)bytes + sizeof h;
@@ -171,18 +167,28 @@ static bool is_whole_elf(const unsigned char *image, size_t size) {
     return true;
 }
 
-fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel) {
+static fg_status unpack(const fg_pack *pack, size_t i, fg_kernel *kernel) {
     stored_cubin cubin;
     FG_TRY(locate(pack, i, kernel, &cubin));
-    kernel->cubin_bytes = cubin.bytes;
-    kernel->cubin = malloc(cubin.bytes);
-    if (!kernel->cubin) return FG_OUT_OF_MEMORY();
-    const size_t bytes =
-        ZSTD_decompress(kernel->cubin, cubin.bytes, cubin.start, cubin.stored_bytes);
-    if (bytes == cubin.bytes && is_whole_elf(kernel->cubin, bytes)) return FG_OK;
-    fg_kernel_release(kernel);
+    const size_t room = cubin.bytes + cubin.program_bytes;
+    char *image = kernel->cubin = malloc(room + 1);
+    if (!image) return FG_OUT_OF_MEMORY();
+    kernel->cubin_bytes = cubin.bytes, image[room] = '\0';
+    const size_t bytes = ZSTD_decompress(image, room, cubin.start, cubin.stored_bytes);
     if (ZSTD_getErrorCode(bytes) == ZSTD_error_memory_allocation) return FG_OUT_OF_MEMORY();
-    return FG_FAIL(FG_ERROR_CORRUPT, "the pack's image of %s is no cubin", kernel->spec);
+    if (bytes != room || !is_whole_elf(kernel->cubin, cubin.bytes))
+        return FG_FAIL(FG_ERROR_CORRUPT, "the pack's image of %s is no cubin", kernel->spec);
+    if (pack->version == 1) return fg_translate_version1(entry_of(pack, i), kernel);
+    // Its checksum was right, so a newer flashgen is the likely writer of what this cannot read.
+    const fg_status status = fg_kernel_program(kernel, image + cubin.bytes, FG_ERROR_UNSUPPORTED);
+    if (status != FG_ERROR_UNSUPPORTED) return status;
+    return FG_FAIL(status, "%s; use a newer library, or build the pack again", fg_last_error());
+}
+
+fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel) {
+    const fg_status status = unpack(pack, i, kernel);
+    if (status != FG_OK) fg_kernel_release(kernel);
+    return status;
 }
 
 fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_visitor *visit, void *user) {
@@ -303,12 +309,24 @@ static json_t *describe_entry(const fg_pack_entry *entry, const unsigned char *c
     if (entry->variant_name)
         failed |= json_object_set_new(json, "variant_name", json_string(entry->variant_name));
     failed |= json_object_set_new(json, "cubin",
-                                  json_pack("{s:I s:I s:I s:s}", "offset", (json_int_t)offset,
+                                  json_pack("{s:I s:I s:I s:I s:s}", "offset", (json_int_t)offset,
                                             "stored_bytes", (json_int_t)stored, "bytes",
-                                            (json_int_t)entry->kernel->cubin_bytes, "checksum",
-                                            checksum));
+                                            (json_int_t)entry->kernel->cubin_bytes, "program_bytes",
+                                            (json_int_t)strlen(entry->kernel->program->text),
+                                            "checksum", checksum));
     if (failed) json_decref(json);
     return failed ? NULL : json;
+}
+
+// Two zstd frames, which one call unpacks. Returns their size, or zstd's error.
+static size_t compress_kernel(const fg_kernel *kernel, unsigned char *to, size_t room) {
+    const char *text = kernel->program->text;
+    const size_t first =
+        ZSTD_compress(to, room, kernel->cubin, kernel->cubin_bytes, COMPRESSION_LEVEL);
+    if (ZSTD_isError(first)) return first;
+    const size_t second =
+        ZSTD_compress(to + first, room - first, text, strlen(text), COMPRESSION_LEVEL);
+    return ZSTD_isError(second) ? second : first + second;
 }
 
 // Compresses the cubins into `to` and returns the index's text, or NULL if memory runs out.
@@ -316,15 +334,13 @@ static char *store_cubins(const fg_pack_entry *entries, size_t count, unsigned c
                           size_t room, size_t *used) {
     json_t *kernels = json_array();
     for (size_t i = 0; i < count; i++) {
-        const size_t stored = ZSTD_compress(to + *used, room - *used, entries[i].kernel->cubin,
-                                            entries[i].kernel->cubin_bytes, COMPRESSION_LEVEL);
+        const size_t stored = compress_kernel(entries[i].kernel, to + *used, room - *used);
         if (ZSTD_isError(stored)) break;
         json_array_append_new(kernels, describe_entry(&entries[i], to, *used, stored));
         *used += stored;
     }
     const bool whole = json_array_size(kernels) == count;
-    json_t *index =
-        json_pack("{s:o s:i}", "kernels", kernels, "params_bytes", (int)sizeof(fg_params));
+    json_t *index = json_pack("{s:o}", "kernels", kernels);
     char *text = whole ? fg_json_format(index, JSON_COMPACT | JSON_SORT_KEYS) : NULL;
     json_decref(index);
     return text;
@@ -332,7 +348,10 @@ static char *store_cubins(const fg_pack_entry *entries, size_t count, unsigned c
 
 fg_status fg_pack_write(const fg_pack_entry *entries, size_t count, void **bytes, size_t *size) {
     size_t room = 1, used = 0;
-    for (size_t i = 0; i < count; i++) room += ZSTD_compressBound(entries[i].kernel->cubin_bytes);
+    for (size_t i = 0; i < count; i++) {
+        room += ZSTD_compressBound(entries[i].kernel->cubin_bytes) +
+                ZSTD_compressBound(strlen(entries[i].kernel->program->text));
+    }
     unsigned char *cubins = malloc(room);
     char *index = cubins ? store_cubins(entries, count, cubins, room, &used) : NULL;
     const size_t index_bytes = index ? strlen(index) : 0;

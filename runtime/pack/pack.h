@@ -14,6 +14,7 @@ typedef struct fg_pack_item {
 } fg_pack_item;
 
 typedef struct fg_pack {
+    uint32_t version; // of the format
     json_t *index;
     fg_pack_item *items;
     size_t count;

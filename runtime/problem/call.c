@@ -99,7 +99,6 @@ fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_
     call->keys = (fg_side){(uintptr_t)(request->cached ? a->seqused_k : a->cu_seqlens_k),
                            (int)a->len_k, (int)a->heads_kv};
     call->group = a->heads_kv ? (int)a->heads / (int)a->heads_kv : 1;
-    call->gqa_splits = 1, call->round = (fg_head_round){0};
     return FG_OK;
 }
 

@@ -54,12 +54,19 @@ void fg_tensor_extents(const fg_request *request, const fg_args *args, fg_tensor
 typedef struct fg_call {
     fg_args args;
     fg_side queries, keys;
-    int group;           // query heads per key head
-    int gqa_splits;      // these two say how backward is divided; see division.h
-    fg_head_round round; // the one being launched
+    int group; // query heads per key head
     float scale;
     fg_view tensors[FG_TENSORS]; // an axis of length 1 has stride 0; an empty tensor, address 0
 } fg_call;
+
+// Its other arguments, as kernels read them.
+typedef struct fg_bound {
+    fg_cache cache;
+    fg_rotary rotary;
+    unsigned long long sinks, d_sinks;
+    fg_dropout dropout;
+    fg_input_values inputs;
+} fg_bound;
 
 // Reads and validates the sizes, then what decides which scores there are, and then the rest.
 fg_status fg_call_read_shape(const fg_request *request, const fg_args *args, fg_call *call);

@@ -5,8 +5,8 @@
 #include "runtime/problem/call.h"
 #include "runtime/problem/inputs.h"
 
-// Validates them, and sets the inputs, the sinks and the dropout in `params`.
+// Validates them, and sets the inputs, the sinks and the dropout in `bound`.
 fg_status fg_features_bind(const fg_request *request, const fg_inputs *inputs, const fg_call *call,
-                           fg_params *params);
+                           fg_bound *bound);
 
 #endif

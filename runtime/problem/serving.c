@@ -83,14 +83,14 @@ static fg_status check_turned(const fg_args *a) {
                                      "set q to q_rotated, or q_rotated to NULL");
 }
 
-fg_status fg_serving_bind(const fg_request *request, const fg_call *call, fg_params *params) {
+fg_status fg_serving_bind(const fg_request *request, const fg_call *call, fg_bound *bound) {
     if (!request->cached) return FG_OK;
     // Decode counts a request's rows, and its work tiles, in 32 bits.
     FG_TRY(fg_check_extent("len_q times heads", call->args.len_q * call->args.heads, 0));
-    params->cache = describe_cache(call);
+    bound->cache = describe_cache(call);
     if (request->pass != FG_PASS_APPEND) return check_turned(&call->args);
     FG_TRY(check_pair(call, FG_K, FG_K_CACHE));
     FG_TRY(check_pair(call, FG_V, FG_V_CACHE));
     FG_TRY(check_pair(call, FG_Q_ROTATED, FG_Q));
-    return bind_rotary(request, &call->args, &params->rotary);
+    return bind_rotary(request, &call->args, &bound->rotary);
 }

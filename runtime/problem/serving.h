@@ -4,7 +4,7 @@
 
 #include "runtime/problem/call.h"
 
-// Validates them, and sets the cache and the rotary embedding in `params`.
-fg_status fg_serving_bind(const fg_request *request, const fg_call *call, fg_params *params);
+// Validates them, and sets the cache and the rotary embedding in `bound`.
+fg_status fg_serving_bind(const fg_request *request, const fg_call *call, fg_bound *bound);
 
 #endif

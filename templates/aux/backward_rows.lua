@@ -1,4 +1,7 @@
--- The small kernels before and after the backward sweeps of any family.
+-- The small kernels before and after the backward main loops of any family, and the workspace that
+-- they share.
+
+local space = require("space")
 
 local M = { THREADS = 128 }
 
@@ -10,25 +13,54 @@ function M.finish_bounds(spec)
   return "32 * ROW_WARPS" .. (spec.capability ~= 90 and spec.d_qk > 128 and "" or ", 1")
 end
 
---- All the launches of a tiling, given those of its sweeps.
----@param sweeps table[]
----@param t {fused: boolean, share: boolean}
----@return table[]
-function M.around(sweeps, t)
-  local function strips(name)
-    return { name = name, grid = "strips", threads = M.THREADS }
+--- The workspace holds a slot for each tile of `rows` queries of a head.
+---@class Slots
+---@field rows integer
+---@field stats_bytes integer
+---@field sum_bytes integer of dQ in fp32
+
+--- Completes a layout whose launches are its main loops. Their blocks can use `key_tiles`, over all
+--- key heads, and `gqa_splits`.
+---@param layout Layout its names have the `slots`
+---@param t {n: integer, fused: boolean, share: boolean}
+---@return Layout
+function M.around(layout, t)
+  local slots, launches = layout.names.slots, layout.launches
+  layout.values = space.over(require("schedule/gqa_splits"), { {
+    key_rows = t.n,
+    key_tiles = "tiles(len_k, key_rows) * heads_kv",
+    gqa_splits = t.share and "best_splits" or 1,
+    slots = ("tiles(len_q, %d)"):format(slots.rows),
+    -- A warp for every 16 rows of every slot.
+    strip_blocks = ("at_most(2147483647, cdiv(slots * heads * %d, %d))"):format(slots.rows // 16,
+      M.THREADS // 32),
+  } })[1]
+  layout.buffers = {
+    { name = "row_stats", bytes = "slots * heads * " .. slots.stats_bytes },
+    { name = "dq_sums", bytes = "slots * heads * " .. slots.sum_bytes },
+  }
+  layout.set = { slots = "slots", gqa_splits = "gqa_splits" }
+
+  local function add(position, name, blocks, when)
+    table.insert(launches, position,
+      { name = "fg_backward_" .. name, blocks = blocks, threads = M.THREADS, when = when })
   end
-  local launches = { strips("fg_backward_prepare"), table.unpack(sweeps) }
+  add(1, "prepare", "strip_blocks")
   if t.fused then
-    launches[#launches + 1] = strips("fg_backward_finish")
+    add(#launches + 1, "finish", "strip_blocks")
   end
   if t.share then
-    launches[#launches + 1] = { name = "fg_backward_combine", grid = "all", role = "gather",
-      threads = M.THREADS, per_processor = 8 }
+    -- It has room for the splits of any smaller shape too.
+    layout.values.key_sum_bytes = "4 * (d_qk + d_v)"
+    table.insert(layout.buffers, { name = "key_sums",
+      bytes = "min(key_tiles * group, most_split_tiles) * key_rows * key_sum_bytes" })
+    layout.set["key_sums.address"], layout.set["key_sums.head"] = "key_sums", "key_sum_bytes"
+    layout.set["key_sums.row"] = "key_sum_bytes * heads_kv * gqa_splits"
+    layout.set["key_sums.batch"] = layout.set["key_sums.row"] .. " * len_k"
+    add(#launches + 1, "combine", "8 * processors", "gqa_splits > 1")
   end
-  launches[#launches + 1] = { name = "fg_backward_repair", grid = "all", threads = M.THREADS,
-    per_processor = 4 }
-  return launches
+  add(#launches + 1, "repair", "4 * processors")
+  return layout
 end
 
 return M

@@ -1,32 +1,76 @@
--- The kernels that variants and features add to those of any family.
+-- The kernels and buffers that dynamic scheduling, variants and features add to any family's.
+
+local space = require("space")
 
 local MAP_THREADS, MAP_BLOCKS, SINK_THREADS = 128, 8, 1024
 
---- Adds them to a layout.
+---@param layout Layout
+---@param template string
+---@param position integer
+---@param launch Launch
+local function add(layout, template, position, launch)
+  table.insert(layout.templates, template)
+  table.insert(layout.launches, position, launch)
+end
+
+--- The tile map is built first, unless the caller has one. fg_tile_map_build launches nothing else.
+---@param spec Spec
+---@param layout Layout
+local function add_tile_map(spec, layout)
+  for _, launch in ipairs(layout.launches) do
+    launch.when = ("!building && (%s)"):format(launch.when or 1)
+  end
+  add(layout, "mask/tile_map.cu", 1, { name = "fg_tile_map", threads = MAP_THREADS,
+    blocks = MAP_BLOCKS .. " * processors",
+    when = ("building || !has_tile_map && len_q > %d"):format(layout.names.short_queries or 0) })
+  local by_batch = spec.variant.by_batch or spec.packed or spec.cached
+  layout.tile_map_bytes = ("%s(len_q, FG_MAP_CELL) * %s * cdiv(len_k, FG_MAP_CELL)"):format(
+    by_batch and "tiles" or "cdiv", spec.variant.by_head and "heads" or 1)
+  table.insert(layout.buffers,
+    { name = "own_tile_map", bytes = "!has_tile_map && " .. layout.tile_map_bytes })
+  layout.set.tile_map = "tile_map || own_tile_map"
+  layout.set.map_pitch = "cdiv(len_k, FG_MAP_CELL)"
+end
+
+--- Every workspace begins with the counters, one for each launch. Forward can do without them, and
+--- they deal nothing unless every processor has a block. Backward keeps a flag there too.
+---@param spec Spec
+---@param layout Layout
+local function add_counters(spec, layout)
+  local wanted = "0"
+  for i, launch in ipairs(layout.launches) do
+    if launch.dynamic then
+      launch.set.counter_index = ("workspace ? %d : -1"):format(i - 1)
+      wanted = ("%s || %s >= processors"):format(wanted, launch.blocks)
+    end
+  end
+  table.insert(layout.buffers, 1, { name = "counters", bytes = "8 * FG_COUNTERS",
+    wanted = spec.pass ~= "backward" and wanted or nil })
+end
+
+--- Adds them to a layout, and fills in the parts that it has left out.
 ---@param spec Spec
 ---@param layout Layout
 return function(spec, layout)
   local launches, names = layout.launches, layout.names
-  local function add(template, position, launch)
-    table.insert(layout.templates, template)
-    table.insert(launches, position, launch)
-  end
+  layout.values, layout.buffers = layout.values or {}, layout.buffers or {}
+  layout.set = space.over(layout.set or {}, { {} })[1]
   names.map_threads, names.map_blocks, names.sink_threads = MAP_THREADS, MAP_BLOCKS, SINK_THREADS
   local last = launches[#launches]
   if spec.pass ~= "backward" and last.dynamic then -- backward's first kernel does this
-    add("aux/reset.cu", #launches, { name = "fg_reset", grid = "one", threads = 32,
-      role = "reset", early = last.early })
-  end
-  if spec.variant.mapped and last.grid ~= "pieces" then
-    add("mask/tile_map.cu", 1, { name = "fg_tile_map", grid = "all", threads = MAP_THREADS,
-      per_processor = MAP_BLOCKS, role = "map" })
+    add(layout, "aux/reset.cu", #launches, { name = "fg_reset", blocks = 1, threads = 32,
+      when = ("workspace && (%s)"):format(last.when or 1), programmatic = last.programmatic })
   end
   if spec.pass == "backward" and spec.features.sinks then
-    add("aux/sink_gradient.cu", #launches + 1, { name = "fg_backward_sinks", grid = "all",
-      threads = SINK_THREADS, shared_bytes = SINK_THREADS // 8, per_processor = 1 })
+    add(layout, "aux/sink_gradient.cu", #launches + 1, { name = "fg_backward_sinks",
+      blocks = "processors", threads = SINK_THREADS, shared_bytes = SINK_THREADS // 8 })
   end
   if spec.variant.gradients then
-    add("aux/input_gradients.cu", #launches + 1,
-      { name = "fg_backward_inputs", grid = "strips", threads = names.row_threads })
+    add(layout, "aux/input_gradients.cu", #launches + 1,
+      { name = "fg_backward_inputs", blocks = "strip_blocks", threads = names.row_threads })
   end
+  if spec.variant.mapped and not layout.without_tile_map then
+    add_tile_map(spec, layout)
+  end
+  add_counters(spec, layout)
 end

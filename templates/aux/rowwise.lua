@@ -14,9 +14,8 @@ return function(name, template)
       return {
         templates = { template },
         names = {},
-        launches = {
-          { name = "fg_" .. name, grid = "rows", threads = 32 * t.m, per_processor = 32 },
-        },
+        launches = { { name = "fg_" .. name, threads = 32 * t.m,
+          blocks = ("at_most(32 * processors, cdiv(tiles(len_q, 1) * heads, %d))"):format(t.m) } },
       }
     end,
   }

@@ -129,7 +129,7 @@ DEVICE void combine(const fg_params &params) {
         } else {
             const Partial partial(params, 2 * work_tile + 1);
             header = SplitHeader::read(partial), first = partial.row(i);
-            step = 2 * params.team * bytes, second = first - bytes + step;
+            step = 2 * params.heads_per_range * bytes, second = first - bytes + step;
         }
         if (header.splits > 1 && header.row + i < header.queries.length * params.group)
             combine_row(params, header, i, first, second, step);

@@ -6,10 +6,11 @@ local space = require("space")
 local M = {}
 
 local COMBINE_THREADS = 128
+local PARTIAL_HEADER_BYTES, PARTIAL_ROW_EXTRA = 32, 16 -- as in combine.cuh
 
 M.knobs = {
   space.choice("m", { 16, 32, 64 }), -- rows: queries times the heads of a group
-  space.choice("n", { 16, 32, 64, 128 }), -- keys in a crew's step
+  space.choice("n", { 16, 32, 64, 128 }), -- keys that a warp takes in one iteration
   space.choice("warps", { 1, 2, 4, 8 }),
   space.range("stages", 2, 6, 1),
   space.choice("blocks", { 1, 2, 4 }), -- for each processor
@@ -35,7 +36,7 @@ function M.preferences(spec, shape)
   -- A batch-invariant kernel cannot follow the shape, and most requests have few rows.
   local m = spec.invariant and 16 or math.min(shape.len_q, 64)
   if m == 16 and shape.len_k <= 2048 and spec.capability == 90 and row_bytes(spec) <= 512 then
-    -- Short requests end often. Smaller blocks pool less, and each works while another pools.
+    -- Short requests end often. Smaller blocks reduce less, and each works while another reduces.
     local widened = elements.named(spec.cache_dtype).widened
     wanted[1] = { m = m, n = row_bytes(spec) <= 256 and 32 or 16, warps = widened and 2 or 4,
       blocks = widened and 4 or 2 }
@@ -74,16 +75,16 @@ end
 ---@return Layout?
 ---@return string?
 function M.layout(spec, t)
-  local crew_warps, d_v = t.m // 16, (spec.d_v + 15) // 16 * 16
+  local warps_q, d_v = t.m // 16, (spec.d_v + 15) // 16 * 16
   local steps, held = (spec.d_qk + 15) // 16, spec.d_qk + spec.d_v <= 256
   local live = d_v // 2 + (held and 4 * steps or 0) + t.n // 2
   local registers = math.min(255, 2048 // (t.warps * t.blocks))
-  -- A stage also holds the crew's sums of values where a piece ends.
+  -- A stage also holds its warps' sums of values where a split ends.
   local stage_bytes = math.max(t.n * row_bytes(spec), t.m * d_v * 4)
-  local sums_at = t.warps // crew_warps * t.stages * stage_bytes
+  local sums_at = t.warps // warps_q * t.stages * stage_bytes
   local stash_at = sums_at + t.warps * 256
-  local shared_bytes = stash_at + (held and 0 or crew_warps * steps * 512)
-  if t.warps < crew_warps or t.n < 8 * crew_warps or t.n > 32 * crew_warps then
+  local shared_bytes = stash_at + (held and 0 or warps_q * steps * 512)
+  if t.warps < warps_q or t.n < 8 * warps_q or t.n > 32 * warps_q then
     return nil, "it needs a warp for every 16 rows, and 8 to 32 keys for each of those"
   elseif live + (t.m > 16 and 72 or 40) > registers then
     return nil, ("its fragments need %d of a thread's %d registers"):format(live, registers)
@@ -91,11 +92,11 @@ function M.layout(spec, t)
     return nil, ("it needs %d bytes of shared memory, and a processor has %d"):format(
       t.blocks * shared_bytes, spec.shared_limit)
   end
-  -- Claiming more threads caps the registers, so that a block of the joining kernel fits beside.
+  -- Claiming more threads caps the registers, so that a block of the combine kernel fits beside.
   local light = spec.capability == 90 and t.m == 16 and held and live <= 104
     and not (spec.variant.scored or spec.variant.masked)
   local bound = 32 * t.warps + (t.warps == 8 and light and COMBINE_THREADS or 0)
-  local early = spec.capability >= 90
+  local programmatic = spec.capability >= 90
   return {
     templates = { "decode/decode.cu" },
     names = {
@@ -104,11 +105,27 @@ function M.layout(spec, t)
         once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
         sums_at = sums_at, held = held, stash_at = stash_at, combine_threads = COMBINE_THREADS },
     },
+    values = {
+      resident = t.blocks .. " * processors",
+      -- The most key heads that can go side by side while leaving hardly a processor idle.
+      heads_per_range = [[argmin(n, 1, 8, 1,
+        heads_kv % n || resident % n > resident / 24 ? 0 : -n)]],
+      decode_blocks = "resident - resident % heads_per_range",
+      partial_count = spec.invariant and "batch * heads_kv * FG_INVARIANT_SPLITS" or "2 * resident",
+      partial_rows = ("min(%d, len_q * group)"):format(t.m),
+    },
+    buffers = { { name = "partials", bytes = ("partial_count * (%d + partial_rows * %d)"):format(
+      PARTIAL_HEADER_BYTES, 4 * spec.d_v + PARTIAL_ROW_EXTRA) } },
+    set = { partial_rows = "partial_rows", decode_blocks = "decode_blocks",
+      heads_per_range = "heads_per_range", head_runs = "heads_kv / heads_per_range" },
+    without_tile_map = true,
     launches = {
-      { name = "fg_decode", grid = "decode", threads = 32 * t.warps, shared_bytes = shared_bytes,
-        per_processor = t.blocks, tile_rows = t.m, early = early },
-      { name = "fg_decode_combine", grid = "pieces", threads = COMBINE_THREADS, per_processor = 8,
-        early = early },
+      { name = "fg_decode", blocks = "decode_blocks", threads = 32 * t.warps,
+        shared_bytes = shared_bytes, programmatic = programmatic },
+      -- A warp for every row of each work tile that may have been split.
+      { name = "fg_decode_combine", threads = COMBINE_THREADS, programmatic = programmatic,
+        blocks = ("at_most(8 * processors, cdiv(partial_count / 2 * partial_rows, %d))"):format(
+          COMBINE_THREADS // 32) },
     },
   }
 end

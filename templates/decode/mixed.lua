@@ -62,14 +62,16 @@ return function(name)
     local limit = short.names.decode.m
     short.names.decode.mixed, short.names.short_queries = true, limit
     for _, launch in ipairs(short.launches) do
-      launch.role = "short"
+      launch.when = "packed || len_q <= " .. limit
     end
-    long.launches[1].role = "long"
+    long.launches[1].when = "len_q > " .. limit
     return {
       templates = { long.templates[1], short.templates[1] },
       names = space.over(long.names, { short.names })[1],
+      values = short.values,
+      buffers = short.buffers,
+      set = short.set,
       launches = { short.launches[1], short.launches[2], long.launches[1] },
-      short_queries = limit,
     }
   end
 

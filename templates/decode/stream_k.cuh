@@ -6,8 +6,8 @@
 // and each block takes an equal range of them, however ragged the batch. The part of a work tile
 // that lies in one range is a split, as in Flash-Decoding.
 //
-// Each run of `params.team` blocks takes the same range for neighbouring key heads, so that they
-// read whole pages between them.
+// Each run of `params.heads_per_range` blocks takes the same range for neighbouring key heads, so
+// that they read whole pages between them.
 
 constexpr bool INVARIANT = $(spec.invariant);
 
@@ -72,7 +72,7 @@ struct Request : Sizes {
     }
 
     // Key heads that are taken side by side count once.
-    DEVICE u32 work_tiles(const fg_params &params) const { return row_tiles * params.team_turns; }
+    DEVICE u32 work_tiles(const fg_params &params) const { return row_tiles * params.head_runs; }
 
     // A batch-invariant work tile is split after every so many key tiles, and nowhere else.
     DEVICE u32 split_length() const {
@@ -118,9 +118,9 @@ struct WorkIterator {
             later += iterations_of(params, i, Sizes::of(params, i));
         }
         const u64 total = shuffle_wide(through + (rest ? prefix_sum(later) : 0), 31);
-        const u32 ranges = gridDim.x / params.team;
+        const u32 ranges = gridDim.x / params.heads_per_range;
         const u64 length = (total + ranges - 1) / ranges;
-        u64 skip = blockIdx.x / params.team * length;
+        u64 skip = blockIdx.x / params.heads_per_range * length;
         valid = skip < total;
         if (!valid) return length;
         left = min(length, total - skip);
@@ -154,7 +154,8 @@ struct WorkIterator {
             if (!valid) return;
             request = Request(params, request.number + 1), work_tile = 0;
         }
-        head = work_tile / request.row_tiles * params.team + blockIdx.x % params.team;
+        head = work_tile / request.row_tiles * params.heads_per_range +
+               blockIdx.x % params.heads_per_range;
         row = work_tile % request.row_tiles * ROWS;
     }
 

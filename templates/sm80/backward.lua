@@ -3,23 +3,24 @@
 local block = require("sm80/block")
 local row_kernels = require("aux/backward_rows")
 local space = require("space")
+local tiled = require("schedule/tiled")
 
 local M = {}
 
 M.knobs = {
-  space.range("m", 16, 128, 16), -- queries per streamed tile of the key sweep
+  space.range("m", 16, 128, 16), -- queries per streamed tile of the key loop
   space.choice("n", { 32, 64, 128, 256 }), -- its resident keys
   space.choice("warps", { 4, 8 }),
   space.range("blocks", 1, 3, 1), -- that share a processor's registers
   space.choice("team", { 1, 2, 4 }), -- warps that share their keys
   space.choice("parts", { 1, 2, 4 }), -- in which a warp takes its queries
   space.range("stages", 1, 2, 1), -- buffers for Q and dO
-  space.switch("fused"), -- the key sweep adds up dQ too
+  space.switch("fused"), -- the key loop adds up dQ too
   space.switch("spread"), -- copies and additions are issued between the steps of a product
-  space.choice("dq_m", { 32, 64, 128 }), -- the query sweep, which runs unless fused
+  space.choice("dq_m", { 32, 64, 128 }), -- the query loop, which runs unless fused
   space.range("dq_n", 16, 128, 16),
   space.choice("dq_warps", { 2, 4, 8 }),
-  space.switch("share"), -- where key tiles are few, blocks share out the query heads of a group
+  space.switch("share"), -- where key tiles are few, a group's query heads are split among blocks
 }
 
 --- The columns that each of some warps takes.
@@ -67,7 +68,7 @@ end
 ---@param t table
 ---@return table?
 ---@return string?
-local function key_sweep(spec, t)
+local function key_loop(spec, t)
   if t.n * t.team % (16 * t.warps) ~= 0 then
     return nil, "n must be a multiple of 16 * warps / team"
   elseif t.m % (16 * t.team * t.parts) ~= 0 then
@@ -92,7 +93,7 @@ end
 ---@param t table
 ---@return table?
 ---@return string?
-local function query_sweep(spec, t)
+local function query_loop(spec, t)
   if t.dq_m % (16 * t.dq_warps) ~= 0 then
     return nil, "dq_m must be a multiple of 16 * dq_warps"
   end
@@ -105,7 +106,7 @@ local function query_sweep(spec, t)
   } })
 end
 
---- Tilings of the query sweep, the best first.
+--- Tilings of the query loop, the best first.
 ---@param spec Spec
 ---@return table[]
 local function query_preferences(spec)
@@ -117,7 +118,7 @@ local function query_preferences(spec)
     table.insert(wanted, 1, {})
   end
   return block.busiest_first(spec, space.over({ dq_m = 128, dq_n = 32, dq_warps = 4 }, wanted),
-    query_sweep)
+    query_loop)
 end
 
 --- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
@@ -146,7 +147,7 @@ function M.preferences(spec, shape)
   wanted[#wanted + 1] = { m = 32, n = 32, warps = 4 }
 
   local all, queries = {}, query_preferences(spec)
-  for _, keys in ipairs(block.busiest_first(spec, space.over(base, wanted), key_sweep)) do
+  for _, keys in ipairs(block.busiest_first(spec, space.over(base, wanted), key_loop)) do
     table.move(space.over(keys, queries), 1, #queries, #all + 1, all)
   end
   return all
@@ -193,25 +194,26 @@ function M.layout(spec, t)
     finish_bounds = row_kernels.finish_bounds(spec),
     dq_groups = dq_groups(spec, t), columns = columns_of(spec, t) }
   local why
-  names.keys, why = key_sweep(spec, t)
+  names.keys, why = key_loop(spec, t)
   if not why and not t.fused then
-    names.queries, why = query_sweep(spec, t)
+    names.queries, why = query_loop(spec, t)
   end
   if why then
     return nil, why
   end
 
-  local function sweep(side, tile_rows)
-    return { name = "fg_backward_" .. side, grid = side, threads = names[side].threads,
-      shared_bytes = names[side].shared_bytes, tile_rows = tile_rows, per_processor = 0 }
+  local function launch(side, work)
+    return tiled(work, { name = "fg_backward_" .. side, threads = names[side].threads,
+      shared_bytes = names[side].shared_bytes })
   end
-  local sweeps = { sweep("keys", t.n), not t.fused and sweep("queries", t.dq_m) or nil }
-  return {
-    templates = { "sm80/backward.cu" },
-    names = names,
-    slots = slots,
-    launches = row_kernels.around(sweeps, t),
+  local launches = {
+    launch("keys", { tiles = "key_tiles * gqa_splits", sum_bytes = slots.sum_bytes // slots.rows }),
   }
+  if not t.fused then
+    launches[2] = launch("queries", { tiles = ("tiles(len_q, %d) * heads"):format(t.dq_m) })
+  end
+  return row_kernels.around({ templates = { "sm80/backward.cu" }, names = names,
+    launches = launches }, t)
 end
 
 return M

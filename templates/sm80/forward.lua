@@ -2,6 +2,7 @@
 
 local block = require("sm80/block")
 local space = require("space")
+local tiled = require("schedule/tiled")
 
 local M = {}
 
@@ -97,8 +98,8 @@ function M.layout(spec, t)
     templates = { "sm80/forward.cu" },
     names = { forward = forward },
     launches = {
-      { name = "fg_forward", grid = "queries", threads = forward.threads,
-        shared_bytes = forward.shared_bytes, tile_rows = t.m, per_processor = 0 },
+      tiled({ tiles = ("tiles(len_q, %d) * heads"):format(t.m) },
+        { name = "fg_forward", threads = forward.threads, shared_bytes = forward.shared_bytes }),
     },
   }
 end

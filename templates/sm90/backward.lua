@@ -1,30 +1,33 @@
 -- The Hopper backward kernels' tiling space, defaults and layouts.
 
 local block = require("sm90/block")
+local maps = require("sm90/maps")
+local rounds = require("sm90/rounds")
 local row_kernels = require("aux/backward_rows")
 local space = require("space")
+local tiled = require("schedule/tiled")
 
 local M = {}
 
 local SAVED_ROWS = 128
 
 M.knobs = {
-  space.range("m", 16, 128, 16), -- queries per streamed tile of the key sweep
+  space.range("m", 16, 128, 16), -- queries per streamed tile of the key loop
   space.choice("n", { 64, 128, 192 }), -- its resident keys
   space.range("stages", 2, 4, 1), -- buffers for Q and dO
   space.range("kv_stages", 1, 2, 1),
-  space.switch("fused"), -- the key sweep adds up dQ too
+  space.switch("fused"), -- the key loop adds up dQ too
   space.switch("paired"), -- two warpgroups share 64 keys
-  space.switch("saved"), -- the key sweep saves dS for dQ, where the workspace has room
+  space.switch("saved"), -- the key loop saves dS for dQ, where the workspace has room
   space.switch("late_fence"), -- fused: hand dS and dQ on while the next S runs
   space.switch("staged"), -- results leave through shared memory, if there is room
   space.switch("pingpong"),
   space.switch("dynamic"), -- deal tiles from a counter
-  space.choice("dq_m", { 64, 128, 192 }), -- the query sweep, which runs unless fused
+  space.choice("dq_m", { 64, 128, 192 }), -- the query loop, which runs unless fused
   space.range("dq_n", 16, 128, 16),
   space.range("dq_q_stages", 1, 2, 1),
   space.range("dq_v_stages", 1, 2, 1),
-  space.switch("share"), -- where key tiles are few, blocks share out the query heads of a group
+  space.switch("share"), -- where key tiles are few, a group's query heads are split among blocks
 }
 
 --- The host divides the work into rounds, so it must know which scores there are.
@@ -81,7 +84,7 @@ end
 ---@return (integer|boolean)[]?
 function M.worth_trying(name, t, spec)
   local both, width = { false, true }, math.max(spec.d_qk, spec.d_v)
-  local again = not (t.fused or t.saved) -- the query sweep computes dS again
+  local again = not (t.fused or t.saved) -- the query loop computes dS again
   return ({
     m = width <= 64 and { 64, 128 } or { 48, 64 },
     n = width <= 64 and { 128, 192 } or width <= 128 and { 128 } or { 64, 128 },
@@ -121,10 +124,10 @@ end
 ---@param spec Spec
 ---@param t table
 ---@param stats_bytes integer
----@param products table[] gains the products that this sweep uses
+---@param products table[] gains the products that this loop uses
 ---@return table?
 ---@return string?
-local function key_sweep(spec, t, stats_bytes, products)
+local function key_loop(spec, t, stats_bytes, products)
   local regions = {
     { "K_TILES", t.kv_stages * block.tile(t.n, spec.d_qk) },
     { "V_TILES", t.kv_stages * block.tile(t.n, spec.d_v) },
@@ -161,10 +164,10 @@ end
 
 ---@param spec Spec
 ---@param t table
----@param products table[] gains the products that this sweep uses
+---@param products table[] gains the products that this loop uses
 ---@return table?
 ---@return string?
-local function query_sweep(spec, t, products)
+local function query_loop(spec, t, products)
   for _, width in ipairs({ spec.d_qk, spec.d_v }) do
     products[#products + 1] = { form = "shared", n = t.dq_n, k = block.round_up(width, 16) }
   end
@@ -184,21 +187,57 @@ end
 
 ---@param spec Spec
 ---@param t table
----@param products table[] gains the product that this sweep uses
+---@param products table[] gains the product that this loop uses
 ---@return table?
 ---@return string?
-local function saved_sweep(spec, t, products)
+local function saved_loop(spec, t, products)
   products[#products + 1] = { form = "accumulate", n = spec.d_qk, k = 64 }
   local k_bytes, ds_bytes = block.tile(64, spec.d_qk), block.tile(SAVED_ROWS, 64)
   local stages = math.max(math.min((spec.shared_limit - 1024) // (k_bytes + ds_bytes), 4), 2)
-  local sweep, why = block.new(spec, { groups = SAVED_ROWS // 64, live = spec.d_qk // 2 + 16,
+  local loop, why = block.new(spec, { groups = SAVED_ROWS // 64, live = spec.d_qk // 2 + 16,
     widest = spec.d_qk,
     output = { 0, t.staged and block.boxes(spec.d_qk) or 0 }, regions = {
     { "K_TILES", stages * k_bytes },
     { "DS_BLOCKS", stages * ds_bytes },
     { "BARRIERS", block.pipeline(stages) },
   } })
-  return sweep and space.over(sweep, { { stages = stages } })[1], why
+  return loop and space.over(loop, { { stages = stages } })[1], why
+end
+
+--- The launches of the main loops. With saved=1 they repeat for each round.
+---@param spec Spec
+---@param t table
+---@param names table
+---@return Launch[]
+local function launch_loops(spec, t, names)
+  local function launch(name, work, q_box, k_box, outputs, when)
+    local fields = space.over(t.saved and rounds.FIELDS or {}, { maps.keys(spec, k_box) })[1]
+    fields.map_q, fields.map_d_o = maps.of(spec, "q", q_box), maps.of(spec, "d_o", q_box)
+    fields["map_out[0]"], fields["map_out[1]"] = table.unpack(outputs)
+    work.persistent = true
+    return tiled(work, { name = "fg_backward_" .. name, threads = names[name].threads,
+      shared_bytes = names[name].shared_bytes, dynamic = t.dynamic, set = fields, when = when,
+      times = t.saved and "rounds" or nil })
+  end
+  local function output(tensor, present)
+    return maps.of(spec, tensor, maps.OUTPUT_ROWS, present)
+  end
+
+  local key_tiles = t.saved and "(round_heads ? cdiv(len_k, key_rows) * heads_now : key_tiles)"
+    or "key_tiles"
+  local whole = "gqa_splits == 1" -- else dK and dV go to the workspace
+  local launches = { launch("keys", { tiles = key_tiles .. " * gqa_splits",
+    sum_bytes = names.slots.sum_bytes // t.m }, t.m, t.n,
+    { output("dk", whole), output("dv", whole) }) }
+  if not t.fused then
+    launches[2] = launch("queries", { tiles = ("tiles(len_q, %d) * heads"):format(t.dq_m) }, 64,
+      t.dq_n, { output("dq") }, t.saved and "!round_heads" or nil)
+  end
+  if t.saved then
+    launches[3] = launch("saved", { tiles = "cdiv(len_q, saved_rows) * heads_now * group" }, 64, 64,
+      { output("dq") }, "round_heads")
+  end
+  return launches
 end
 
 --- The template's names and the launches for one tiling, or nil and why it is impossible.
@@ -218,34 +257,25 @@ function M.layout(spec, t)
   }
   local names = { slots = slots, products = {}, row_threads = row_kernels.THREADS,
     finish_bounds = row_kernels.finish_bounds(spec) }
-  names.keys, why = key_sweep(spec, t, slots.stats_bytes, names.products)
+  names.keys, why = key_loop(spec, t, slots.stats_bytes, names.products)
   if not why and not t.fused then
-    names.queries, why = query_sweep(spec, t, names.products)
+    names.queries, why = query_loop(spec, t, names.products)
   end
   if not why and t.saved then
-    names.saved, why = saved_sweep(spec, t, names.products)
+    names.saved, why = saved_loop(spec, t, names.products)
   end
   if why then
     return nil, why
   end
 
-  local function sweep(name, grid, tile_rows, q_box, k_box, role)
-    return { name = "fg_backward_" .. name, grid = grid, role = role,
-      threads = names[name].threads, shared_bytes = names[name].shared_bytes,
-      tile_rows = tile_rows, q_box = q_box, k_box = k_box, dynamic = t.dynamic }
+  local layout = row_kernels.around({ templates = { "sm90/backward.cu" }, names = names,
+    in_rounds = t.saved, launches = launch_loops(spec, t, names) }, t)
+  if t.saved then
+    layout.values = space.over(layout.values, { rounds.VALUES })[1]
+    layout.values.saved_rows, layout.values.unsaved_rows = SAVED_ROWS, t.dq_m
+    table.insert(layout.buffers, rounds.BUFFER)
   end
-  local sweeps = { sweep("keys", "keys", t.n, t.m, t.n) }
-  if not t.fused then
-    sweeps[2] = sweep("queries", "queries", t.dq_m, 64, t.dq_n, t.saved and "unsaved" or nil)
-    sweeps[3] = t.saved and sweep("saved", "queries", SAVED_ROWS, 64, 64, "saved") or nil
-  end
-  return {
-    templates = { "sm90/backward.cu" },
-    names = names,
-    slots = slots,
-    in_rounds = t.saved,
-    launches = row_kernels.around(sweeps, t),
-  }
+  return layout
 end
 
 return M

@@ -34,7 +34,7 @@ function M.tile(rows, width)
   return rows * M.boxes(width) * 128
 end
 
---- The most bytes that the barriers and notes of a ring take.
+--- The most bytes that the barriers and notes of a pipeline take.
 ---@param stages integer
 ---@return integer
 function M.pipeline(stages)

@@ -1,7 +1,9 @@
 -- The Hopper forward kernel's tiling space, defaults and layout.
 
 local block = require("sm90/block")
+local maps = require("sm90/maps")
 local space = require("space")
+local tiled = require("schedule/tiled")
 
 local M = {}
 
@@ -16,10 +18,10 @@ M.knobs = {
   space.switch("chain"),
   space.range("split", 1, 4, 1), -- quarters of a tile that are exponentiated while PV runs
   space.switch("staged"), -- results leave through shared memory, if there is room
-  space.switch("hope"), -- look for no maximum, and check the sums afterwards
+  space.switch("hope"), -- speculative softmax: look for no maximum, and check the sums afterwards
   space.switch("imax"), -- else bound it by integer comparisons
   space.switch("dynamic"), -- deal tiles from a counter, if the caller gives a workspace
-  space.switch("early"), -- blocks set up while the kernel before them ends
+  space.switch("early"), -- programmatic dependent launch
 }
 
 --- Tilings in order of preference. The first that fits, with the caller's choices laid over it,
@@ -28,10 +30,10 @@ M.knobs = {
 ---@param shape Shape
 ---@return table[]
 function M.preferences(spec, shape)
-  local hope = not (spec.variant.scored or spec.features.dropout) -- which needs the registers
+  local speculative = not (spec.variant.scored or spec.features.dropout) -- both need the registers
   local base = { m = 128, n = 128, stages = 2, q_stages = 1, q_regs = false, pingpong = true,
-    chain = false, split = hope and 3 or 2, staged = true, hope = hope,
-    imax = not (hope or spec.variant.scored),
+    chain = false, split = speculative and 3 or 2, staged = true, hope = speculative,
+    imax = not (speculative or spec.variant.scored),
     dynamic = spec.packed or spec.causal or spec.variant.masked, early = true }
   local width = math.max(spec.d_qk, spec.d_v)
   base.spare_k = spec.cached and width <= 128 -- a tile of pages takes longer to arrive
@@ -42,7 +44,7 @@ function M.preferences(spec, shape)
     -- Exponentials take as long as the products here, so more warpgroups pay. Their tiles rarely
     -- divide a sequence, so they differ in cost. Narrow ones waste less of a short sequence.
     base.m, base.q_stages, base.dynamic = 192, 2, true
-    local plain = hope and not (spec.variant.masked or spec.cached)
+    local plain = speculative and not (spec.variant.masked or spec.cached)
     local spills = spec.packed and spec.causal and spec.d_qk < 64 -- with four warpgroups
     local m = (shape.len_q <= 512 or spills) and 192 or 256
     wanted = plain and shape.len_k <= 2048
@@ -114,6 +116,8 @@ function M.layout(spec, t)
   if not forward then
     return nil, why
   end
+  local fields = maps.keys(spec, t.n)
+  fields.map_q, fields["map_out[0]"] = maps.of(spec, "q", 64), maps.of(spec, "o", maps.OUTPUT_ROWS)
   return {
     templates = { "sm90/forward.cu" },
     names = {
@@ -124,9 +128,9 @@ function M.layout(spec, t)
       },
     },
     launches = {
-      { name = "fg_forward", grid = "queries", threads = forward.threads,
-        shared_bytes = forward.shared_bytes, tile_rows = t.m, q_box = 64, k_box = t.n,
-        dynamic = t.dynamic, early = t.early },
+      tiled({ tiles = ("tiles(len_q, %d) * heads"):format(t.m), persistent = true },
+        { name = "fg_forward", threads = forward.threads, shared_bytes = forward.shared_bytes,
+          dynamic = t.dynamic, programmatic = t.early, set = fields }),
     },
   }
 end

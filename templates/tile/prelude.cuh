@@ -38,7 +38,7 @@ template <int K> struct Depth {};
 constexpr int round_up(int x, int step) { return (x + step - 1) / step * step; }
 
 //% include "tile/elements.cuh"
-//% include "kernel_params.h"
+//% include "launch/params.cuh"
 //% include "ptx/arithmetic.cuh"
 //% include "ptx/warp.cuh"
 //% include "ptx/memory.cuh"

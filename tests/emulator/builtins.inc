@@ -9,6 +9,7 @@
 #define threadIdx (emulator::indices().thread)
 #define blockIdx (emulator::indices().block)
 #define gridDim (emulator::indices().grid)
+#define __clusterSizeInBlocks() (emulator::indices().cluster)
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fabsf __builtin_fabsf

@@ -301,13 +301,26 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
         static_cast<int>(shared_bytes) > kernel->shared_limit[contexts.back()->device]) {
         return CUDA_ERROR_INVALID_VALUE;
     }
-    const emulator::Grid grid{blocks, static_cast<int>(threads), shared_bytes,
-                              config->numAttrs > 0};
-    const auto params = std::make_shared<fg_params>(*static_cast<const fg_params *>(arguments[0]));
+    emulator::Grid grid{blocks, static_cast<int>(threads), shared_bytes, 1, false};
+    for (const CUlaunchAttribute *a = config->attrs; a < config->attrs + config->numAttrs; a++) {
+        if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+            grid.programmatic = a->value.programmaticStreamSerializationAllowed;
+        } else if (a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+            grid.cluster = a->value.clusterDim.x;
+        } else {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+    }
+    if (grid.cluster < 1 || grid.cluster > 8 || blocks % grid.cluster ||
+        (grid.cluster > 1 && CAPABILITIES[contexts.back()->device] < 90)) {
+        return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    }
+    const auto argument = std::make_shared<emulator::Argument>(
+        *static_cast<const emulator::Argument *>(arguments[0]));
     return enqueue(config->hStream, [=] {
         const std::lock_guard alone(gpu);
         const emulator::u64 seed = setting("EMULATOR_SEED", 1) * 1000003 + launches++;
-        return guarded([&] { emulator::run_grid(kernel->entry, *params, grid, seed); });
+        return guarded([&] { emulator::run_grid(kernel->entry, *argument, grid, seed); });
     });
 }
 
@@ -345,7 +358,7 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream 
     });
 }
 
-// Refuses what the real driver does, and whatever the emulator do not model.
+// Refuses what the real driver does, and whatever the emulator does not model.
 CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, cuuint32_t rank,
                                 void *address, const cuuint64_t *extents, const cuuint64_t *strides,
                                 const cuuint32_t *box, const cuuint32_t *steps,
@@ -356,13 +369,13 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
                             16U << swizzle,
                             reinterpret_cast<emulator::u64>(address),
                             {},
-                            {2},
+                            {type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1U : 2U},
                             {}};
     bool valid = reinterpret_cast<uintptr_t>(opaque) % 64 == 0 &&
-                 type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == emulator::TensorMap::RANK &&
+                 type <= CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == emulator::TensorMap::RANK &&
                  map.address % 16 == 0 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
                  swizzle >= CU_TENSOR_MAP_SWIZZLE_32B && swizzle <= CU_TENSOR_MAP_SWIZZLE_128B &&
-                 fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE && 2 * box[0] <= map.span;
+                 fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE && map.strides[0] * box[0] <= map.span;
     for (cuuint32_t axis = 0; valid && axis < rank; axis++) {
         map.extents[axis] = extents[axis];
         map.box[axis] = box[axis];

@@ -26,7 +26,7 @@ std::string format_text(const char *format, va_list arguments) {
 class Wave {
   public:
     explicit Wave(u64 seed) : random(seed) {}
-    void add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid);
+    void add_block(Kernel kernel, const Argument &argument, u32 index, const Grid &grid);
     void run();
     void switch_from(boost::context::fiber &own);
     void make_ready(Thread &thread);
@@ -53,7 +53,7 @@ class Wave {
 
 Wave *wave;
 
-void Wave::add_block(Kernel kernel, const fg_params &params, u32 index, const Grid &grid) {
+void Wave::add_block(Kernel kernel, const Argument &argument, u32 index, const Grid &grid) {
     const int count = grid.threads;
     static boost::context::pooled_fixedsize_stack stacks(STACK_BYTES);
     Block &block = blocks.emplace_back();
@@ -66,14 +66,14 @@ void Wave::add_block(Kernel kernel, const fg_params &params, u32 index, const Gr
 
     for (int id = 0; id < count; id++) {
         Thread &thread = threads.emplace_back();
-        thread.indices = {{static_cast<u32>(id)}, {index}, {grid.blocks}};
-        thread.waited = !grid.early;
+        thread.indices = {{static_cast<u32>(id)}, {index}, {grid.blocks}, grid.cluster};
+        thread.waited = !grid.programmatic;
         thread.block = &block;
         thread.fiber = {std::allocator_arg, stacks,
-                        [this, kernel, &params, &thread](boost::context::fiber &&previous) {
+                        [this, kernel, &argument, &thread](boost::context::fiber &&previous) {
                             *suspending = std::move(previous);
                             try {
-                                kernel(params);
+                                kernel(argument);
                                 if (!thread.bulk_stores.empty() || !thread.committed.empty() ||
                                     !thread.uncommitted.empty()) {
                                     fault("exits before it has waited for a wgmma or a bulk store");
@@ -221,17 +221,18 @@ void wake(Waiters &waiters) {
     waiters.clear();
 }
 
-void run_grid(Kernel kernel, const fg_params &params, const Grid &grid, u64 seed) {
-    const u32 blocks = grid.blocks;
+void run_grid(Kernel kernel, const Argument &argument, const Grid &grid, u64 seed) {
     std::mt19937_64 random(seed);
-    std::vector<u32> order(blocks);
-    std::iota(order.begin(), order.end(), 0);
-    std::shuffle(order.begin(), order.end(), random);
-    for (u32 first = 0; first < blocks; first += PROCESSORS) {
+    std::vector<u32> clusters(grid.blocks / grid.cluster);
+    std::iota(clusters.begin(), clusters.end(), 0);
+    std::shuffle(clusters.begin(), clusters.end(), random);
+    const u32 together = std::max(PROCESSORS / grid.cluster, 1U) * grid.cluster;
+    for (u32 first = 0; first < grid.blocks; first += together) {
         Wave resident(random());
         wave = &resident;
-        for (u32 i = first; i < std::min(first + PROCESSORS, blocks); i++) {
-            resident.add_block(kernel, params, order[i], grid);
+        for (u32 i = first; i < std::min(first + together, grid.blocks); i++) {
+            resident.add_block(kernel, argument,
+                               clusters[i / grid.cluster] * grid.cluster + i % grid.cluster, grid);
         }
         resident.run();
     }

@@ -14,7 +14,6 @@
 #include <string>
 #include <vector>
 
-#include "runtime/kernel_params.h"
 #include "tests/emulator/primitives.h"
 
 namespace emulator {
@@ -153,17 +152,22 @@ void yield();
 void sleep_on(Waiters &waiters, const std::function<std::string()> &what);
 void wake(Waiters &waiters);
 
-using Kernel = void (*)(fg_params);
+// The most that a kernel can take. One that declares less reads the start of it.
+struct alignas(128) Argument {
+    unsigned char bytes[4096];
+};
+using Kernel = void (*)(Argument);
 
 struct Grid {
     u32 blocks;
     int threads;
     u32 shared_bytes;
-    bool early; // it may start before the kernel ahead of it ends
+    u32 cluster;       // blocks in each
+    bool programmatic; // it may start before the kernel ahead of it ends
 };
 
 // Runs a grid to its end, or throws a Fault.
-void run_grid(Kernel kernel, const fg_params &params, const Grid &grid, u64 seed);
+void run_grid(Kernel kernel, const Argument &argument, const Grid &grid, u64 seed);
 
 // Across the primitives' files:
 

@@ -14,6 +14,7 @@ struct Index {
 };
 struct Indices {
     Index thread, block, grid;
+    u32 cluster; // blocks in each
 };
 const Indices &indices();
 

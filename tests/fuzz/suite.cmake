@@ -1,5 +1,5 @@
 # The fuzz targets. Without the sanitizers they are only compiled, so that they cannot rot.
-set(parsers pack records tiling template variant manifest)
+set(parsers program pack records tiling template variant manifest)
 if(NOT FLASHGEN_SANITIZERS)
   list(TRANSFORM parsers REPLACE ".+" "fuzz/\\0.c" OUTPUT_VARIABLE sources)
   add_library(fuzz_targets OBJECT ${sources} fuzz/fuzz.c)
@@ -9,7 +9,7 @@ if(NOT FLASHGEN_SANITIZERS)
 endif()
 
 include("${CMAKE_CURRENT_LIST_DIR}/../host/sanitizers.cmake")
-set(runs 40000 10000 600 400 200 600)
+set(runs 10000 40000 10000 600 400 200 600)
 foreach(parser count IN ZIP_LISTS parsers runs)
   add_executable(fuzz_${parser} fuzz/${parser}.c fuzz/fuzz.c)
   target_link_libraries(fuzz_${parser} PRIVATE flashgen_asan)

@@ -19,6 +19,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     REQUIRE(fg_json_parse(generated.descriptor, strlen(generated.descriptor), FG_ERROR_COMPILE,
                           "the descriptor", &json) == FG_OK);
     REQUIRE(fg_kernel_from_json(json, &kernel) == FG_OK);
+    const char *program = json_string_value(json_object_get(json, "program"));
+    REQUIRE(fg_kernel_program(&kernel, program, FG_ERROR_COMPILE) == FG_OK);
+    fg_kernel_release(&kernel);
     json_decref(json);
     fg_generated_release(&generated);
     return 0;

@@ -9,7 +9,6 @@
 
 #include "flashgen/warmup.h"
 #include "runtime/engine/plan.h"
-#include "runtime/kernel_params.h"
 #include "tests/host/ramp.h"
 
 enum { HEADS = 2, LONGEST = 256, SLOT_BYTES = 1 << 20, SLOTS = 10 };
@@ -27,9 +26,9 @@ static CUdeviceptr memory;
 
 // The launches of one call, as the driver got them.
 static struct {
-    fg_params params;
+    _Alignas(FG_MAP_BYTES) unsigned char argument[FG_LARGEST_ARGUMENT];
     CUlaunchConfig config;
-    CUlaunchAttribute attribute;
+    CUlaunchAttribute attributes[2];
     CUfunction function;
 } launches[FG_MOST_LAUNCHES];
 static int launch_count;
@@ -38,9 +37,10 @@ static CUresult note_launch(const CUlaunchConfig *config, CUfunction function, v
                             void **extra) {
     if (launch_count == FG_MOST_LAUNCHES) return CUDA_ERROR_OUT_OF_MEMORY;
     __typeof__(&launches[0]) l = &launches[launch_count++];
-    l->params = *(const fg_params *)arguments[0], l->config = *config, l->function = function;
-    if (config->numAttrs) l->attribute = *config->attrs;
-    l->config.attrs = &l->attribute;
+    memcpy(l->argument, arguments[0], sizeof l->argument);
+    l->config = *config, l->function = function;
+    l->config.attrs =
+        memcpy(l->attributes, config->attrs, config->numAttrs * sizeof *config->attrs);
     return CUDA_SUCCESS;
 }
 
@@ -50,7 +50,7 @@ static void call(way w, const fg_plan *plan, const fg_args *args) {
     if (w == EXECUTE) check(fg_execute(plan, args, stream));
     for (int i = 0; w == BARE && i < launch_count; i++) {
         check(FG_CU(driver, cuLaunchKernelEx, &launches[i].config, launches[i].function,
-                    (void *[]){&launches[i].params}, NULL));
+                    (void *[]){launches[i].argument}, NULL));
     }
 }
 

@@ -1,6 +1,5 @@
-// Backward with so few key tiles that blocks share out a group's query heads.
-#include "runtime/launch/division.h"
-#include "tests/support/harness.h"
+// Backward with so few key tiles that a group's query heads are split among blocks.
+#include "tests/kernels/program_value.h"
 
 static fg_case few_keys(int64_t heads, int32_t head_dim) {
     fg_case c = simple_case(FG_PASS_BACKWARD, 330, 60);
@@ -8,13 +7,11 @@ static fg_case few_keys(int64_t heads, int32_t head_dim) {
     return c;
 }
 
-static int count_shares(const fg_trial *trial) {
-    fg_call call;
-    assert_ok(fg_call_read_shape(fg_trial_request(trial), &trial->args, &call));
-    return fg_choose_shares(trial->plans[1], &call);
+static int64_t count_splits(const fg_trial *trial) {
+    return program_value(trial->plans[1], &trial->args, 0, "gqa_splits");
 }
 
-static void shared_heads_give_the_right_gradients(void **state) {
+static void split_groups_give_the_right_gradients(void **state) {
     const int32_t queries[] = {2, 320}, keys[] = {3, 50};
     for (int32_t i = 0; i < 6; i++) {
         fg_case c = few_keys(7, i < 2 ? 64 : i < 4 ? 104 : 200);
@@ -24,7 +21,7 @@ static void shared_heads_give_the_right_gradients(void **state) {
             c.arrangements[id] = (fg_arrangement)((id + i) % FG_ARRANGEMENTS);
         fg_trial trial;
         assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, &c, &trial));
-        assert_true(count_shares(&trial) > 1);
+        assert_true(count_splits(&trial) > 1);
         assert_true(trial_passes(&trial));
         const uint64_t first = hash_outputs(&trial);
         assert_ok(fg_trial_rerun(&trial));
@@ -46,19 +43,19 @@ static void a_workspace_serves_every_smaller_shape(void **state) {
     fg_plan_destroy(plan);
 }
 
-static void batch_invariance_shares_nothing(void **state) {
+static void batch_invariance_splits_nothing(void **state) {
     fg_case c = few_keys(7, 64);
     c.problem.batch_invariant = 1;
     fg_trial trial;
     assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, &c, &trial));
-    assert_int_equal(count_shares(&trial), 1);
+    assert_int_equal(count_splits(&trial), 1);
     fg_trial_destroy(&trial);
 }
 
 int main(void) {
     require_device();
-    const struct CMUnitTest tests[] = {cmocka_unit_test(shared_heads_give_the_right_gradients),
+    const struct CMUnitTest tests[] = {cmocka_unit_test(split_groups_give_the_right_gradients),
                                        cmocka_unit_test(a_workspace_serves_every_smaller_shape),
-                                       cmocka_unit_test(batch_invariance_shares_nothing)};
+                                       cmocka_unit_test(batch_invariance_splits_nothing)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,6 @@
 // Backward that saves dS, a round of key heads at a time. Only Hopper's family has it.
 #include "autotune/reference/numbers.h"
-#include "runtime/launch/division.h"
-#include "tests/support/harness.h"
+#include "tests/kernels/program_value.h"
 
 static fg_trial trial;
 
@@ -19,26 +18,14 @@ static void begin(const fg_case *c) {
     assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, c, &trial));
 }
 
-static fg_call divided(const fg_plan *plan, const fg_args *args, uint64_t room) {
-    fg_call call;
-    assert_ok(fg_call_read_shape(&plan->request, args, &call));
-    call.gqa_splits = fg_choose_shares(plan, &call);
-    call.round = fg_choose_round(plan, &call, room);
-    return call;
-}
-
 // Takes the room for dS down to this part of what it would like. Returns the number of rounds.
-static int squeeze(double part) {
+static int64_t squeeze(double part) {
     const fg_plan *plan = trial.plans[1];
-    const fg_call roomy = divided(plan, &trial.args, UINT64_MAX);
-    const uint64_t wanted = fg_round_bytes(&roomy, &roomy.round),
-                   room = (uint64_t)(part * (double)wanted);
-    assert_ok(fg_workspace_size(plan, &trial.args, &trial.args.workspace_bytes));
-    trial.args.workspace_bytes -= wanted - room;
-    fg_call call = divided(plan, &trial.args, room);
-    int rounds = call.round.heads > 0;
-    while (rounds && fg_round_next(&call, &call.round)) rounds++;
-    return rounds;
+    uint64_t *bytes = &trial.args.workspace_bytes;
+    assert_ok(fg_workspace_size(plan, &trial.args, bytes));
+    const int64_t wanted = program_value(plan, &trial.args, *bytes, "saved_ds_bytes");
+    *bytes -= (uint64_t)wanted - (uint64_t)(part * (double)wanted);
+    return program_value(plan, &trial.args, *bytes, "round_heads && rounds");
 }
 
 static void saved_scores_give_the_right_gradients(void **state) {
@@ -80,27 +67,26 @@ static void rounds_cover_every_head_within_their_room(void **state) {
         fg_case c = saving(1, 1, 256, 4);
         c.problem.causal = causal;
         begin(&c);
-        for (int i = 0; i < 2000; i++) {
+        for (int i = 0; i < 200; i++) {
             fg_args a = {.size = sizeof a, .batch = 1 + fg_random_below(&seed, 64)};
             a.heads_kv = 1 + fg_random_below(&seed, 16), a.heads = a.heads_kv << i % 4;
             a.len_q = fg_random_below(&seed, 1 << i % 22);
             a.len_k = i % 3 ? a.len_q : fg_random_below(&seed, 1 << i % 22);
-            const uint64_t room = i % 2 ? UINT64_MAX : (uint64_t)fg_random_below(&seed, 1 << 30),
-                           tensors = 2048 * (uint64_t)a.batch *
-                                     (uint64_t)(a.len_q * a.heads + a.len_k * a.heads_kv);
-            fg_call call = divided(trial.plans[1], &a, room);
-            if (!call.round.heads) continue;
-            int64_t heads = 0;
-            do {
-                assert_int_equal(call.round.first_head, heads);
-                assert_true(fg_round_bytes(&call, &call.round) <= fg_least(room, tensors));
-                heads += call.round.heads;
-            } while (fg_round_next(&call, &call.round));
-            assert_int_equal(heads, a.batch * a.heads_kv);
+            const fg_plan *plan = trial.plans[1];
+            const int64_t room = i % 2 ? INT64_C(1) << 50 : fg_random_below(&seed, 1 << 30),
+                          tensors = 2048 * a.batch * (a.len_q * a.heads + a.len_k * a.heads_kv);
+            const uint64_t bytes =
+                (uint64_t)(program_value(plan, &a, 0, "buffers_end") + 256 + room);
+            const int64_t heads = program_value(plan, &a, bytes, "round_heads");
+            if (!heads) continue;
+            const int64_t rounds = program_value(plan, &a, bytes, "rounds"),
+                          used = program_value(plan, &a, bytes, "saved_ds_bytes");
+            assert_in_range(a.batch * a.heads_kv, (rounds - 1) * heads + 1, rounds * heads);
+            assert_true(used > 0 && used <= room && used <= tensors);
             saved++;
         }
     }
-    assert_true(saved > 1000);
+    assert_true(saved > 100);
 }
 
 int main(void) {

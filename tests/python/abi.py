@@ -39,7 +39,7 @@ def _facts_of(node: Node) -> Iterator[str]:
         for place, field in enumerate(fields):
             bits = ", a bit-field" if field.get("isBitfield") else ""
             yield f"field {name}[{place}] {field['name']}: {field['type']['qualType']}{bits}"
-        if fields and fields[0]["name"] != "size" and name != "fg_params":
+        if fields and fields[0]["name"] != "size":
             yield f"fields of {name}, which other structs hold by value: {len(fields)}"
     elif name.startswith("fg_"):
         yield f"{kind.removesuffix('Decl').lower()} {name}: {node['type']['qualType']}"

@@ -41,8 +41,7 @@ def test_a_library_exports_the_declared_functions_and_nothing_else(library):
         ("fg_version(void)", "fg_release(void)", "fg_version"),
         ("(void *user, int32_t level", "(int32_t level", "fg_logger"),
         ("typedef int32_t fg_status", "typedef int64_t fg_status", "fg_status"),
-        ("} fg_params;", "int later; } fg_params;", None),
-        ("    fg_view q, k, v;", "int early; fg_view q, k, v;", "fg_params"),
+        ("    int pairs;", "int before; int pairs;", "fg_rotary"),
         ("} fg_view;", "int later; } fg_view;", "fg_view"),
     ],
 )

@@ -12,6 +12,7 @@ def test_emit_prints_source_or_ptx(cli):
     flags = "--arch sm_90a --d 128 --dtype BF16 --causal --tile 128x128"
     assert "// forward-bf16-d128-causal, for sm_90a, tiling 128x128" in cli(f"emit {flags}")
     assert ".target sm_90a" in cli(f"emit {flags} --ptx")
+    assert "\nlaunch fg_forward blocks=" in cli(f"emit {flags} --launches")
     assert "fg_backward_keys" in cli("emit --pass backward --d 192 --dv 128 --packed")
 
 

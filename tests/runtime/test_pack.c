@@ -55,9 +55,9 @@ static void any_cut_or_flipped_bit_is_refused(void **state) {
                          at / 4 == 2 ? FG_ERROR_UNSUPPORTED : FG_ERROR_CORRUPT);
         bytes[at] ^= (unsigned char)(1 << i % 8);
     }
-    bytes[8]++;
-    assert_refused(fg_engine_add_pack(NULL, bytes, size), FG_ERROR_UNSUPPORTED, "has format 2");
-    bytes[8]--;
+    bytes[8] += 2;
+    assert_refused(fg_engine_add_pack(NULL, bytes, size), FG_ERROR_UNSUPPORTED, "has format 3");
+    bytes[8] -= 2;
     assert_refused(fg_engine_add_pack_file(NULL, "/missing"), FG_ERROR_IO,
                    "/missing: No such file");
 }
@@ -82,32 +82,22 @@ static void a_sound_file_with_the_wrong_contents_is_refused(void **state) {
     assert_repacked(&changed, "for sm_90a, only for sm_86");
     changed = kernel, changed.cubin_bytes -= 8;
     assert_repacked(&changed, "is no cubin");
-    changed = kernel, changed.launches[kernel.launch_count - 1].tile_rows = 0;
-    assert_repacked(&changed, "out of range");
+    strstr(kernel.program->text, "launch ")[1] = 'u'; // as if a later release had that statement
+    assert_repacked(&kernel, "use a newer library");
     fg_kernel_release(&kernel);
     fg_pack_close(&pack);
 }
 
-static void kernels_that_take_more_parameters_are_refused(void **state) {
+static void a_launch_of_the_first_format_that_is_out_of_range_is_refused(void **state) {
     enum { HEADER_BYTES = 32, CHECKSUM_AT = 24, INDEX_BYTES_AT = 12 };
-    fg_pack pack;
-    fg_kernel kernel;
-    void *written;
-    size_t newer_size;
-    assert_ok(fg_pack_open(bytes, size, &pack));
-    assert_ok(fg_pack_read(&pack, 0, &kernel));
-    assert_ok(fg_pack_write(&(fg_pack_entry){.kernel = &kernel}, 1, &written, &newer_size));
-    char *newer = written;
-    strstr(newer + HEADER_BYTES, "\"params_bytes\":")[strlen("\"params_bytes\":")] = '9';
+    char *changed = memcpy(malloc(size), bytes, size);
+    strstr(changed + HEADER_BYTES, "\"grid\":\"queries\"")[strlen("\"grid\":\"")] = 'Q';
     uint32_t index_bytes;
-    memcpy(&index_bytes, newer + INDEX_BYTES_AT, sizeof index_bytes);
-    const uint64_t checksum = XXH3_64bits(newer + HEADER_BYTES, index_bytes);
-    memcpy(newer + CHECKSUM_AT, &checksum, sizeof checksum);
-    assert_refused(fg_engine_add_pack(NULL, newer, newer_size), FG_ERROR_UNSUPPORTED,
-                   "use a newer library");
-    free(newer);
-    fg_kernel_release(&kernel);
-    fg_pack_close(&pack);
+    memcpy(&index_bytes, changed + INDEX_BYTES_AT, sizeof index_bytes);
+    const uint64_t checksum = XXH3_64bits(changed + HEADER_BYTES, index_bytes);
+    memcpy(changed + CHECKSUM_AT, &checksum, sizeof checksum);
+    assert_refused(fg_pack_inspect(changed, size, NULL, NULL), FG_ERROR_CORRUPT, "out of range");
+    free(changed);
 }
 
 int main(int argc, char **argv) {
@@ -117,7 +107,7 @@ int main(int argc, char **argv) {
         return EXIT_FAILURE;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_first_format_opens_whole),
-        cmocka_unit_test(kernels_that_take_more_parameters_are_refused),
+        cmocka_unit_test(a_launch_of_the_first_format_that_is_out_of_range_is_refused),
         cmocka_unit_test(any_cut_or_flipped_bit_is_refused),
         cmocka_unit_test(a_sound_file_with_the_wrong_contents_is_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);

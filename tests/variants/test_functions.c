@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "autotune/reference/numbers.h"
+#include "autotune/trial/inputs.h"
 #include "tests/support/harness.h"
 #include "tests/variants/expressions.h"
 

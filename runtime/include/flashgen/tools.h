@@ -22,7 +22,7 @@ FG_API fg_status fg_problem_set(fg_problem *problem, const char *key, const char
 /* ---- Generating and compiling. No GPU is needed. ----
  * Without fg_problem.arch, these target the current device, or sm_90a if there is none. */
 
-enum { FG_EMIT_CUDA = 0, FG_EMIT_PTX = 1 };
+enum { FG_EMIT_CUDA = 0, FG_EMIT_PTX = 1, FG_EMIT_LAUNCHES = 2 /* the launch program */ };
 
 /* The problem's kernels as text, which the caller releases with fg_free. */
 FG_API fg_status fg_emit(fg_engine *engine, const fg_problem *problem, int32_t format, char **text);

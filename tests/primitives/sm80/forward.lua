@@ -14,9 +14,7 @@ function M.layout()
   return {
     templates = { "portable.cu" },
     names = {},
-    launches = {
-      { name = "portable", grid = "queries", threads = 128, shared_bytes = 8192, tile_rows = 256 },
-    },
+    launches = { { name = "portable", blocks = 1, threads = 128, shared_bytes = 8192 } },
   }
 end
 

@@ -1,6 +1,7 @@
 -- Takes the forward kernel's place, so that test_primitives can run exercise.cu through the API.
 -- With n=16 it runs portable.cu, whose primitives have other forms on Hopper than elsewhere.
 
+local maps = require("sm90/maps")
 local space = require("space")
 
 local M = {}
@@ -11,10 +12,12 @@ function M.preferences()
   return { { m = 64, n = 64 } }
 end
 
-function M.layout(_, t)
+function M.layout(spec, t)
   if t.n == 16 then
     return require("sm80/forward").layout()
   end
+  local fields = maps.keys(spec, 64)
+  fields.map_q, fields["map_out[0]"] = maps.of(spec, "q", 64), maps.of(spec, "o", maps.OUTPUT_ROWS)
   return {
     templates = { "exercise.cu" },
     names = {
@@ -26,8 +29,7 @@ function M.layout(_, t)
       },
     },
     launches = {
-      { name = "exercise", grid = "queries", threads = 384, shared_bytes = 65536, tile_rows = 256,
-        q_box = 64, k_box = 64 },
+      { name = "exercise", blocks = 1, threads = 384, shared_bytes = 65536, set = fields },
     },
   }
 end

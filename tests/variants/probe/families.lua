@@ -10,7 +10,7 @@ end
 
 function family.layout()
   return { templates = { "probe.cu" }, names = {},
-    launches = { { name = "probe", grid = "queries", threads = 64, tile_rows = 64 } } }
+    launches = { { name = "probe", blocks = 1, threads = 64 } } }
 end
 
 return { choose = function() return family end }

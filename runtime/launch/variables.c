@@ -1,0 +1,70 @@
+#include "runtime/launch/variables.h"
+
+#include <string.h>
+
+typedef struct named {
+    const char *name;
+    fg_variable variable;
+} named;
+
+// clang-format off
+#define PART(type, name, member, stage)                                                            \
+    {#name, {offsetof(type, member), sizeof(__typeof__(((type *)0)->member)), stage}}
+// clang-format on
+#define OWN(name, stage) PART(fg_variables, name, name, stage)
+#define ARGUMENT(name, stage) PART(fg_variables, name, call.args.name, stage)
+#define STRUCT(name, member) PART(fg_variables, name, member, FG_CONSTANT)
+
+static const named OF_CALLS[] = {ARGUMENT(batch, FG_BY_SHAPE),
+                                 ARGUMENT(heads, FG_BY_SHAPE),
+                                 ARGUMENT(heads_kv, FG_BY_SHAPE),
+                                 ARGUMENT(len_q, FG_BY_SHAPE),
+                                 ARGUMENT(len_k, FG_BY_SHAPE),
+                                 OWN(group, FG_BY_SHAPE),
+                                 OWN(top_left, FG_BY_SHAPE),
+                                 OWN(processors, FG_BY_SHAPE),
+                                 OWN(l2_bytes, FG_BY_SHAPE),
+                                 OWN(has_tile_map, FG_BY_SHAPE),
+                                 OWN(building, FG_BY_SHAPE),
+                                 OWN(workspace_bytes, FG_BY_SHAPE),
+                                 OWN(workspace, FG_BY_CALL),
+                                 ARGUMENT(tile_map, FG_BY_CALL),
+                                 ARGUMENT(block_table, FG_BY_CALL),
+                                 ARGUMENT(pages, FG_BY_CALL),
+                                 ARGUMENT(page_size, FG_BY_CALL),
+                                 OWN(iteration, FG_BY_ITERATION),
+                                 STRUCT(queries, call.queries),
+                                 STRUCT(keys, call.keys),
+                                 STRUCT(scales, scales),
+                                 STRUCT(cache, bound.cache),
+                                 STRUCT(rotary, bound.rotary),
+                                 STRUCT(sinks, bound.sinks),
+                                 STRUCT(d_sinks, bound.d_sinks),
+                                 STRUCT(dropout, bound.dropout),
+                                 STRUCT(inputs, bound.inputs)};
+
+// After a tensor's name.
+static const named OF_TENSORS[] = {{"", {0, sizeof(fg_view), FG_CONSTANT}},
+                                   PART(fg_view, .address, address, FG_BY_CALL),
+                                   PART(fg_view, .batch, batch, FG_BY_CALL),
+                                   PART(fg_view, .row, row, FG_BY_CALL),
+                                   PART(fg_view, .head, head, FG_BY_CALL)};
+
+static fg_variable find(const named *table, size_t count, const char *name, size_t length) {
+    for (const named *row = table; row < table + count; row++) {
+        if (strlen(row->name) == length && memcmp(row->name, name, length) == 0)
+            return row->variable;
+    }
+    return (fg_variable){0};
+}
+
+fg_variable fg_variable_named(const char *name, size_t length) {
+    for (size_t id = 0; id < FG_TENSORS; id++) {
+        const size_t stem = strlen(FG_TENSOR_KINDS[id].name);
+        if (stem > length || memcmp(name, FG_TENSOR_KINDS[id].name, stem) != 0) continue;
+        fg_variable part = find(OF_TENSORS, FG_COUNT(OF_TENSORS), name + stem, length - stem);
+        part.offset += offsetof(fg_variables, call.tensors) + id * sizeof(fg_view);
+        if (part.bytes) return part;
+    }
+    return find(OF_CALLS, FG_COUNT(OF_CALLS), name, length);
+}
