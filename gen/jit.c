@@ -77,13 +77,14 @@ static fg_status fetch(fg_engine *engine, const fg_compiler *compiler, const cha
     if (*module) return FG_OK;
     fg_kernel stored;
     if (fg_cache_load(engine, kernel->key, &stored)) {
-        fg_log(engine, FG_LOG_DEBUG, "%s, tiling %s: from the cache", stored.spec, stored.tiling);
+        fg_log(&engine->log, FG_LOG_DEBUG, "%s, tiling %s: from the cache", stored.spec,
+               stored.tiling);
         return fg_engine_adopt(engine, &stored, module);
     }
     const double start = fg_seconds();
     FG_TRY(fg_compiler_run(compiler, source, kernel, NULL));
     *compiled = true;
-    fg_log(engine, FG_LOG_INFO, "%s, tiling %s: compiled for %s in %d ms", kernel->spec,
+    fg_log(&engine->log, FG_LOG_INFO, "%s, tiling %s: compiled for %s in %d ms", kernel->spec,
            kernel->tiling, kernel->arch, (int)(1000 * (fg_seconds() - start)));
     fg_cache_store(engine, kernel);
     return fg_engine_adopt(engine, kernel, module);

@@ -48,7 +48,7 @@ bool fg_cache_load(const fg_engine *engine, const char *key, fg_kernel *kernel) 
     const fg_status status = load_entry(path, key, kernel);
     if (status == FG_OK) utimensat(AT_FDCWD, path, NULL, AT_SYMLINK_NOFOLLOW); // for eviction
     if (status != FG_OK && status != FG_ERROR_NO_KERNEL)
-        fg_log(engine, FG_LOG_WARNING, "passing over %s: %s", path, fg_last_error());
+        fg_log(&engine->log, FG_LOG_WARNING, "passing over %s: %s", path, fg_last_error());
     return status == FG_OK;
 }
 
@@ -179,7 +179,7 @@ static void evict(const fg_engine *engine, const char *spared) {
     }
     free(stock.entries);
     if (!evicted) return;
-    fg_log(engine, FG_LOG_INFO,
+    fg_log(&engine->log, FG_LOG_INFO,
            "evicted %zu of the kernels in %s, whose limit is %" PRIu64 " bytes", evicted,
            engine->cache_dir, engine->cache_limit);
 }
@@ -203,7 +203,7 @@ void fg_cache_store(const fg_engine *engine, const fg_kernel *kernel) {
     char path[PATH_MAX];
     if (!fg_file_path(engine->cache_dir, kernel->key, SUFFIX, path)) return;
     if (store(engine, kernel, path) != FG_OK) {
-        fg_log(engine, FG_LOG_WARNING, "%s stays in memory only: %s", kernel->spec,
+        fg_log(&engine->log, FG_LOG_WARNING, "%s stays in memory only: %s", kernel->spec,
                fg_last_error());
     }
     evict(engine, kernel->key);

@@ -142,10 +142,11 @@ static fg_status warn_of_unused_records(const chooser *c) {
         if (status == FG_OK) status = account_for(c, &record);
         if (status == FG_ERROR_MEMORY) return status;
         if (status == FG_OK) continue;
-        fg_log(c->engine, fg_log_repeated(&warnings), "passing over the tuning record %s:%d: %s",
-               c->store.path, lines.number, fg_last_error());
+        fg_log(&c->engine->log, fg_log_repeated(&warnings),
+               "passing over the tuning record %s:%d: %s", c->store.path, lines.number,
+               fg_last_error());
     }
-    fg_log_rest(c->engine, warnings);
+    fg_log_rest(&c->engine->log, warnings);
     return FG_OK;
 }
 

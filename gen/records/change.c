@@ -33,7 +33,7 @@ static void drop(change *c, arrival *loser, const fg_record *winner, const char 
     if (loser->usable && strcmp(loser->record.tiling, winner->tiling) == 0) return;
     char place[PATH_MAX + 16] = "the new record";
     if (c->name) snprintf(place, sizeof place, "%s:%d", c->name, loser->record.line);
-    fg_log(c->engine, fg_log_repeated(&c->warnings),
+    fg_log(&c->engine->log, fg_log_repeated(&c->warnings),
            "leaving out %s: %s:%d has the same GPU, kernel and shapes, and %s", place, winners_file,
            winner->line,
            winner->pinned  ? "is pinned"
@@ -80,7 +80,7 @@ static fg_status contest(change *c, const char *path, const fg_record *old, arri
     *stays = challenge < rank(old, status == FG_OK);
     if (*stays && !rival->dropped) drop(c, rival, old, path);
     if (*stays || !old->pinned) return FG_OK;
-    fg_log(c->engine, fg_log_repeated(&c->warnings), "replacing the pin at %s:%d: %s", path,
+    fg_log(&c->engine->log, fg_log_repeated(&c->warnings), "replacing the pin at %s:%d: %s", path,
            old->line, fg_last_error());
     return FG_OK;
 }
@@ -161,8 +161,8 @@ static fg_status admit(change *c, const fg_lines *lines, arrival *a) {
     const fg_status status = fg_record_judge_check(&c->judge, &a->record);
     a->usable = status == FG_OK, a->dropped = false;
     if (status != FG_ERROR_INVALID || a->record.pinned) return status;
-    fg_log(c->engine, fg_log_repeated(&c->warnings), "no plan here will use %s:%d: %s", c->name,
-           lines->number, fg_last_error());
+    fg_log(&c->engine->log, fg_log_repeated(&c->warnings), "no plan here will use %s:%d: %s",
+           c->name, lines->number, fg_last_error());
     return FG_OK;
 }
 
@@ -190,11 +190,12 @@ fg_status fg_records_import(fg_engine *engine, const char *text, uint64_t size, 
     change c = {engine, name ? name : "records", .judge = fg_record_judge_open(NULL)};
     fg_status status = admit_all(&c, text, size);
     if (status == FG_OK) status = apply(&c);
-    fg_log_rest(engine, c.warnings);
+    fg_log_rest(&engine->log, c.warnings);
     size_t kept = 0;
     for (size_t i = 0; i < c.count; i++) kept += !c.arrivals[i].dropped;
     if (status == FG_OK)
-        fg_log(engine, FG_LOG_INFO, "imported %zu of %zu records from %s", kept, c.count, c.name);
+        fg_log(&engine->log, FG_LOG_INFO, "imported %zu of %zu records from %s", kept, c.count,
+               c.name);
     fg_record_judge_close(&c.judge);
     free(c.arrivals);
     return status;
@@ -229,6 +230,6 @@ fg_status fg_records_pin(fg_engine *engine, const fg_problem *problem, int32_t d
     if (pinned) FG_TRY(record_choice(engine, &request, &record));
     record.pinned = true;
     FG_TRY(apply_one(engine, &request, &record, !pinned));
-    if (pinned) fg_log(engine, FG_LOG_INFO, "pinned %s to %s", record.spec, record.tiling);
+    if (pinned) fg_log(&engine->log, FG_LOG_INFO, "pinned %s to %s", record.spec, record.tiling);
     return FG_OK;
 }

@@ -43,7 +43,8 @@ fg_status fg_store_consult(const fg_engine *engine, fg_store *store) {
     const fg_status status = fg_store_read(engine, store);
     if (status == FG_OK || status == FG_ERROR_MEMORY) return status;
     if (engine->cache_dir)
-        fg_log(engine, FG_LOG_WARNING, "passing over all your tuning records: %s", fg_last_error());
+        fg_log(&engine->log, FG_LOG_WARNING, "passing over all your tuning records: %s",
+               fg_last_error());
     store->text = strdup(""), store->size = 0;
     return store->text ? FG_OK : FG_OUT_OF_MEMORY();
 }
@@ -63,7 +64,7 @@ static bool may_name(const fg_lines *lines, const char *spec) {
 typedef struct search {
     const char *path, *text; // no path: the shipped records
     size_t size;
-    const fg_engine *log; // or NULL
+    const fg_engine *engine; // whose log hears of lines that are passed over, or NULL
     bool any_gpu;
 } search;
 
@@ -84,9 +85,10 @@ static bool find(search s, const fg_request *request, fg_record *best) {
             if (!s.path) r.pinned = true, r.line = 0;
             if (found && (!fg_record_same_key(&r, best) || r.pinned < best->pinned)) continue;
             if (!s.any_gpu && !fg_record_same_key(&r, &wanted)) {
-                if (!s.log) continue;
-                fg_log(s.log, FG_LOG_DEBUG, "passing over %s:%d: it is for the GPU '%s', not '%s'",
-                       s.path, lines.number, r.gpu, wanted.gpu);
+                if (!s.engine) continue;
+                fg_log(&s.engine->log, FG_LOG_DEBUG,
+                       "passing over %s:%d: it is for the GPU '%s', not '%s'", s.path, lines.number,
+                       r.gpu, wanted.gpu);
                 continue;
             }
             status = candidates++ < MOST_CANDIDATES
@@ -95,11 +97,11 @@ static bool find(search s, const fg_request *request, fg_record *best) {
                                    MOST_CANDIDATES);
         }
         if (status == FG_OK) *best = r, found = true;
-        if (status == FG_OK || !s.log) continue;
-        fg_log(s.log, fg_log_repeated(&warnings), "passing over %s:%d: %s", s.path, lines.number,
-               fg_last_error());
+        if (status == FG_OK || !s.engine) continue;
+        fg_log(&s.engine->log, fg_log_repeated(&warnings), "passing over %s:%d: %s", s.path,
+               lines.number, fg_last_error());
     }
-    fg_log_rest(s.log, warnings);
+    fg_log_rest(&s.engine->log, warnings);
     return found;
 }
 
@@ -149,12 +151,13 @@ static fg_status copy_readable(const fg_engine *engine, const fg_store *store, c
             to = mempcpy(to, lines.line, lines.length);
             *to++ = '\n';
         } else {
-            fg_log(engine, fg_log_repeated(&warnings), "leaving out %s:%d: %s; mend or delete it",
-                   store->path, lines.number, fg_last_error());
+            fg_log(&engine->log, fg_log_repeated(&warnings),
+                   "leaving out %s:%d: %s; mend or delete it", store->path, lines.number,
+                   fg_last_error());
         }
     }
     *to = '\0';
-    fg_log_rest(engine, warnings);
+    fg_log_rest(&engine->log, warnings);
     return FG_OK;
 }
 

@@ -148,10 +148,40 @@ void fg_engine_forget_routes(fg_engine *engine) {
     fg_unlock();
 }
 
+// Takes over `bytes`.
+static fg_status hold_pack(fg_engine *engine, void *bytes, size_t size) {
+    FG_TRY(fg_pack_list_add(&engine->packs, bytes, size));
+    fg_engine_forget_routes(engine);
+    return FG_OK;
+}
+
+fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size) {
+    FG_REQUIRE(bytes);
+    FG_TRY(fg_pack_check_size(size));
+    FG_TRY(fg_engine_resolve(&engine));
+    void *copy = malloc(size ? size : 1);
+    return copy ? hold_pack(engine, memcpy(copy, bytes, size), size) : FG_OUT_OF_MEMORY();
+}
+
+fg_status fg_engine_add_pack_file(fg_engine *engine, const char *path) {
+    FG_REQUIRE(path);
+    FG_TRY(fg_engine_resolve(&engine));
+    size_t size;
+    void *bytes = fg_file_read(path, FG_LARGEST_PACK, &size);
+    if (!bytes) return fg_file_failure("read the pack", path);
+    const fg_status status = hold_pack(engine, bytes, size);
+    return status == FG_OK ? FG_OK : FG_FAIL(status, "%s: %s", path, fg_last_error());
+}
+
+fg_status fg_engine_set_log(fg_engine *engine, int32_t level, fg_logger *logger, void *user) {
+    FG_TRY(fg_engine_resolve(&engine));
+    return fg_log_redirect(&engine->log, level, logger, user);
+}
+
 void fg_engine_release(fg_engine *engine) {
     if (atomic_fetch_sub(&engine->references, 1) != 1) return;
     fg_engine_forget_routes(engine);
-    fg_engine_drop_packs(engine);
+    fg_pack_list_release(&engine->packs);
     for (fg_module *module = engine->modules, *next; module; module = next) {
         next = module->next;
         const fg_driver *driver;
@@ -193,6 +223,24 @@ fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **modu
     return *module ? FG_OK : FG_OUT_OF_MEMORY();
 }
 
+fg_status fg_engine_find_packed(fg_engine *engine, const fg_request *request, int *version) {
+    const fg_pack *pack;
+    size_t index;
+    FG_TRY(fg_pack_list_select(&engine->packs, request, &pack, &index));
+    *version = pack->items[index].compiler_version;
+    return FG_OK;
+}
+
+static fg_status unpack(fg_engine *engine, const fg_request *request, fg_module **module) {
+    const fg_pack *pack;
+    size_t index;
+    fg_kernel kernel;
+    FG_TRY(fg_pack_list_select(&engine->packs, request, &pack, &index));
+    FG_TRY(fg_pack_read(pack, index, &kernel));
+    fg_log(&engine->log, FG_LOG_DEBUG, "%s, tiling %s: from a pack", kernel.spec, kernel.tiling);
+    return fg_engine_adopt(engine, &kernel, module);
+}
+
 static fg_status log_usage(const fg_engine *engine, const fg_request *request) {
     if (!engine->usage_log) return FG_OK;
     char *line = fg_request_spell(request, true);
@@ -220,7 +268,7 @@ fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_modu
     if (*module) return FG_OK;
 
     // Outside the lock, so that threads compile side by side.
-    fg_status status = fg_engine_unpack(engine, request, module);
+    fg_status status = unpack(engine, request, module);
     if (status == FG_ERROR_NO_KERNEL && !engine->packs_only)
         status = fg_provide(engine, request, module, compiled);
     FG_TRY(status);

@@ -2,9 +2,9 @@
 #ifndef FG_ENGINE_H
 #define FG_ENGINE_H
 
-#include "runtime/engine/log.h"
-#include "runtime/launch/kernel.h"
+#include "runtime/os/log.h"
 #include "runtime/os/process.h"
+#include "runtime/pack/list.h"
 
 // A kernel that the engine holds. It never moves, and lives as long as the engine.
 typedef struct fg_module {
@@ -22,9 +22,10 @@ struct fg_engine {
     bool packs_only;
     pthread_mutex_t loading; // for the modules' libraries and functions
 
+    fg_pack_list packs;
+
     // Under fg_lock.
     fg_log_sink log;
-    struct fg_held_pack *packs;
     fg_module *modules;
     struct fg_route *routes;
     unsigned route_epoch; // counts how often they were forgotten
@@ -47,11 +48,7 @@ void fg_engine_forget_routes(fg_engine *engine);
 fg_module *fg_engine_find(fg_engine *engine, const char *key);
 fg_status fg_engine_adopt(fg_engine *engine, fg_kernel *kernel, fg_module **module);
 
-// The first provider. It fails with FG_ERROR_NO_KERNEL, and says what to do, if no pack has one.
-fg_status fg_engine_unpack(fg_engine *engine, const fg_request *request, fg_module **module);
-void fg_engine_drop_packs(fg_engine *engine);
-
-// The same answer without unpacking, and the version of the NVRTC that made the kernel.
+// The version of the NVRTC that made the kernel which the packs, the first provider, have for this.
 fg_status fg_engine_find_packed(fg_engine *engine, const fg_request *request, int *version);
 
 // The second provider, which is asked with the first's message standing. The runtime only declares

@@ -1,10 +1,11 @@
-#include "runtime/engine/log.h"
+#include "runtime/os/log.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <strings.h>
 
-#include "runtime/engine/engine.h"
+#include "runtime/os/library.h"
+#include "runtime/os/process.h"
 
 static const char *const LEVEL_NAMES[] = {"none", "warning", "info", "debug"};
 
@@ -23,21 +24,20 @@ fg_status fg_log_default(fg_log_sink *sink) {
                    name);
 }
 
-fg_status fg_engine_set_log(fg_engine *engine, int32_t level, fg_logger *logger, void *user) {
+fg_status fg_log_redirect(fg_log_sink *sink, int32_t level, fg_logger *logger, void *user) {
     if (level < FG_LOG_NONE || level > FG_LOG_DEBUG) {
         return FG_FAIL(FG_ERROR_INVALID, "level is %d; allowed: FG_LOG_NONE to FG_LOG_DEBUG",
                        level);
     }
-    FG_TRY(fg_engine_resolve(&engine));
     fg_lock();
-    engine->log = (fg_log_sink){level, logger ? logger : print, user};
+    *sink = (fg_log_sink){level, logger ? logger : print, user};
     fg_unlock();
     return FG_OK;
 }
 
-void fg_log(const fg_engine *engine, int32_t level, const char *format, ...) {
+void fg_log(const fg_log_sink *log, int32_t level, const char *format, ...) {
     fg_lock();
-    const fg_log_sink sink = engine->log;
+    const fg_log_sink sink = *log;
     fg_unlock();
     if (level > sink.level) return;
     char message[2048];
@@ -57,8 +57,8 @@ int32_t fg_log_repeated(size_t *count) {
     return ++*count <= MOST_WARNINGS ? FG_LOG_WARNING : FG_LOG_DEBUG;
 }
 
-void fg_log_rest(const fg_engine *engine, size_t count) {
+void fg_log_rest(const fg_log_sink *log, size_t count) {
     if (count <= MOST_WARNINGS) return;
-    fg_log(engine, FG_LOG_WARNING, "and %zu more like these, which FLASHGEN_LOG=debug shows",
+    fg_log(log, FG_LOG_WARNING, "and %zu more like these, which FLASHGEN_LOG=debug shows",
            count - MOST_WARNINGS);
 }
