@@ -1,5 +1,5 @@
 # Copies of the host code under the sanitizers: flashgen_asan has the address and undefined-behaviour
-# ones and libFuzzer's counters, and flashgen_tsan the thread one. The emulator stay as they are.
+# ones and libFuzzer's counters, and flashgen_tsan the thread one. The emulator stays as it is.
 # The target `sanitized` builds all that uses them.
 include_guard()
 if(NOT CMAKE_C_COMPILER_ID STREQUAL "Clang")

@@ -81,7 +81,7 @@ static void garbage_reaches_just_the_rows_that_see_it(void **state) {
     }
 }
 
-// Earlier keys weigh 2^38 times as much as the later ones, which a sweep meets first.
+// Earlier keys weigh 2^38 times as much as the later ones, which the main loop meets first.
 static void the_largest_values_do_not_overflow(void **state) {
     if (current->dtype != FG_DTYPE_BF16) skip();
     fg_case c = both_passes(2, 600, 0);

@@ -126,7 +126,7 @@ static void pages_behind_a_window_may_be_freed(void **state) {
     fg_results_release(&clean.exact);
 }
 
-// With 40 keys a block has the whole request, and with 900 its pieces are joined.
+// With 40 keys a block has the whole request, and with 900 its splits are combined.
 static void a_draft_does_not_see_the_garbage_of_the_next(void **state) {
     for (int i = 0; i < 4; i++) {
         fg_case c = cached(1, queries + (i % 2 ? 900 : 40), NULL, 16);

@@ -183,8 +183,8 @@ def test_create_graph_alone_is_harmless(attend):
 def test_merge_has_second_derivatives():
     def plain(o_a, lse_a, o_b, lse_b):
         lse = torch.logaddexp(lse_a, lse_b)
-        share_a, share_b = ((x - lse).exp().transpose(1, 2)[..., None] for x in (lse_a, lse_b))
-        return (share_a * o_a + share_b * o_b).to(o_a.dtype), lse
+        weight_a, weight_b = ((x - lse).exp().transpose(1, 2)[..., None] for x in (lse_a, lse_b))
+        return (weight_a * o_a + weight_b * o_b).to(o_a.dtype), lse
 
     def of_a_penalty(merge, inputs):
         inputs = [x.detach().requires_grad_() for x in inputs]

@@ -130,8 +130,8 @@ def test_merging_halves_gives_the_whole_and_its_gradients():
 
     def plain_merge(o_a, lse_a, o_b, lse_b):
         lse = torch.logaddexp(lse_a, lse_b)
-        share_a, share_b = ((x - lse).exp().transpose(1, 2)[..., None] for x in (lse_a, lse_b))
-        return share_a * o_a + share_b * o_b, lse
+        weight_a, weight_b = ((x - lse).exp().transpose(1, 2)[..., None] for x in (lse_a, lse_b))
+        return weight_a * o_a + weight_b * o_b, lse
 
     inputs = draw((2, 20, 2, 64), *[(2, 40, 2, 64)] * 2)  # ten rows see nothing of the second half
     ours = in_halves(flashgen.attention, flashgen.merge)

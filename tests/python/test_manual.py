@@ -3,7 +3,7 @@
 On a page that is run, a block is one of these:
   sh       commands, all in one shell
   text     lines that the commands before it print, in this order; "..." stands for anything
-  c, lua   a file, if its first line is a comment with just a name; else a piece of an example
+  c, lua   a file, if its first line is a comment with just a name; else a part of an example
 """
 
 import json
@@ -107,7 +107,7 @@ def test_exporting_a_pack(follow, tmp_path):
 
 
 def test_tuning_on_new_hardware(follow, cli, tmp_path):
-    """The emulator are slow. So shapes shrink, a problem gets one tiling, and a list gets no time."""
+    """The emulator is slow, so shapes shrink, a problem gets one tiling and a list no time."""
     line = f"compile --d 128 --causal {SMALL} --tile 64x64 --json"
     tiling = json.loads(cli(line, emulator=True))["tiling"]
 

@@ -32,7 +32,7 @@ def run_render(tree, **suites):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def made_up(finished=True):
+def synthetic(finished=True):
     """flashgen is twice as fast as cuDNN at n=1k, and just slower at n=4k."""
     rows = [
         results.Row(
@@ -43,7 +43,7 @@ def made_up(finished=True):
         )
         for n, theirs in ((1024, 200), (4096, 99.8))
     ]
-    return results.Suite("Made-up GPU", {"cuDNN": "9"}, 120, ["mine"], finished, rows)
+    return results.Suite("Imaginary GPU", {"cuDNN": "9"}, 120, ["mine"], finished, rows)
 
 
 @pytest.mark.skipif(not (ROOT / render.RESULTS).exists(), reason="no results are committed")
@@ -65,22 +65,22 @@ def test_every_suite_has_one_region():
 def test_a_loss_is_shown_and_other_regions_stay(tree):
     page = tree / "docs/performance.md"
     rest = page.read_text("utf-8").partition("<!-- /forward -->")[2]
-    assert run_render(tree, forward=made_up()).returncode == 0
+    assert run_render(tree, forward=synthetic()).returncode == 0
     text = page.read_text("utf-8").replace(regions.TIMES, "x")
     assert "| Forward | 1.41x | **0.998x** (d=64, n=4k) | 2.00x | 1 of 2 |" in text
     assert "| 64 | no | 400 / 200 | 400 / 401 |" in text
-    assert "On an Made-up GPU, with cuDNN 9:" in text
+    assert "On an Imaginary GPU, with cuDNN 9:" in text
     assert page.read_text("utf-8").endswith(rest)
     assert "mine" not in (tree / render.RESULTS).read_text()
     assert ElementTree.parse(tree / "docs/performance/forward.svg").getroot().tag.endswith("svg")
 
 
 def test_an_unfinished_suite_changes_nothing(tree):
-    assert run_render(tree, forward=made_up(finished=False)).returncode == 2
-    run_render(tree, forward=made_up())
+    assert run_render(tree, forward=synthetic(finished=False)).returncode == 2
+    run_render(tree, forward=synthetic())
     files = [*tree.glob("*.md"), *tree.glob("docs/**/*.*")]
     before = [path.read_bytes() for path in files]
-    cut_off = made_up(finished=False)
+    cut_off = synthetic(finished=False)
     del cut_off.rows[1:]
     assert "forward is left out" in run_render(tree, forward=cut_off).stdout
     assert [path.read_bytes() for path in files] == before

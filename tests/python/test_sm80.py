@@ -5,7 +5,7 @@ import json
 import pytest
 
 PROBLEM = "--family sm80 --shared-limit 101376 --d 8 --n 130 --batch 1 --heads 1 --causal"
-ON_AMPERE = "--device 3 --d 8 --n 130 --batch 1 --heads 1"  # the emulator' sm_86
+ON_AMPERE = "--device 3 --d 8 --n 130 --batch 1 --heads 1"  # the emulator's sm_86
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_87", "sm_121", "sm_130"])

@@ -33,14 +33,14 @@ def test_the_first_variant_file_means_the_same(device):
 
     len_q, len_k = 70, 130
     q, k, v, slope = unfused.draw((2, len_q, 2, 8), *[(2, len_k, 2, 8)] * 2, (2, 2))
-    half, brain, noise = unfused.draw((len_k,), (len_q,), (len_k,), seed=1)
+    half, bf16, noise = unfused.draw((len_k,), (len_q,), (len_k,), seed=1)
     i, j = torch.arange(len_q, device=device)[:, None], torch.arange(len_k, device=device)
-    inputs = {"gain": 1.5, "half": half.half(), "brain": brain, "shown": noise > 0}
+    inputs = {"gain": 1.5, "half": half.half(), "brain": bf16, "shown": noise > 0}
     inputs |= {"ids": (i[:, 0] % 5).int(), "wide": j % 4}
 
     distance = (i + len_k - len_q - j).abs()
     steps = (distance // 7 - (j > 0).int() + 1).clamp(0, 3)
-    bias = steps / 4 + torch.minimum(half, brain[:, None].clamp(min=0))
+    bias = steps / 4 + torch.minimum(half, bf16[:, None].clamp(min=0))
     near = torch.where(i < len_q // 2, i - j <= 40, j - i < 40)
     far = (j % 3 == 0) & ((i ^ j) >> 1 & ~4 | 1 > 2) & inputs["shown"] & (i % 5 != j % 4)
 

@@ -1,4 +1,4 @@
-"""The tuner, on the emulator. Their timings mean nothing, so no test depends on who wins."""
+"""The tuner, on the emulator. Its timings mean nothing, so no test depends on who wins."""
 
 import json
 import sys

@@ -167,29 +167,29 @@ def test_tensors_of_every_type_and_stride():
     text = """
     local wide, flag = tensor("wide", "int64", 1), tensor("flag", "bool", 2)
     local byte, half = tensor("byte", "uint8", 1), tensor("half", "float16", 3)
-    local brain = tensor("brain", "bfloat16", 2, { gradient = true })
-    function score(s, b, h, q, k) return s * brain[k][h] + half[b][q][k % 5] + byte[k] / 200 end
+    local bf16 = tensor("bf16", "bfloat16", 2, { gradient = true })
+    function score(s, b, h, q, k) return s * bf16[k][h] + half[b][q][k % 5] + byte[k] / 200 end
     function mask(b, h, q, k) return wide[q] ~= wide[k] and flag[k][b] end
     """
     wide = (torch.arange(LEN_K, device=DEVICE) % 3) << 40
-    noise, half, brain = draw((BATCH, LEN_K), (5, LEN_Q, BATCH), (HEADS, 2 * LEN_K), seed=2)
+    noise, half, bf16 = draw((BATCH, LEN_K), (5, LEN_Q, BATCH), (HEADS, 2 * LEN_K), seed=2)
     flag, byte = (noise > -1).T, torch.arange(2 * LEN_K, device=DEVICE).byte()[::2]
     half = half.half().permute(2, 1, 0)
 
-    def ours(q, k, v, brain):
-        inputs = {"wide": wide, "flag": flag, "byte": byte, "half": half, "brain": brain.T[::2]}
+    def ours(q, k, v, bf16):
+        inputs = {"wide": wide, "flag": flag, "byte": byte, "half": half, "bf16": bf16.T[::2]}
         return flashgen.attention(q, k, v, variant=text, inputs=inputs)
 
-    def theirs(q, k, v, brain):
+    def theirs(q, k, v, bf16):
         return plain(
             q,
             k,
             v,
-            lambda s, b, h, q, k: s * brain.to(s)[h, 2 * k] + half[b, q, k % 5] + byte[k] / 200,
+            lambda s, b, h, q, k: s * bf16.to(s)[h, 2 * k] + half[b, q, k % 5] + byte[k] / 200,
             lambda b, h, q, k: (wide[q] != wide[k]) & flag[k, b],
         )
 
-    assert_matches(ours, theirs, *qkv(), brain)
+    assert_matches(ours, theirs, *qkv(), bf16)
 
 
 # Expressions that read alike in Lua and in Python. I, F and B stand for others of their type.
