@@ -1,10 +1,14 @@
-// No default tiling may spill or have its wgmma serialised, by NVRTC's own log.
-// $FLASHGEN_TEST_ALL_DIMS=1 takes every head dim on Hopper, not just the common ones.
-// $FLASHGEN_TEST_ALL_KINDS=1 takes every kind of kernel on the other targets, not just one a pass.
+// No default tiling may spill or have its wgmma serialised, by NVRTC's own log. Compiling them all
+// takes long, so without $FLASHGEN_TEST_ALL a seeded sample stands for them.
+#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <string.h>
 
 #include "autotune/reference/numbers.h"
+#include "gen/lua/generate.h"
+#include "gen/parallel.h"
+#include "gen/records/records.h"
+#include "runtime/problem/tiling.h"
 #include "tests/support/harness.h"
 
 typedef struct target {
@@ -15,13 +19,13 @@ static const target HOPPER = {.arch = "sm_90a"};
 static const target OTHERS[] = {{.arch = "sm_80"},  {.arch = "sm_86"},
                                 {.arch = "sm_89"},  {.arch = "sm_100"},
                                 {.arch = "sm_120"}, {.arch = "sm_90a", .family = "sm80"}};
+static const int32_t COMMON_DIMS[][2] = {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}};
 
 // Forward, backward and deterministic backward, each causal or not and packed or not.
 enum { PASSES = 3, KINDS = 4 * PASSES, SHORTEST = 64, LONGEST = 16384 };
 
-static fg_problem problems[4096];
-static int count;
-static atomic_int next, failures;
+static fg_problem problems[8192];
+static size_t count;
 
 static fg_problem problem_of(target on, int32_t kind, int32_t d_qk, int32_t d_v) {
     return (fg_problem){.size = sizeof(fg_problem),
@@ -36,85 +40,192 @@ static fg_problem problem_of(target on, int32_t kind, int32_t d_qk, int32_t d_v)
                         .family = on.family};
 }
 
-// Every kind of kernel, in every bucket of lengths. The cache folds those that share a tiling.
-static void add_dims(target on, int32_t d_qk, int32_t d_v) {
-    for (int32_t kind = 0; kind < KINDS; kind++)
-        problems[count++] = problem_of(on, kind, d_qk, d_v);
-}
-
-static void *compile_some(void *unused) {
-    for (int i; (i = next++) < count;) {
-        for (fg_problem p = problems[i]; p.len_q <= LONGEST;
-             p.len_q = p.len_q ? 2 * p.len_q : SHORTEST) {
-            fg_kernel_report k = {.size = sizeof k};
-            const fg_status status = fg_compile(NULL, &p, &k);
-            if (status == FG_OK && k.registers > 0 && !k.spill_bytes && !k.serialized) continue;
-            print_error("%s for %s, %s: %d bytes spilled, serialised %d %s\n", k.spec, p.arch,
-                        k.tiling, k.spill_bytes, k.serialized,
-                        status == FG_OK ? "" : fg_last_error());
-            failures++;
-            break;
-        }
+// In every bucket of lengths. The cache folds those that have the same tiling.
+static void add_lengths(fg_problem p) {
+    for (; p.len_q <= LONGEST; p.len_q = p.len_q ? 2 * p.len_q : SHORTEST) {
+        assert_true(count < FG_COUNT(problems));
+        problems[count++] = p;
     }
-    return NULL;
 }
 
-static void assert_all_clean(void) {
-    pthread_t threads[64];
-    const long cores = sysconf(_SC_NPROCESSORS_ONLN), used = cores < 64 ? cores : 64;
-    next = failures = 0;
-    for (long i = 0; i < used; i++)
-        assert_int_equal(pthread_create(&threads[i], NULL, compile_some, NULL), 0);
-    for (long i = 0; i < used; i++) pthread_join(threads[i], NULL);
-    count = 0;
-    assert_int_equal(failures, 0);
+static void add_kinds(target on, int32_t d_qk, int32_t d_v) {
+    for (int32_t kind = 0; kind < KINDS; kind++) add_lengths(problem_of(on, kind, d_qk, d_v));
 }
 
-// Grouped heads get a backward that can share them out.
-static void grouped_defaults_compile_cleanly(void **state) {
-    const int32_t dims[][2] = {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}};
-    for (int32_t i = 0; i < (int32_t)FG_COUNT(dims); i++) {
+// Grouped heads get a backward with GQA splits.
+static void add_grouped(void) {
+    for (int32_t i = 0; i < (int32_t)FG_COUNT(COMMON_DIMS); i++) {
         for (int32_t kind = 4 + i % 2; kind < KINDS; kind += 3) {
-            problems[count] = problem_of(HOPPER, kind, dims[i][0], dims[i][1]);
-            problems[count].heads = 8, problems[count++].heads_kv = 2;
+            fg_problem p = problem_of(HOPPER, kind, COMMON_DIMS[i][0], COMMON_DIMS[i][1]);
+            p.heads = 8, p.heads_kv = 2;
+            add_lengths(p);
         }
     }
-    assert_all_clean();
 }
 
-static void defaults_compile_cleanly_for_hopper(void **state) {
-    const bool all = setting_or("FLASHGEN_TEST_ALL_DIMS", 0);
-    for (int32_t d = 8; d <= 256; d += 8) {
-        if (all || d == 64 || d == 128 || d == 256) add_dims(HOPPER, d, d);
+// One query; a tree's worth of them, or on Hopper prefill too; and e4m3.
+static void add_kv_caches(const char *arch) {
+    for (int32_t i = 0; i < 9; i++) {
+        const bool many = i % 3 == 1, prefill = many && strcmp(arch, HOPPER.arch) == 0;
+        problems[count++] = (fg_problem){.size = sizeof(fg_problem),
+                                         .pass = prefill ? FG_PASS_FORWARD : FG_PASS_DECODE,
+                                         .kv_cache = 1,
+                                         .dtype = FG_DTYPE_BF16,
+                                         .kv_dtype = i % 3 == 2 ? FG_DTYPE_E4M3 : 0,
+                                         .causal = FG_CAUSAL_BOTTOM_RIGHT,
+                                         .head_dim = 64 << i / 3,
+                                         .heads = 32,
+                                         .heads_kv = 8,
+                                         .len_q = many ? 16 : 1,
+                                         .arch = arch};
     }
-    add_dims(HOPPER, 192, 128);
+}
+
+static void list_problems(void) {
     uint64_t seed = 1;
-    for (int i = 0; all && i < 6; i++) {
+    count = 0;
+    for (int32_t d = 8; d <= 256; d += 8) add_kinds(HOPPER, d, d);
+    add_kinds(HOPPER, 192, 128);
+    for (int i = 0; i < 6; i++) {
         const int32_t d_qk = 8 + 8 * (int32_t)fg_random_below(&seed, 32);
-        add_dims(HOPPER, d_qk, 8 + 8 * (int32_t)fg_random_below(&seed, 32));
+        add_kinds(HOPPER, d_qk, 8 + 8 * (int32_t)fg_random_below(&seed, 32));
     }
-    assert_all_clean();
+    add_grouped();
+    add_kv_caches(HOPPER.arch);
+    for (size_t i = 0; i < FG_COUNT(OTHERS); i++) {
+        for (int32_t d = 64; d <= 256; d *= 2) add_kinds(OTHERS[i], d, d);
+        if (!OTHERS[i].family) add_kv_caches(OTHERS[i].arch);
+    }
 }
 
-static void defaults_compile_cleanly_for_the_other_targets(void **state) {
-    const bool all = setting_or("FLASHGEN_TEST_ALL_KINDS", 0);
-    for (int32_t i = 0; i < 3 * (int32_t)FG_COUNT(OTHERS); i++) {
-        const target on = OTHERS[i / 3];
-        const int32_t d = 64 << i % 3;
-        if (all) add_dims(on, d, d);
-        for (int32_t pass = 0; !all && pass < PASSES; pass++) {
-            problems[count] = problem_of(on, 4 * pass + (i + pass) % 4, d, d);
-            problems[count++].len_q = LONGEST;
+// A set of things that a sample must meet: a target, or for one family's pass a knob's setting, an
+// option or a common head dim.
+enum { MOST_TRAITS = 512 };
+typedef struct traits {
+    bool has[MOST_TRAITS];
+} traits;
+static char trait_names[MOST_TRAITS][96];
+
+static void add_trait(traits *set, const char *kernel, const char *what, long value) {
+    char name[sizeof *trait_names];
+    snprintf(name, sizeof name, "%.24s, %.24s=%ld", kernel, what, value);
+    size_t i = 0;
+    while (*trait_names[i] && strcmp(trait_names[i], name) != 0) assert_true(++i < MOST_TRAITS);
+    memcpy(trait_names[i], name, sizeof name);
+    set->has[i] = true;
+}
+
+static bool has_common_dims(const fg_problem *p) {
+    for (size_t i = 0; i < FG_COUNT(COMMON_DIMS); i++) {
+        if (p->head_dim == COMMON_DIMS[i][0] && p->head_dim_v == COMMON_DIMS[i][1]) return true;
+    }
+    return false;
+}
+
+static void add_traits(traits *set, const fg_problem *p, const char *tiling) {
+    const bool hopper = !p->family && strcmp(p->arch, HOPPER.arch) == 0;
+    const char *kernel = p->pass == FG_PASS_DECODE ? "decode"
+                         : p->kv_cache             ? "prefill"
+                         : p->pass == FG_PASS_BACKWARD
+                             ? (hopper ? "sm90/backward" : "sm80/backward")
+                             : (hopper ? "sm90/forward" : "sm80/forward");
+    add_trait(set, p->arch, "forced_family", p->family != NULL);
+    add_trait(set, kernel, "dtype", p->dtype), add_trait(set, kernel, "kv_dtype", p->kv_dtype);
+    add_trait(set, kernel, "causal", p->causal), add_trait(set, kernel, "packed", p->layout);
+    add_trait(set, kernel, "deterministic", p->deterministic);
+    if (hopper && has_common_dims(p)) add_trait(set, kernel, "head_dim", p->head_dim);
+    fg_knobs knobs;
+    assert_true(fg_tiling_parse(tiling, &knobs));
+    for (int i = 0; i < knobs.count; i++) {
+        // Prefill is the forward and decode kernels together, whose knobs count on their own.
+        if (strcmp(kernel, "prefill") != 0)
+            add_trait(set, kernel, knobs.of[i].name, knobs.of[i].value);
+    }
+}
+
+static void default_tiling(const fg_problem *p, char tiling[FG_TILING_BYTES]) {
+    fg_engine *engine = NULL;
+    fg_request request;
+    assert_ok(fg_engine_resolve(&engine));
+    assert_ok(fg_request_from(p, &request));
+    fg_records_apply(engine, &request); // the shipped ones
+    assert_ok(fg_complete_tiling(&request, tiling));
+}
+
+// Draws candidates, and keeps the one with the most traits not yet met until none is left. Returns
+// the traits of them all.
+static traits keep_a_sample(void) {
+    static traits of[FG_COUNT(problems)];
+    traits wanted = {0}, met = {0};
+    uint64_t seed = (uint64_t)setting_or("SWEEP_SEED", 1);
+    size_t drawn = 0;
+    for (size_t i = 0; i < count; i++) {
+        const fg_problem p = problems[i];
+        if (!p.kv_cache && fg_random_below(&seed, has_common_dims(&p) ? 4 : 32)) continue;
+        char tiling[FG_TILING_BYTES];
+        default_tiling(&p, tiling);
+        add_traits(&wanted, &p, tiling), add_traits(&of[drawn], &p, tiling);
+        problems[drawn++] = p;
+    }
+    fg_problem sample[MOST_TRAITS];
+    for (count = 0;; count++) {
+        size_t best = 0, most = 0;
+        for (size_t i = 0; i < drawn; i++) {
+            size_t unmet = 0;
+            for (size_t t = 0; t < MOST_TRAITS; t++) unmet += of[i].has[t] && !met.has[t];
+            if (unmet > most) best = i, most = unmet;
         }
+        if (!most) break;
+        for (size_t t = 0; t < MOST_TRAITS; t++) met.has[t] |= of[best].has[t];
+        sample[count] = problems[best];
     }
-    assert_all_clean();
+    memcpy(problems, sample, count * sizeof *sample);
+    return wanted;
 }
 
+static void compile(void *reports, size_t i) {
+    fg_kernel_report *k = (fg_kernel_report *)reports + i;
+    k->size = sizeof *k;
+    if (fg_compile(NULL, &problems[i], k) != FG_OK) print_error("%s\n", fg_last_error());
+}
+
+static void defaults_compile_cleanly(void **state) {
+    static fg_kernel_report reports[FG_COUNT(problems)];
+    traits wanted = {0}, compiled = {0};
+    list_problems();
+    if (!whole_sweeps()) wanted = keep_a_sample();
+    add_trait(&wanted, HOPPER.arch, "forced_family", 0);
+    for (size_t i = 0; i < FG_COUNT(OTHERS); i++)
+        add_trait(&wanted, OTHERS[i].arch, "forced_family", OTHERS[i].family != NULL);
+    fg_parallel(count, compile, reports);
+
+    int failures = 0;
+    for (size_t i = 0; i < count; i++) {
+        const fg_kernel_report *k = &reports[i];
+        const bool clean = k->registers > 0 && !k->spill_bytes && !k->serialized;
+        if (clean) add_traits(&compiled, &problems[i], k->tiling);
+        if (clean && whole_sweeps()) continue;
+        print_message("%s for %s, %s: %d bytes spilled, serialised %d\n", k->spec, problems[i].arch,
+                      k->tiling, k->spill_bytes, k->serialized);
+        failures += !clean;
+    }
+    assert_int_equal(failures, 0);
+    for (size_t t = 0; t < MOST_TRAITS; t++) {
+        if (wanted.has[t] && !compiled.has[t]) fail_msg("no kernel had %s", trait_names[t]);
+    }
+}
+
+// Choosing a tiling is quick, and rendering its source is not.
 static void assert_default(target on, int32_t pass, int32_t d_qk, int32_t d_v, int64_t len_q) {
+    static uint64_t seed = 1;
     fg_problem p = problem_of(on, 4 * pass, d_qk, d_v);
     p.len_q = len_q;
-    char *source;
-    assert_ok(fg_emit(NULL, &p, FG_EMIT_CUDA, &source));
+    char tiling[FG_TILING_BYTES], *source = NULL;
+    if (whole_sweeps() || fg_random_below(&seed, 16) == 0) {
+        assert_ok(fg_emit(NULL, &p, FG_EMIT_CUDA, &source));
+    } else {
+        default_tiling(&p, tiling);
+    }
     fg_free(source);
 }
 
@@ -156,11 +267,8 @@ static void the_log_is_read_right(void **state) {
 // An argument picks tests by a pattern.
 int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(defaults_compile_cleanly_for_hopper),
-        cmocka_unit_test(grouped_defaults_compile_cleanly),
-        cmocka_unit_test(defaults_compile_cleanly_for_the_other_targets),
-        cmocka_unit_test(every_pair_of_dims_has_a_default),
-        cmocka_unit_test(the_log_is_read_right)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(defaults_compile_cleanly),
+                                       cmocka_unit_test(every_pair_of_dims_has_a_default),
+                                       cmocka_unit_test(the_log_is_read_right)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,5 +1,5 @@
 // Seeded random problems against float64. Problem i depends only on i, so $SWEEP_FIRST and
-// $SWEEP_COUNT repeat one or share out many.
+// $SWEEP_COUNT repeat one, or divide many among processes.
 #include <stdio.h>
 #include <string.h>
 
@@ -158,8 +158,9 @@ static void draw_shape(fg_case *c, int32_t offsets[2][MOST_SEQUENCES + 1]) {
 }
 
 static void random_problems_match_the_reference(void **state) {
+    const long emulated = on_sm80_family() ? small_or(9, 18) : small_or(36, 75);
     const long first = setting_or("SWEEP_FIRST", 0),
-               count = setting_or("SWEEP_COUNT", on_emulator() ? 75 : 540);
+               count = setting_or("SWEEP_COUNT", on_emulator() ? emulated : 540);
     int failures = 0;
     for (long i = first; i < first + count; i++) {
         fg_case c = {.seed = (uint64_t)i};

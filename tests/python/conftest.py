@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import shlex
 import subprocess
@@ -8,10 +9,21 @@ import pytest
 
 BUILD = Path(os.environ.get("FLASHGEN_BUILD", Path(__file__).parents[2] / "build"))
 EMULATOR = str(BUILD / "tests/emulator/libemulator.so")
+WHOLE_SWEEPS = os.environ.get("FLASHGEN_TEST_ALL", "0") not in ("", "0")  # else samples of them
+
+# Inductor would spend most of a minute on trying the CPU's vector instructions and on workers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Spares the collector from looking through PyTorch's objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _start_emulator():
-    """Binds this process, and no child of it, to the emulator, which then take CPU tensors."""
+    """Binds this process, and no child of it, to the emulator, which then takes CPU tensors."""
     import torch
 
     import flashgen

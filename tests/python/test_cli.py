@@ -37,7 +37,7 @@ def test_check_and_bench_run_kernels(cli, flags):
     assert "TFLOP/s" in cli(f"bench {SMALL} {flags}", emulator=True)
 
 
-def test_a_value_of_zero_is_not_replaced_by_a_made_up_one(cli):
+def test_a_value_of_zero_is_not_replaced_by_a_synthetic_one(cli):
     def error(flags):
         return json.loads(cli(f"check {SMALL} {flags} --json", emulator=True))["relative_l2"]
 
@@ -137,7 +137,7 @@ def test_compile_check_and_bench_take_lists_and_manifests(cli, tmp_path):
 
 
 def test_the_cache_lists_what_was_used_last_first(cli, tmp_path):
-    cli("compile --d 8,16 --n 64")
+    cli("compile --d 8,16 --n 64", emulator=True)
     entries = [json.loads(line) for line in cli("cache list --json").splitlines()]
     os.utime(tmp_path / "cache" / entries[0]["file"], (0, 86400))
     header, new, old, _ = cli("cache list", TZ="UTC").splitlines()

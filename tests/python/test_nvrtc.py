@@ -1,9 +1,11 @@
 """Each version of NVRTC, from the wheels that ./dev installs. The other tests use the machine's."""
 
+import itertools
 import json
 from pathlib import Path
 
 import pytest
+from conftest import WHOLE_SWEEPS
 
 ROOT = Path(__file__).parents[2]
 VARIANT = ROOT / "examples/variants/relative_bias.lua"
@@ -29,6 +31,15 @@ KERNELS = {
     for name, flags in family.items()
 }
 
+VERSIONS = "12.0", "12.4", "12.8", "13.0"
+EVERY_PAIR = list(itertools.product(VERSIONS, KERNELS))
+# Each kernel with one version. The oldest gets those that have code for it, under BEFORE_12_3.
+FOR_THE_OLDEST = "sm_90a-forward", "sm_90a-decode", "sm_90a-prefill", "sm_80-decode"
+SAMPLE = [
+    (VERSIONS[0] if kernel in FOR_THE_OLDEST else version, kernel)
+    for version, kernel in zip(itertools.cycle(VERSIONS), KERNELS)
+]
+
 
 def nvrtc(version):
     found = sorted(ROOT.glob(f".deps/nvrtc-{version}/nvidia/*/lib/libnvrtc.so.1[23]"))
@@ -44,8 +55,7 @@ def assert_compiles_well(cli, kernel, version):
     assert report["spill_bytes"] == 0
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("version", ["12.0", "12.4", "12.8", "13.0"])
+@pytest.mark.parametrize(("version", "kernel"), EVERY_PAIR if WHOLE_SWEEPS else SAMPLE)
 def test_no_kernel_spills_or_serialises(cli, version, kernel):
     assert_compiles_well(cli, kernel, version)
 

@@ -24,8 +24,8 @@ def run(*command, cwd):
 
 
 def install(folder, *requirements):
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
-    run("env/bin/pip", "install", "-q", *requirements, cwd=folder)
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    run(sys.executable, "-m", "pip", "--python", "env", "install", "-q", *requirements, cwd=folder)
 
 
 def check_installation(folder):
@@ -86,5 +86,6 @@ def test_a_wheel_from_the_sdist(tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="no repository")
 def test_a_git_url(tmp_path):
-    install(tmp_path, f"flashgen[cu13] @ git+file://localhost{ROOT}")
+    unoptimised = "--config-settings=cmake.build-type=None"  # the other test builds it as users do
+    install(tmp_path, unoptimised, f"flashgen[cu13] @ git+file://localhost{ROOT}")
     check_installation(tmp_path)

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 
@@ -82,6 +83,7 @@ def test_inspect_shows_what_decides_deployment(cli, tmp_path):
 
 
 def test_packs_merge_and_each_shape_keeps_its_tiling(cli, tmp_path):
+    cli = functools.partial(cli, emulator=True)
     for name, n in ("short", 64), ("long", 4096):
         cli(f"pack -o {name}.fgpack --d 8 --n {n} --arch sm_90a")
     cli(f"pack -o short.fgpack short.fgpack long.fgpack long.fgpack {STORED}")
@@ -95,7 +97,7 @@ def test_packs_merge_and_each_shape_keeps_its_tiling(cli, tmp_path):
 
     # Of a pack for every shape and one for a single shape, the earlier has its way.
     cli("pack -o every.fgpack --d 8 --arch sm_90a")
-    cli("records pin --d 8 --n 4096 --tile 64x48", emulator=True)
+    cli("records pin --d 8 --n 4096 --tile 64x48")
     cli("pack -o pinned.fgpack --d 8 --n 4096 --arch sm_90a")
     for order, tile in (("every", "pinned"), served[1]), (("pinned", "every"), "64x48"):
         cli("pack -o short.fgpack {}.fgpack {}.fgpack".format(*order))
@@ -110,6 +112,7 @@ def test_packs_merge_and_each_shape_keeps_its_tiling(cli, tmp_path):
 
 
 def test_arch_aims_a_manifest_at_other_gpus(cli, tmp_path):
+    cli = functools.partial(cli, emulator=True)
     (tmp_path / "half.lua").write_text("function score(s, b, h, q, k) return s / 2 end")
     cli("compile --d 8 --n 64 --arch sm_90a --variant half.lua", FLASHGEN_USAGE_LOG="used.lua")
     cli("pack -o fleet.fgpack --arch sm_90a,sm_89 used.lua")
@@ -127,7 +130,7 @@ def test_a_symbol_that_would_not_compile_is_refused(cli, name):
 
 def test_a_failure_leaves_the_old_pack_alone(cli, tmp_path):
     (tmp_path / "old.fgpack").write_text("precious")
-    assert "head_dim is 100" in cli("pack -o old.fgpack --d 64,100", 1)
+    assert "head_dim is 100" in cli("pack -o old.fgpack --d 64,100", 1, emulator=True)
     assert "--d is ''" in cli("pack -o old.fgpack --d 64,", 2)
     assert "not a flashgen pack" in cli("inspect old.fgpack", 1)
     assert "FLASHGEN_PACKS: old.fgpack" in cli("compile", 1, FLASHGEN_PACKS="old.fgpack")
@@ -152,7 +155,7 @@ MANIFEST = (
 )
 def test_manifests_read_the_same_however_they_were_saved(cli, tmp_path, text):
     (tmp_path / "list.lua").write_bytes(text.encode())
-    cli("pack -o out.fgpack list.lua")
+    cli("pack -o out.fgpack list.lua", emulator=True)
     assert specs(cli, "out.fgpack") == ["forward-bf16-d8", "forward-bf16-d16"]
 
 

@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+from conftest import WHOLE_SWEEPS
 from transformers_models import TYPES
 from transformers_survey import FAULTS, examine
 
@@ -45,7 +46,8 @@ def test_a_layer_that_applies_a_boolean_mask_itself():
 
 
 def test_a_seeded_sample():
-    results = [examine(name, device=None) for name in random.Random(0).sample(TYPES, 24)]
+    names = random.Random(0).sample(TYPES, 24)[: None if WHOLE_SWEEPS else 8]
+    results = [examine(name, device=None) for name in names]
     assert not [result for result in results if result["verdict"] in FAULTS]
     assert sum(result["verdict"] == "matches" for result in results) >= len(results) // 2
 

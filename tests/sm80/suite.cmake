@@ -1,7 +1,7 @@
 flashgen_test(sm80_device SOURCE sm80/test_device.c LABELS emulated)
 
 # The kernel suites again, on the mma.sync family. A GPU runs them with its own shared memory, with
-# 163 KB and with 99 KB, so that it sees every target's tilings. The emulator take a sample of that.
+# 163 KB and with 99 KB, so that it sees every target's tilings. The emulator takes a sample of that.
 function(flashgen_sm80_test label suite limit)
   set(name ${label}.sm80.${suite})
   set(environment ${cache} FLASHGEN_TEST_FAMILY=sm80 ${ARGN})
@@ -22,8 +22,8 @@ foreach(suite sweep forward backward extremes layouts gqa_splits decode requests
     flashgen_sm80_test(gpu ${suite} ${limit})
   endforeach()
 endforeach()
-flashgen_sm80_test(emulated sweep 0 SWEEP_COUNT=18)
-flashgen_sm80_test(emulated sweep 101376 SWEEP_FIRST=18 SWEEP_COUNT=18)
+flashgen_sm80_test(emulated sweep 0)
+flashgen_sm80_test(emulated sweep 101376 SWEEP_FIRST=18)
 flashgen_sm80_test(emulated forward 0)
 flashgen_sm80_test(emulated backward 101376)
 flashgen_sm80_test(emulated extremes 0)

@@ -30,6 +30,10 @@ long setting_or(const char *name, long otherwise) {
     return text ? strtol(text, NULL, 10) : otherwise;
 }
 
+bool whole_sweeps(void) { return setting_or("FLASHGEN_TEST_ALL", 0); }
+
+long small_or(long small, long full) { return on_emulator() && !whole_sweeps() ? small : full; }
+
 void apply_target(fg_problem *problem) {
     problem->family = fg_setting("FLASHGEN_TEST_FAMILY");
     problem->shared_limit = (int32_t)setting_or("FLASHGEN_TEST_SHARED_LIMIT", 0);

@@ -38,6 +38,12 @@ bool on_emulator(void);
 // A count from the environment.
 long setting_or(const char *name, long otherwise);
 
+// Whether $FLASHGEN_TEST_ALL asks for the whole of each long sweep, in place of a sample.
+bool whole_sweeps(void);
+
+// A size that is small on the emulator, unless whole sweeps are asked for.
+long small_or(long small, long full);
+
 // Forces $FLASHGEN_TEST_FAMILY and $FLASHGEN_TEST_SHARED_LIMIT on a problem, where they are set.
 void apply_target(fg_problem *problem);
 

@@ -17,7 +17,8 @@ static const int32_t OFFSETS_Q[] = {3, 140, 140, 150, 151, 420},
 
 static fg_case grouped_case(uint32_t features, int32_t causal) {
     fg_case c = simple_case(FG_PASS_BACKWARD, 210, 340);
-    c.problem.batch = 2, c.problem.heads = 4, c.problem.heads_kv = 2;
+    c.problem.batch = 2, c.problem.heads_kv = small_or(1, 2);
+    c.problem.heads = 2 * c.problem.heads_kv;
     c.problem.features = features, c.problem.causal = causal;
     c.with_d_lse = true;
     return c;
@@ -26,6 +27,7 @@ static fg_case grouped_case(uint32_t features, int32_t causal) {
 static fg_case packed_case(uint32_t features, int32_t causal) {
     fg_case c = grouped_case(features, causal);
     pack_case(&c, FG_COUNT(OFFSETS_Q) - 1, OFFSETS_Q, OFFSETS_K);
+    c.problem.heads = 4, c.problem.heads_kv = 2;
     c.problem.len_q = 425, c.problem.len_k = 600, c.problem.dtype = FG_DTYPE_BF16;
     return c;
 }
@@ -175,6 +177,7 @@ static void wide_heads_take_features_too(void **state) {
 
 static void sinks_take_weight_and_have_a_steady_gradient(void **state) {
     fg_case c = grouped_case(FG_SINKS, FG_CAUSAL_BOTTOM_RIGHT);
+    c.problem.heads = 4, c.problem.heads_kv = 2;
     assert_passes(c);
     fg_trial trial = start(&c);
     float first[4];
@@ -348,7 +351,7 @@ static void one_tile_map_serves_both_passes(void **state) {
     uint64_t bytes;
     CUdeviceptr map;
     assert_ok(fg_tile_map_size(trial.plans[0], &trial.args, &bytes));
-    assert_int_equal(bytes, 2 * 4 * 4 * 6);
+    assert_int_equal(bytes, 2 * c.problem.heads * 4 * 6);
     assert_ok(FG_CU(trial.driver, cuMemAlloc, &map, bytes));
     void *address = (void *)(uintptr_t)map;
     assert_refused(fg_tile_map_build(trial.plans[0], &trial.args, address, bytes - 1, trial.stream),
