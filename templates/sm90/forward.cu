@@ -1,34 +1,49 @@
+// Forward attention on Hopper, warp-specialised as in FlashAttention-3. A persistent block keeps a
+// tile of queries resident, while its producer streams K and V past them by TMA, last tile first.
+// Each consumer warpgroup has 64 of the queries, and for each key tile it
+//
+//   1. issues S = Q K' for this tile, and O += P V for the tile before;
+//% if tiling.hope then
+//   2. waits for S, and computes P = exp(S - max) with the old max, while PV runs;
+//   3. waits for O, checks from the row sums that the old max will do, and releases K and V.
+//% else
+//   2. waits for S, updates the max, and computes P = exp(S - max), while PV runs;
+//   3. waits for O, releases V, and rescales O if the max has moved.
+//% end
+//
+// That is ForwardLoop::inner_loop, from sm90/forward_loop.cuh. The other tiles, such as the first
+// and those that the causal mask cuts, take the general step of ForwardLoop::run.
+
 //% include "tile/prelude.cuh"
 //% include "sm90/pipeline.cuh"
 //% include "sm90/query_loop.cuh"
 //% include "aux/forward_repair.cuh"
 //% if spec.cached then include "sm90/paged.cuh" end
 
-// Forward attention on Hopper. Queries stay resident; keys and values stream past, last tile first.
 constexpr int BM = $(tiling.m), BN = $(tiling.n);
 constexpr int STAGES = $(tiling.stages), Q_STAGES = $(tiling.q_stages);
-constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer early, and saves its reads
-constexpr bool Q_FREE_EARLY = Q_IN_REGISTERS || Q_STAGES > 1;
-constexpr bool PINGPONG = $(tiling.pingpong);
-constexpr bool SPECULATIVE = $(tiling.hope);
-constexpr bool USES_MASK_BITS = SPECULATIVE && MAPPED; // the mask, ahead of the scores
-constexpr int SCORES = BN / 2;                         // a thread's, of one tile
+constexpr bool Q_IN_REGISTERS = $(tiling.q_regs); // frees Q's buffer at once, and saves its reads
+constexpr bool Q_LOADS_AHEAD = Q_IN_REGISTERS || Q_STAGES > 1;
+constexpr bool PINGPONG = $(tiling.pingpong), SPECULATIVE = $(tiling.hope);
+constexpr bool CHAIN = $(tiling.chain); // a last PV goes out with the next work tile's first QK
+constexpr bool INTEGER_MAX = $(tiling.imax);
 
-// The further a reference may lag, the rarer is a false hope. fp16 weights end at 2^16.
+// A thread's scores of one tile, and how many of them it exponentiates before it waits for PV.
+constexpr int SCORES = BN / 2;
+constexpr int OVERLAPPED = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
+
+// The higher the threshold, the less often speculation fails. fp16 weights end at 2^16.
 constexpr int RESCALE_THRESHOLD = !SPECULATIVE          ? DEFAULT_RESCALE_THRESHOLD
                                   : SAME<Element, BF16> ? 40
                                                         : 15;
 
-//% include "sm90/speculation.cuh"
-
-// All but the consumers' loop.
-struct ForwardBase : QueryLoop<BM / 64, BN, $(not tiling.chain) && BM >= 192> {
+// The kernel's shared memory and its producer.
+struct Forward : QueryLoop<BM / 64, BN, !CHAIN && BM >= 192> {
     $(forward.constants)
     static constexpr int DEPTH = round_up(D_QK, 16);
 
     using Queue = WorkQueue<WORK_QUEUE>;
-    using QPipe =
-        Pipeline<Q_BARRIERS, Q_STAGES * GROUPS>; // the warpgroups take its buffers in turn
+    using QPipe = Pipeline<Q_BARRIERS, Q_STAGES * GROUPS>; // each warpgroup has its own buffers
     using KPipe = Pipeline<K_BARRIERS, STAGES + $(tiling.spare_k)>;
     using VPipe = Pipeline<V_BARRIERS, STAGES>;
 
@@ -65,7 +80,7 @@ struct ForwardBase : QueryLoop<BM / 64, BN, $(not tiling.chain) && BM >= 192> {
     }
 
     DEVICE static void prefetch_q(const fg_params &params, const Work &work) {
-        ROLLED for (int group = 0; !Q_FREE_EARLY && group < GROUPS; group++) {
+        ROLLED for (int group = 0; !Q_LOADS_AHEAD && group < GROUPS; group++) {
             QTile::prefetch(params.map_q, {work.batch, work.head, work.queries},
                             work.row + 64 * group);
         }
@@ -117,7 +132,7 @@ struct ForwardBase : QueryLoop<BM / 64, BN, $(not tiling.chain) && BM >= 192> {
         for (Work work; (work = queue.take()).steps;) {
             const Slice keys = {work.batch, (int)((u32)work.head / params.group), work.keys};
             prefetch_q(params, work);
-            if (Q_FREE_EARLY) load_q(params, work, q);
+            if (Q_LOADS_AHEAD) load_q(params, work, q);
             VisibleTileIterator iterator{work.end};
             ROLLED for (int j = work.steps - 1; j >= 0; j--) {
                 if (j == min(work.steps - 1, 2)) Queue::ask_for_more();
@@ -127,103 +142,14 @@ struct ForwardBase : QueryLoop<BM / 64, BN, $(not tiling.chain) && BM >= 192> {
                 k.next();
                 load_owed_v();
                 owed_slice = keys, owed_row = step.tile * BN;
-                if (!Q_FREE_EARLY && j == work.steps - 1) load_q(params, work, q);
+                if (!Q_LOADS_AHEAD && j == work.steps - 1) load_q(params, work, q);
             }
         }
         load_owed_v();
     }
     //% end
 
-    // Multiplies a warpgroup's queries by params.q_factor, where they lie.
-    DEVICE static void rescale_q(QTile tile, float factor, Consumer self) {
-        const u32 factors = pack_pair(factor, factor);
-        ROLLED for (u32 at = threadIdx.x % 128 * 16; at < QTile::BYTES; at += 128 * 16) {
-            Words4 x = load_shared4(tile.address + at);
-            UNROLL for (int i = 0; i < 4; i++) x.word[i] = multiply_pairs(x.word[i], factors);
-            store_shared4(tile.address + at, x);
-        }
-        fence_async();
-        self.sync_group();
-    }
-
-    // Waits for a work tile's queries, and moves them to registers if that is where they live.
-    DEVICE static void take_q(const fg_params &params, QPipe q, u32 (&fragment)[DEPTH / 4],
-                              Consumer self) {
-        const QTile tile = q_tile(q);
-        q.wait_full();
-        if (params.q_factor != 1) rescale_q(tile, params.q_factor, self);
-        UNROLL for (int i = 0; Q_IN_REGISTERS && i < DEPTH / 16; i++) {
-            const Words4 x = load_matrices(tile.matrix_row(self.warp_row, i));
-            UNROLL for (int c = 0; c < 4; c++) fragment[4 * i + c] = x.word[c];
-        }
-    }
-
-    DEVICE static void store(const fg_params &params, const Work &work, float (&o)[D_V / 2],
-                             const RowSums &rows, Consumer self) {
-        const Slice slice = {work.batch, work.head, work.queries};
-        const int first = work.row + 64 * self.group + self.warp_row;
-        float lse[2];
-        const ClosedRows closed = close_rows(params, work.head, rows, o, lse);
-        Out().store(params.o, params.map_out[0], slice, first, o, closed.factor, self);
-        const int r = lane_id() % 4, row = first + own_row(r);
-        if (params.lse.address && r < 2 && slice.has(row)) {
-            store_global(slice.address(params.lse, row), r ? lse[1] : lse[0]);
-        }
-        if (closed.any_spoilt()) {
-            if (lane_id() == 0) bulk_wait();
-            repair_values(params, o, 0, Site<false>::at(work.place(params, work.head), first, 0),
-                          closed);
-        }
-    }
-
-    DEVICE static void issue_qk(float (&s)[SCORES], QPipe q, const u32 (&q_fragment)[DEPTH / 4],
-                                KPipe k, Consumer self) {
-        wgmma_fence();
-        //% if tiling.q_regs then
-        wgmma(s, q_fragment, k_tile(k).along());
-        //% else
-        wgmma(Depth<DEPTH>(), s, q_tile(q).along(), k_tile(k).along());
-        //% end
-        wgmma_commit();
-    }
-
-    DEVICE static void issue_pv(float (&o)[D_V / 2], const u32 (&p)[BN / 4], VPipe v, bool keep) {
-        v.wait_full();
-        wgmma_fence();
-        wgmma_add(o, p, v_tile(v).down(), keep);
-        wgmma_commit();
-    }
-
-    DEVICE static void release_q(QPipe &q, Consumer self) { q.release(self.leader, GROUPS); }
-
-    // A hopeful warp may read K again on its own, so each says when it is done.
-    DEVICE static void release_k(KPipe &k, Consumer self) {
-        k.release(SPECULATIVE ? lane_id() == 0 : self.leader);
-    }
-
-    // For key tiles that only other warpgroups see.
-    DEVICE static void skip_tile(KPipe &k, VPipe &v, PingPongBarrier<GROUPS, PINGPONG> pingpong,
-                                 Consumer self) {
-        k.wait_full();
-        self.sync_group();
-        release_k(k, self);
-        pingpong.wait();
-        pingpong.arrive();
-        v.skip(self);
-    }
-
-    // Q and K must still be there.
-    DEVICE static void recompute_qk(float (&s)[SCORES], QPipe q, const u32 (&q_fragment)[DEPTH / 4],
-                                    KPipe k, Consumer self) {
-        auto left = [&](int step) {
-            if (!Q_IN_REGISTERS) return load_matrices(q_tile(q).matrix_row(self.warp_row, step));
-            Words4 x = {};
-            UNROLL for (int i = 0; i < DEPTH / 4; i++) x.word[i % 4] =
-                i / 4 == step ? q_fragment[i] : x.word[i % 4];
-            return x;
-        };
-        warp_qk(s, left, k_tile(k));
-    }
+    DEVICE static void consume(const fg_params &params, Consumer self);
 };
 
 //% include "sm90/forward_loop.cuh"

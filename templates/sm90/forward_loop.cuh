@@ -1,205 +1,163 @@
-// While a warpgroup exponentiates tile j, its product with the values of tile j + 1 runs.
-constexpr bool CHAIN = $(tiling.chain); // issue the next tile's first QK with this tile's last PV
-constexpr bool INTEGER_MAX = $(tiling.imax);
+// The consumers' main loop. A step issues QK for one key tile and PV for the tile before it, and
+// computes the softmax of the former while the latter runs.
+//
+// NVVM must turn each `return true` or `return false` here into a plain jump, or ptxas spills and
+// waits for PV too soon. It does so only if the function has no local array, even a temporary one,
+// and in 12.0 only if the call stands directly in a condition.
+//% include "sm90/forward_steps.cuh"
 
-// How many of its scores a thread exponentiates before it waits for PV.
-constexpr int OVERLAPPED = BN * $(tiling.split) < 32 ? 4 : BN * $(tiling.split) / 32 * 4;
+struct ForwardLoop : ForwardSteps {
+    using ForwardSteps::ForwardSteps;
 
-// Before 12.3, ptxas serialises every wgmma if paths join while PV is pending.
-DEVICE void before_joining(float (&o)[D_V / 2]) {
-    if (!BEFORE_12_3) return;
-    wgmma_wait<0>();
-    pin(o);
-}
+    // Whether the general step has scores, has V to release, and ends a work tile with its PV.
+    bool has_s, holds_v, last_pv;
 
-struct Forward : ForwardBase {
-    // One loop serves all work tiles. A round issues QK for the next key tile and PV for the one
-    // before. An item's first round has no PV and its last no QK, unless CHAIN merges the two.
-    DEVICE static void consume(const fg_params &params, Consumer self) {
-        const PingPongBarrier<GROUPS, PINGPONG> pingpong(self.group);
-        Queue opening, closing; // the items of the next first QK, and of the next last PV
-        QPipe q{(u32)self.group};
-        KPipe k;
-        VPipe v;
-        MaskBounds bounds;
-        Softmax<RESCALE_THRESHOLD> softmax;
-        Speculation speculation;
-        const float scale = binary_scale(params);
-        RowSums closed; // of the closing item, once the next has begun
-
-        // Before 12.9, ptxas serialises every wgmma if one has an operand that may be unset.
-        float o[D_V / 2] = {};
-        u32 p[BN / 4] = {}, q_fragment[DEPTH / 4] = {};
-        int j = 0;            // key tiles that await their QK
-        bool pv = false;      // p holds weights
-        bool started = false; // o holds a sum
-
+    // One loop serves all work tiles. The inner loop takes most key tiles, and the general step
+    // those between. A work tile's first step has no PV and its last no QK, unless CHAIN merges
+    // the two.
+    DEVICE void run() {
         for (;;) {
-            float s[SCORES], sums[2] = {};
-            Step step;
-            MaskBits<SCORES> mask_bits;
-            bool qk = true, last_pv = false, holds_v = true;
-
-            // Short rounds, for the tiles that need no built-in mask. ptxas moves a wait to the top
-            // of its basic block, so only a branch keeps exponentials above it.
-            auto begin_short_round = [&] {
-                k.wait_full();
-                step = k.step(j - 1, true);
-                if constexpr (USES_MASK_BITS) bounds.find_mask_bits(params, step, mask_bits);
-                pingpong.wait();
-                issue_qk(s, q, q_fragment, k, self);
-                issue_pv(o, p, v, started);
-                pingpong.arrive();
-            };
-            //% if tiling.hope then
-            bool failed = false;
-            for (bool more = (j > 0) & (j <= bounds.unmasked_tiles); more;) {
-                begin_short_round();
-                bool blind[2] = {}, cut = false; // a row is hidden from this lane, or a part of one
-                UNROLL for (int r = 0; USES_MASK_BITS && r < 2; r++) {
-                    blind[r] = !mask_bits.has<true>(r);
-                    cut |= !blind[r] & mask_bits.has<false>(r);
-                }
-                if (USES_MASK_BITS) cut = vote_any(cut);
-                const bool speculates = speculation.allows(softmax, scale, blind) &
-                                        (USES_MASK_BITS || step.unmasked) &
-                                        (Q_IN_REGISTERS | (j > 1));
-                wgmma_wait<1>();
-                pin(s);
-                if (!speculates) {
-                    before_joining(o);
-                    goto scored;
-                }
-                if (cut) mask_bits.hide(s, -INF);
-
-                sums[0] = sums[1] = 0;
-                softmax.exponentiate<0, OVERLAPPED>(s, scale, sums);
-                pin(sums);
-                closing.pipe.wait_full(); // passes at once, and is that branch
-                UNROLL for (int r = 0; OVERLAPPED < SCORES && r < 2;
-                            r++) { // and these stay below it
-                    softmax.offset[r] = as_float(shuffle_xor(as_bits(softmax.offset[r]), 0));
-                }
-                wgmma_wait<0>();
-                pin(o), pin(s);
-                v.release(self.leader);
-                softmax.exponentiate<OVERLAPPED, SCORES>(s, scale, sums);
-                if constexpr (DROPOUT) bounds.site(step).drop(params, s);
-                pack_fragment(p, s);
-
-                // With no branch before the loop's own, p needs no copying.
-                failed = any_dominant(softmax.rows, sums);
-                softmax.rows.add({failed ? 0 : sums[0], failed ? 0 : sums[1]});
-                k.release(!failed & (lane_id() == 0));
-                j--, started = true, more = !failed & (j > 0);
-            }
-            if (failed) {
-                k.back();
-                if (!speculation.held(sums) || !WATCHES_ROUNDING) {
-                    j++;
-                    recompute_qk(s, q, q_fragment, k, self);
-                    holds_v = false;
-                    goto scored;
-                }
-                release_k(k, self);
-                add_rounded(softmax.rows, sums, p, scale);
-                softmax.rows.add(sums);
-            }
-            //% else
-            for (; j > 0 && j <= bounds.unmasked_tiles; j--, started = true) {
-                begin_short_round();
-                wgmma_wait<1>();
-                pin(s);
-                release_k(k, self);
-                if (!Q_IN_REGISTERS && j == 1) release_q(q, self);
-                if constexpr (SCORED) bounds.site(step).rescore(params, s);
-                if constexpr (MASKED) bounds.hide(params, s, step, -INF);
-                softmax.update_max<0, OVERLAPPED, INTEGER_MAX>(s, scale);
-                softmax.exponentiate<0, OVERLAPPED>(s, scale);
-                pin(softmax.rows.sum); // or the exponentials sink below the wait
-                softmax.update_max<OVERLAPPED, SCORES, INTEGER_MAX>(s, scale);
-
-                wgmma_wait<0>();
-                pin(o);
-                v.release(self.leader);
-                softmax.exponentiate<OVERLAPPED, SCORES>(s, scale);
-                if constexpr (DROPOUT) bounds.site(step).drop(params, s);
-                pack_fragment(p, s);
-                if (__builtin_expect(softmax.moved, 0)) scale_rows(o, softmax.correction);
-            }
-            //% end
-
-            last_pv = pv && j == 0, holds_v = pv;
-            if (j == 0 && (CHAIN || !pv)) {
-                const Work work = opening.wait_by_warp();
-                j = work.steps;
-                closed = softmax.rows;
-                if (j == 0 && !pv) return;
-                if (j > 0) {
-                    opening.pipe.next();
-                    bounds = MaskBounds(params, work, self);
-                    softmax.rows.reset();
-                    speculation = {};
-                    take_q(params, q, q_fragment, self);
-                }
-                // With a PV pending, skipping could deadlock, so chained items mask instead.
-                ROLLED for (; !CHAIN && j > bounds.tiles; j--) skip_tile(k, v, pingpong, self);
-            }
-
-            qk = j > 0;
-            if (qk) {
-                k.wait_full();
-                step = bounds.step(k, j - 1);
-                if constexpr (USES_MASK_BITS) bounds.find_mask_bits(params, step, mask_bits);
-                if (pv) pingpong.wait();
-                issue_qk(s, q, q_fragment, k, self);
-                if (pv) {
-                    issue_pv(o, p, v, started);
-                    pingpong.arrive();
-                    wgmma_wait<1>();
-                    before_joining(o);
-                } else {
-                    wgmma_wait<0>();
-                }
-                pin(s);
-            scored:
-                j--;
-                release_k(k, self);
-                if (Q_IN_REGISTERS ? last_pv || !pv : j == 0) release_q(q, self);
-                if constexpr (SCORED) bounds.site(step).rescore(params, s);
-                if constexpr (USES_MASK_BITS) {
-                    if (!step.unmasked) mask_bits.hide(s, -INF);
-                } else {
-                    bounds.hide(params, s, step, -INF);
-                }
-                softmax.update_max<0, SCORES, false>(s, scale);
-                sums[0] = sums[1] = 0; // as a short round adds them up
-                softmax.exponentiate<0, SCORES>(s, scale, sums);
-                if constexpr (DROPOUT) bounds.site(step).drop(params, s);
-                pin(sums); // or the exponentials sink below the wait
+            has_s = true, holds_v = true, last_pv = false;
+            if (inner_loop() || compute_scores()) {
+                general_softmax();
+            } else if (has_p) {
+                issue_last_pv();
             } else {
-                issue_pv(o, p, v, started);
-                before_joining(o);
-                UNROLL for (int i = 0; i < SCORES; i++) s[i] = 0; // or they would stay live
-                sums[0] = sums[1] = 0;
+                return;
             }
-
-            wgmma_wait<0>();
-            pin(o);
-            if (holds_v) v.release(self.leader);
-            pack_fragment(p, s);
-            if (WATCHES_ROUNDING && any_dominant(softmax.rows, sums))
-                add_rounded(softmax.rows, sums, p, scale);
-            softmax.rows.add(sums);
-
-            started = pv && !last_pv;
-            if (last_pv) {
-                store(params, closing.read(), o, CHAIN ? closed : softmax.rows, self);
-                closing.release_by_warp();
-            } else if (started && softmax.moved) {
-                scale_rows(o, softmax.correction);
-            }
-            pv = qk;
+            finish_general_step();
         }
     }
+
+    //% if tiling.hope then
+    // The speculative loop takes the tiles that the lengths and the causal mask leave whole, and
+    // looks for no maximum. It returns true if it leaves a tile's scores to the general step.
+    DEVICE bool inner_loop() {
+        bool suspect = false, partial;
+        for (bool more = (j > 0) & (j <= bounds.unmasked_tiles); more;) {
+            wait_k(true);
+            issue_qk_and_pv();
+            const bool speculates = prepare_speculation(partial);
+            wait_qk();
+            if (!speculates) {
+                before_branches_meet();
+                return true;
+            }
+            if (partial) apply_mask_bits();
+            sums[0] = sums[1] = 0;
+            softmax.exponentiate<0, OVERLAPPED>(s, scale, sums);
+            end_overlap();
+
+            wait_pv();
+            pin(s);
+            release_v();
+            softmax.exponentiate<OVERLAPPED, SCORES>(s, scale, sums);
+            apply_dropout();
+            pack_fragment(p, s);
+            suspect = any_dominant(softmax.rows, sums);
+            accept_unless(suspect);
+            j--, has_o = true, more = !suspect & (j > 0);
+        }
+        if (!suspect) return false;
+        k.back();
+        if (!speculation.verify(sums) || !SUMS_ROUNDED) {
+            j++, holds_v = false;
+            recompute_qk();
+            return true;
+        }
+        release_k();
+        add_rounded(softmax.rows, sums, p, scale);
+        softmax.rows.add(sums);
+        return false;
+    }
+    //% else
+    // The plain loop takes the tiles that the lengths and the causal mask leave whole. It never
+    // leaves scores to the general step.
+    DEVICE bool inner_loop() {
+        for (; (j > 0) & (j <= bounds.unmasked_tiles); j--, has_o = true) {
+            wait_k(true);
+            issue_qk_and_pv();
+            wait_qk();
+            release_k();
+            if (!Q_IN_REGISTERS && j == 1) release_q();
+            apply_score_function();
+            if constexpr (MASKED) apply_mask();
+            softmax.update_max<0, OVERLAPPED, INTEGER_MAX>(s, scale);
+            softmax.exponentiate<0, OVERLAPPED>(s, scale);
+            pin(softmax.rows.sum); // or the exponentials sink below the wait
+            softmax.update_max<OVERLAPPED, SCORES, INTEGER_MAX>(s, scale);
+
+            wait_pv();
+            release_v();
+            softmax.exponentiate<OVERLAPPED, SCORES>(s, scale);
+            apply_dropout();
+            pack_fragment(p, s);
+            if (__builtin_expect(softmax.moved, 0)) scale_rows(o, softmax.correction);
+        }
+        return false;
+    }
+    //% end
+
+    // Issues the next key tile's QK and any PV that is due, and waits for the scores. Returns false
+    // if there is no such tile.
+    DEVICE bool compute_scores() {
+        last_pv = has_p && j == 0, holds_v = has_p;
+        if (j == 0 && (CHAIN || !has_p)) begin_work();
+        has_s = j > 0;
+        if (!has_s) return false;
+        wait_k(j - 1 < bounds.unmasked_tiles);
+        if (has_p) pingpong.wait();
+        issue_qk();
+        if (has_p) {
+            issue_pv();
+            pingpong.arrive();
+            wgmma_wait<1>();
+            before_branches_meet();
+        } else {
+            wgmma_wait<0>();
+        }
+        pin(s);
+        return true;
+    }
+
+    DEVICE void general_softmax() {
+        j--;
+        release_k();
+        if (Q_IN_REGISTERS ? last_pv || !has_p : j == 0) release_q();
+        apply_score_function();
+        apply_mask();
+        softmax.update_max<0, SCORES, false>(s, scale);
+        sums[0] = sums[1] = 0; // so that the sums round as in the speculative loop
+        softmax.exponentiate<0, SCORES>(s, scale, sums);
+        apply_dropout();
+        pin(sums); // or the exponentials sink below the wait
+    }
+
+    DEVICE void issue_last_pv() {
+        issue_pv();
+        before_branches_meet();
+        UNROLL for (int i = 0; i < SCORES; i++) s[i] = 0; // or they would stay live
+        sums[0] = sums[1] = 0;
+    }
+
+    DEVICE void finish_general_step() {
+        wait_pv();
+        if (holds_v) release_v();
+        pack_fragment(p, s);
+        if (SUMS_ROUNDED && any_dominant(softmax.rows, sums))
+            add_rounded(softmax.rows, sums, p, scale);
+        softmax.rows.add(sums);
+
+        has_o = has_p && !last_pv;
+        if (last_pv) {
+            finish_work();
+        } else if (has_o && softmax.moved) {
+            scale_rows(o, softmax.correction);
+        }
+        has_p = has_s;
+    }
 };
+
+DEVICE void Forward::consume(const fg_params &params, Consumer self) {
+    ForwardLoop(params, self).run();
+}

@@ -63,13 +63,6 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QueryLoop {
         }
 
         template <int N>
-        DEVICE void find_mask_bits(const fg_params &params, Step step,
-                                   MaskBits<N> &mask_bits) const {
-            mask_bits.show_all();
-            if (!step.unmasked) mask_bits.evaluate(params, site(step));
-        }
-
-        template <int N>
         DEVICE void hide(const fg_params &params, float (&x)[N], Step step, float value) const {
             if (step.unmasked) return;
             if constexpr (MASKED) {

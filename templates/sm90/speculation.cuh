@@ -1,49 +1,52 @@
-// Weighing a tile without looking for its maximum, in the hope that no reference has to move. The
-// sums tell afterwards. A warp that was wrong computes its scores again, follows them as usual, and
-// hopes no more for these rows. Either way the bits are the same.
+// Speculative softmax exponentiates a tile without looking for its maximum, on the assumption that
+// no row needs rescaling. The row sums show afterwards whether that was right. A warp that was
+// wrong computes its scores again and takes the general step, as it does for the rest of its work
+// tile. Either way the result has the same bits.
 //% include "ptx/mma.cuh"
 
 constexpr float MAX_TILE_SUM = 1ull << (RESCALE_THRESHOLD - 1); // a lane's sum over one tile
 
 struct Speculation {
-    bool lost = false;
+    bool failed = false;
 
-    // Sets a tile's offsets, before its scores are ready. False if they must be followed. A row in
-    // which the lane is `blind` gets no weight by its offset alone, and needs no reference.
-    DEVICE bool allows(Softmax<RESCALE_THRESHOLD> &softmax, float scale_log2,
-                       const bool (&blind)[2]) {
-        bool plain = !lost;
+    // Sets a tile's offsets, before its scores are ready. Returns false if the warp must look for
+    // their maximum. A row whose scores in this lane are all `hidden` gets an infinite offset, and
+    // so no weight.
+    DEVICE bool prepare(Softmax<RESCALE_THRESHOLD> &softmax, float scale_log2,
+                        const bool (&hidden)[2]) {
+        bool possible = !failed;
         UNROLL for (int r = 0; r < 2; r++) {
-            softmax.offset[r] = blind[r] ? INF : softmax.rows.reference[r] * scale_log2;
-            plain &= blind[r] | (fabsf(softmax.offset[r]) <= FUSED_LIMIT);
+            softmax.offset[r] = hidden[r] ? INF : softmax.rows.reference[r] * scale_log2;
+            possible &= hidden[r] | (fabsf(softmax.offset[r]) <= FUSED_LIMIT);
         }
-        return !vote_any(!plain);
+        return !vote_any(!possible);
     }
 
-    // Whether a lane's sums over one tile show that all was well. NaN may be a hidden score's.
-    DEVICE bool held(const float (&sums)[2]) {
-        lost = vote_any(!(sums[0] <= MAX_TILE_SUM) | !(sums[1] <= MAX_TILE_SUM));
-        return !lost;
+    // Whether the sums over one tile show that no row needed rescaling. A NaN counts as failure,
+    // since it may come from a hidden score.
+    DEVICE bool verify(const float (&sums)[2]) {
+        failed = vote_any(!(sums[0] <= MAX_TILE_SUM) | !(sums[1] <= MAX_TILE_SUM));
+        return !failed;
     }
 };
 
 // A weight far above those before it may be nearly all of its row. Its rounding then scales O,
 // unless the row's sum has that rounding too, and backward takes the error for a gradient.
-constexpr bool WATCHES_ROUNDING = SPECULATIVE && !CACHED && !DROPOUT;
+constexpr bool SUMS_ROUNDED = SPECULATIVE && !CACHED && !DROPOUT;
 
-// Whether a lane's sum over one tile may hold such a weight, or is more than was hoped for.
+// Whether a lane's sum over one tile may hold such a weight, or exceeds MAX_TILE_SUM.
 DEVICE bool is_dominant(const RowSums &rows, const float (&sums)[2], int r) {
     constexpr float RATIO = 1 << DEFAULT_RESCALE_THRESHOLD;
     const float limit = fminf(fmaf(rows.sum[r], RATIO, RATIO), MAX_TILE_SUM);
-    return !(sums[r] <= (WATCHES_ROUNDING ? limit : MAX_TILE_SUM));
+    return !(sums[r] <= (SUMS_ROUNDED ? limit : MAX_TILE_SUM));
 }
 
 DEVICE bool any_dominant(const RowSums &rows, const float (&sums)[2]) {
     return __builtin_expect(vote_any(is_dominant(rows, sums, 0) | is_dominant(rows, sums, 1)), 0);
 }
 
-// Each row that stands out adds up the rounded weights `p` in place of its `sums`, which become 0.
-// Its reference moves by as much, so that LSE stays exact.
+// Each row with a dominant weight adds up the rounded weights `p` in place of its `sums`, which
+// become 0. Its reference moves by as much, so that LSE stays exact.
 template <int N>
 DEVICE void add_rounded(RowSums &rows, float (&sums)[2], const u32 (&p)[N], float scale_log2) {
     float rounded[4] = {};
@@ -57,7 +60,7 @@ DEVICE void add_rounded(RowSums &rows, float (&sums)[2], const u32 (&p)[N], floa
     }
 }
 
-// A warp's share of Q times K, with the same bits as wgmma gives but without the other warps.
+// A warp's rows of Q times K, with the same bits as wgmma gives but without the other warps.
 // left(k) is step k of its queries.
 template <int N, class Left, class KTile>
 DEVICE void warp_qk(float (&s)[N], Left left, KTile keys) {

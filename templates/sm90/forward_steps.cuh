@@ -1,0 +1,224 @@
+// The state of a forward consumer, and the steps that its loops in forward_loop.cuh are made of.
+//% include "sm90/speculation.cuh"
+
+struct ForwardSteps : Forward {
+    const fg_params &params;
+    const Consumer self;
+    const PingPongBarrier<GROUPS, PINGPONG> pingpong{self.group};
+    Queue opening, closing; // at the work tiles of the next first QK, and of the next last PV
+    QPipe q{(u32)self.group};
+    KPipe k;
+    VPipe v;
+    MaskBounds bounds;
+    Softmax<RESCALE_THRESHOLD> softmax;
+    Speculation speculation;
+    const float scale = binary_scale(params);
+    RowSums closed; // of the closing work tile, once the next has begun
+
+    // Before 12.9, ptxas serialises every wgmma if one has an operand that may be unset.
+    float o[D_V / 2] = {};
+    u32 p[BN / 4] = {}, q_fragment[DEPTH / 4] = {};
+    int j = 0;          // key tiles that await their QK
+    bool has_p = false; // p awaits its PV
+    bool has_o = false; // o holds a sum
+
+    Step step;       // the current key tile,
+    float s[SCORES]; // its scores and then their exponentials,
+    float sums[2];   // and this lane's row sums of those
+    //% if tiling.hope and variant.mapped then
+    MaskBits<SCORES> mask_bits;
+    //% end
+
+    DEVICE ForwardSteps(const fg_params &all, Consumer own) : params(all), self(own) {}
+
+    // Multiplies the warpgroup's queries by params.q_factor, where they lie.
+    DEVICE void rescale_q(QTile tile) {
+        const u32 factors = pack_pair(params.q_factor, params.q_factor);
+        ROLLED for (u32 at = threadIdx.x % 128 * 16; at < QTile::BYTES; at += 128 * 16) {
+            Words4 x = load_shared4(tile.address + at);
+            UNROLL for (int i = 0; i < 4; i++) x.word[i] = multiply_pairs(x.word[i], factors);
+            store_shared4(tile.address + at, x);
+        }
+        fence_async();
+        self.sync_group();
+    }
+
+    // Waits for a work tile's queries, and moves them to registers if that is where they live.
+    DEVICE void wait_q() {
+        const QTile tile = q_tile(q);
+        q.wait_full();
+        if (params.q_factor != 1) rescale_q(tile);
+        UNROLL for (int i = 0; Q_IN_REGISTERS && i < DEPTH / 16; i++) {
+            const Words4 x = load_matrices(tile.matrix_row(self.warp_row, i));
+            UNROLL for (int c = 0; c < 4; c++) q_fragment[4 * i + c] = x.word[c];
+        }
+    }
+
+    // `unmasked` says that the lengths and the causal mask hide nothing in the tile.
+    DEVICE void wait_k(bool unmasked) {
+        k.wait_full();
+        step = k.step(j - 1, unmasked);
+        //% if tiling.hope and variant.mapped then
+        mask_bits.show_all();
+        if (!step.unmasked) mask_bits.evaluate(params, bounds.site(step));
+        //% end
+    }
+
+    DEVICE void issue_qk() {
+        wgmma_fence();
+        //% if tiling.q_regs then
+        wgmma(s, q_fragment, k_tile(k).along());
+        //% else
+        wgmma(Depth<DEPTH>(), s, q_tile(q).along(), k_tile(k).along());
+        //% end
+        wgmma_commit();
+    }
+
+    DEVICE void issue_pv() {
+        v.wait_full();
+        wgmma_fence();
+        wgmma_add(o, p, v_tile(v).down(), has_o);
+        wgmma_commit();
+    }
+
+    DEVICE void issue_qk_and_pv() {
+        pingpong.wait();
+        issue_qk();
+        issue_pv();
+        pingpong.arrive();
+    }
+
+    DEVICE void wait_qk() {
+        wgmma_wait<1>();
+        pin(s);
+    }
+
+    DEVICE void wait_pv() {
+        wgmma_wait<0>();
+        pin(o);
+    }
+
+    // Before 12.3, ptxas serialises every wgmma if branches meet while PV is pending.
+    DEVICE void before_branches_meet() {
+        if (BEFORE_12_3) wait_pv();
+    }
+
+    // A warp that speculates may read K again on its own, so each warp releases it.
+    DEVICE void release_k() { k.release(SPECULATIVE ? lane_id() == 0 : self.leader); }
+    DEVICE void release_q() { q.release(self.leader, GROUPS); }
+    DEVICE void release_v() { v.release(self.leader); }
+
+    DEVICE void apply_score_function() {
+        if constexpr (SCORED) bounds.site(step).rescore(params, s);
+    }
+
+    DEVICE void apply_mask_bits() {
+        //% if tiling.hope and variant.mapped then
+        mask_bits.hide(s, -INF);
+        //% end
+    }
+
+    DEVICE void apply_mask() {
+        //% if tiling.hope and variant.mapped then
+        if (!step.unmasked) apply_mask_bits();
+        //% else
+        bounds.hide(params, s, step, -INF);
+        //% end
+    }
+
+    DEVICE void apply_dropout() {
+        if constexpr (DROPOUT) bounds.site(step).drop(params, s);
+    }
+
+    // Fixes the softmax's offsets before the scores arrive, and says whether speculation may use
+    // them. `partial` becomes whether the warp must also apply the mask bits.
+    DEVICE bool prepare_speculation(bool &partial) {
+        bool hidden[2] = {}; // all of this lane's scores in the row are
+        partial = false;
+        //% if tiling.hope and variant.mapped then
+        UNROLL for (int r = 0; r < 2; r++) {
+            hidden[r] = !mask_bits.has<true>(r);
+            partial |= !hidden[r] & mask_bits.has<false>(r);
+        }
+        partial = vote_any(partial);
+        //% end
+        // The general step releases Q, so it takes the last tile unless Q is in registers.
+        return speculation.prepare(softmax, scale, hidden) & (MAPPED || step.unmasked) &
+               (Q_IN_REGISTERS | (j > 1));
+    }
+
+    // Keeps the exponentials that are to overlap PV above its wait, and the others below it. ptxas
+    // moves a wait to the top of its basic block, so this needs a branch.
+    DEVICE void end_overlap() {
+        pin(sums);
+        closing.pipe.wait_full(); // passes at once
+        UNROLL for (int r = 0; OVERLAPPED < SCORES && r < 2; r++) {
+            softmax.offset[r] = as_float(shuffle_xor(as_bits(softmax.offset[r]), 0));
+        }
+    }
+
+    // Adds a speculative step's sums and releases K, unless the sums are `suspect`. Since there is
+    // no branch between packing p and the loop's own, p needs no copying.
+    DEVICE void accept_unless(bool suspect) {
+        softmax.rows.add({suspect ? 0 : sums[0], suspect ? 0 : sums[1]});
+        k.release(!suspect & (lane_id() == 0));
+    }
+
+    // For one warp, whose speculation has failed. Q and K must still be there.
+    DEVICE void recompute_qk() {
+        auto left = [&](int depth) {
+            if (!Q_IN_REGISTERS) return load_matrices(q_tile(q).matrix_row(self.warp_row, depth));
+            Words4 x = {};
+            UNROLL for (int i = 0; i < DEPTH / 4; i++) x.word[i % 4] =
+                i / 4 == depth ? q_fragment[i] : x.word[i % 4];
+            return x;
+        };
+        warp_qk(s, left, k_tile(k));
+    }
+
+    // For a key tile that only other warpgroups see.
+    DEVICE void skip_tile() {
+        k.wait_full();
+        self.sync_group();
+        release_k();
+        pingpong.wait();
+        pingpong.arrive();
+        v.skip(self);
+    }
+
+    // Takes the next work tile. If there is none, j stays 0.
+    DEVICE void begin_work() {
+        const Work work = opening.wait_by_warp();
+        j = work.steps;
+        closed = softmax.rows;
+        if (j <= 0) return;
+        opening.pipe.next();
+        bounds = MaskBounds(params, work, self);
+        softmax.rows.reset();
+        speculation = {};
+        wait_q();
+        // With a PV pending, skipping could deadlock, so chained work tiles mask instead.
+        ROLLED for (; !CHAIN && j > bounds.tiles; j--) skip_tile();
+    }
+
+    // The epilogue normalises O, and writes it and LSE.
+    DEVICE void finish_work() {
+        const Work work = closing.read();
+        const Slice slice = {work.batch, work.head, work.queries};
+        const int first = work.row + 64 * self.group + self.warp_row;
+        float lse[2];
+        const ClosedRows rows =
+            close_rows(params, work.head, CHAIN ? closed : softmax.rows, o, lse);
+        Out().store(params.o, params.map_out[0], slice, first, o, rows.factor, self);
+        const int r = lane_id() % 4, row = first + own_row(r);
+        if (params.lse.address && r < 2 && slice.has(row)) {
+            store_global(slice.address(params.lse, row), r ? lse[1] : lse[0]);
+        }
+        if (rows.any_spoilt()) {
+            if (lane_id() == 0) bulk_wait();
+            repair_values(params, o, 0, Site<false>::at(work.place(params, work.head), first, 0),
+                          rows);
+        }
+        closing.release_by_warp();
+    }
+};
