@@ -7,6 +7,7 @@ local derive = require("variant/derive")
 local functions = require("variant/functions")
 local graph = require("variant/graph")
 local json = require("json")
+local parts_of = require("variant/parts")
 local sandbox = require("variant/sandbox")
 local strays = require("variant/strays")
 
@@ -40,17 +41,16 @@ local function reads_by(root, axes)
 end
 
 ---@param spec Spec
+---@param parts Source[] of its variant
 ---@return table[]
-local function sources_of(spec)
+local function sources_of(spec, parts)
   local sources = {}
   for _, builtin in ipairs(BUILTINS) do
     sources[#sources + 1] = spec.features[builtin.feature] and { text = builtin.text,
       name = builtin.feature, prefix = ".", names = { spec = spec }, unmapped = builtin.unmapped,
       fitted = builtin.fitted and builtin.fitted(spec) } or nil
   end
-  sources[#sources + 1] = spec.variant_text
-    and { text = spec.variant_text, name = spec.variant_name, prefix = "" }
-  return sources
+  return table.move(parts, 1, #parts, #sources + 1, sources)
 end
 
 --- Adds the derivatives, unless they are too large.
@@ -80,10 +80,17 @@ end
 ---@return Formula?
 ---@return string?
 local function formula_of(spec)
+  local parts, fault = {}, nil
+  if spec.variant_text then
+    parts, fault = parts_of(spec.variant_text, spec.variant_name)
+  end
+  if not parts then
+    return nil, fault
+  end
   local g = graph.new()
   local formula = { graph = g, inputs = {}, gradients = {}, mapped = false, fitted = {} }
   local score = g:variable("score")
-  for _, source in ipairs(sources_of(spec)) do
+  for _, source in ipairs(sources_of(spec, parts)) do
     local traced, why = sandbox(g, formula.inputs, source, score)
     if not traced then
       return nil, why

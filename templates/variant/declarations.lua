@@ -8,28 +8,40 @@ local INT = (1 << 31) - 1
 local ELEMENTS = { int32 = "int32", int64 = "int64", uint8 = "uint8", bool = "uint8",
   float32 = "float32", float16 = "float16", bfloat16 = "bfloat16" }
 
+---@param a Input
+---@param b Input
+---@return boolean
+local function are_alike(a, b)
+  return a.type == b.type and a.rank == b.rank and not a.gradient == not b.gradient
+    and a.default == b.default and a.min == b.min and a.max == b.max
+end
+
 --- Adds the three functions to `names`. What they declare joins `inputs`.
 ---@param v Values
 ---@param inputs Input[]
 ---@param prefix string of the inputs' names
 ---@param names table<string, any>
 return function(v, inputs, prefix, names)
-  local fail, counts = v.fail, { parameters = 0, tensors = 0 }
+  local fail, earlier = v.fail, #inputs -- those of the features, and of the parts before this one
 
   local function declare(name, input)
     if type(name) ~= "string" or #name > 32 or not find(name, "^[A-Za-z_][A-Za-z0-9_]*$") then
       fail("a name is a string of up to 32 letters, digits and underscores, such as \"width\"")
     end
     input.name, input.slot = prefix .. name, 0
-    for _, other in ipairs(inputs) do
-      if other.name == input.name then
+    local count = 1
+    for i, other in ipairs(inputs) do
+      if other.name == input.name and i > earlier then
         fail(format("'%s' is declared twice; declare it once, outside the functions", name))
+      elseif other.name == input.name then
+        return are_alike(other, input) and other or fail(format("an earlier part declares '%s' "
+          .. "differently; rename one of them, or declare both alike to share the input", name))
+      elseif (other.rank == 0) == (input.rank == 0) then
+        input.slot, count = input.slot + 1, count + (find(other.name, "^%.") and 0 or 1)
       end
-      input.slot = input.slot + ((other.rank == 0) == (input.rank == 0) and 1 or 0)
     end
     local kind = input.rank == 0 and "parameters" or "tensors"
-    counts[kind] = counts[kind] + 1
-    if counts[kind] > MOST[kind] then
+    if count > MOST[kind] then
       fail(format("a variant can have %d %s; put several in one tensor", MOST[kind], kind))
     end
     inputs[#inputs + 1] = input

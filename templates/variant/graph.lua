@@ -52,6 +52,7 @@ local pack, concat = string.pack, table.concat
 ---@field nodes Node[]
 ---@field known table<string, Node>
 ---@field limit number of nodes
+---@field inherited integer? how many there were before the variant that is being traced
 ---@field too_large fun() raises an error
 local Graph = {}
 Graph.__index = Graph

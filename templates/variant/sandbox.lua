@@ -152,7 +152,7 @@ end
 --- Traces a text's functions, or gives nil and what is wrong with it.
 ---@param graph Graph
 ---@param inputs Input[] gets what it declares
----@param source { text: string, name: string, prefix: string, names: table? }
+---@param source Source
 ---@param score Node what its score function is given
 ---@return Traced?
 ---@return string?
@@ -167,7 +167,8 @@ return function(graph, inputs, source, score)
   for name, value in pairs(source.names or {}) do
     names[name] = value
   end
-  graph.limit = #graph.nodes + MOST_NODES
+  graph.inherited = source.continues and graph.inherited or #graph.nodes
+  graph.limit = graph.inherited + MOST_NODES
   function graph.too_large()
     fail(format("the expression has more than %d operations; put a long table in a tensor",
       MOST_NODES))
