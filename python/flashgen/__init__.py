@@ -2,26 +2,36 @@
 
 import importlib
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from flashgen._native import Error
+from flashgen import _native
+from flashgen._native import ArgumentError, Error
 from flashgen._tuning import TuningResult, tune
+from flashgen._variant_files import Variant, compose
 
 if TYPE_CHECKING:
     from flashgen._attention import attention, tile_map
+    from flashgen._mods import trace_mods
     from flashgen._sdpa import scaled_dot_product_attention
     from flashgen._serving import append, attention_with_cache, merge
 
+    __version__: str
+
 __all__ = [
+    "ArgumentError",
     "Error",
     "TuningResult",
     "append",
     "attention",
     "attention_with_cache",
+    "compose",
     "merge",
     "register_transformers",
     "scaled_dot_product_attention",
+    "set_variant",
     "tile_map",
+    "trace_mods",
     "tune",
 ]
 
@@ -32,6 +42,7 @@ _NEED_TORCH = {
     "attention_with_cache": "_serving",
     "merge": "_serving",
     "scaled_dot_product_attention": "_sdpa",
+    "trace_mods": "_mods",
 }
 
 
@@ -40,6 +51,25 @@ def register_transformers() -> None:
     from flashgen._transformers import register
 
     register()
+
+
+def set_variant(
+    model: Any,
+    variant: Variant | Sequence[Variant] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+) -> list[str]:
+    """Gives a variant to the attention layers of a transformers model, or of any module of one.
+
+    The arguments are those of attention, but a mod's q_idx counts the cached tokens too. They
+    replace what the layers had, so set_variant(model) removes it. Returns the layers' names.
+    """
+    from flashgen._transformers_variants import give
+
+    features = {"variant": variant, "inputs": inputs, "score_mod": score_mod, "mask_mod": mask_mod}
+    return give(model, {name: x for name, x in features.items() if x is not None})
 
 
 def _load() -> None:
@@ -51,6 +81,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Imports PyTorch only for what needs it."""
+        if name == "__version__":
+            return _native.library().fg_version().decode()
         if name not in _NEED_TORCH:
             raise AttributeError(f"module 'flashgen' has no attribute '{name}'")
         _load()

@@ -86,7 +86,10 @@ def attention(
       softcap          score = softcap * tanh(score / softcap)
       alibi_slopes     [heads] or [batch, heads]; score -= slope * |p - j|
       bias             broadcasts to [batch, heads, len_q, len_k]; has a gradient
-      variant, inputs  Lua text or the path of a .lua file, and its parameters and tensors by name
+      variant, inputs  Lua text, the path of a .lua file or a list of those; and the parameters
+                       and tensors that they declare, by name
+      score_mod        score = score_mod(score, b, h, i, j), as in FlexAttention
+      mask_mod         keeps j where mask_mod(b, h, i, j) is true
       window           (left, right) keeps p - left <= j <= p + right; None or -1 is no bound
       chunk            keeps j if j // chunk == p // chunk
       mask             boolean, shaped like bias; keeps j where it is true

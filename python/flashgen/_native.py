@@ -6,6 +6,7 @@ import ctypes
 import functools
 import json
 import os
+import re
 from ctypes import (
     POINTER,
     byref,
@@ -34,11 +35,25 @@ SOFTCAP, ALIBI, WINDOW, TREE, BIAS_GRADIENT = (1 << bit for bit in (0, 1, 3, 6, 
 class Error(RuntimeError):
     """A call into the library failed. `status` is its fg_status."""
 
+    __module__ = "flashgen"
     status: int
 
 
-class _ArgumentError(Error, ValueError):
+class ArgumentError(Error, ValueError):
     """The library refused an argument."""
+
+    __module__ = "flashgen"
+
+
+# Where the library's messages speak of its structs, and what a caller in Python wrote instead.
+_REWORDED = (
+    (r"(\w+)\.gradient is set, but the plan gives it none; declare the tensor with gradient = true",
+     r"inputs.\1 requires a gradient; declare the tensor with { gradient = true }, or detach it"),
+    (r"the variant's ('\w+') has no binding", r"the variant declares \1, but inputs lacks it"),
+    (r"the plan's variant", "the variant"),
+    (r"needs a tensor, and has NULL", "is a number, but the variant declares a tensor"),
+    (r"the plan is deterministic", "the call is deterministic"),
+)  # fmt: skip
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -137,7 +152,7 @@ def library() -> ctypes.CDLL:
     if not os.environ.get("FLASHGEN_NVRTC"):
         for path in _locations.nvrtc_libraries():  # the library then finds them by name
             ctypes.CDLL(str(path))
-    lib.fg_last_error.restype = c_char_p
+    lib.fg_last_error.restype = lib.fg_version.restype = c_char_p
     lib.fg_plan_create.argtypes = [c_void_p, POINTER(Problem), c_int32, POINTER(c_void_p)]
     lib.fg_plan_destroy.argtypes = [c_void_p]
     for query in (lib.fg_workspace_size, lib.fg_tile_map_size):
@@ -149,8 +164,10 @@ def library() -> ctypes.CDLL:
 
 def check(status: int) -> None:
     if status:
-        kind = _ArgumentError if status in (_INVALID, _UNSUPPORTED) else Error
-        error = kind(library().fg_last_error().decode(errors="replace"))
+        message = library().fg_last_error().decode(errors="replace")
+        for theirs, ours in _REWORDED:
+            message = re.sub(theirs, ours, message)
+        error = (ArgumentError if status in (_INVALID, _UNSUPPORTED) else Error)(message)
         error.status = status
         raise error
 

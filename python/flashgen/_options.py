@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 import torch
 from torch import Tensor
 
-from flashgen import _native, _variant_files
+from flashgen import _mods, _native, _variant_files
+from flashgen._variant_files import Variant
 
 # Tensors go by the names of their fields in fg_args. A variant's have INPUT before their own, and
 # the gradient of an optional tensor has GRADIENT before that tensor's.
@@ -33,8 +33,10 @@ class Features(TypedDict, total=False):
     bias: Tensor | None
     sinks: Tensor | None
     dropout: float
-    variant: str | os.PathLike[str] | None
+    variant: Variant | Sequence[Variant] | None
     inputs: Mapping[str, float | Tensor] | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
     tile_map: Tensor | None
     batch_invariant: bool
     tiling: str | None
@@ -138,6 +140,41 @@ def _text(name: str, value: object) -> str:
     return value
 
 
+def _parts(variant: object) -> list[object]:
+    if isinstance(variant, (list, tuple)):
+        return list(variant)
+    return [] if variant is None else [variant]
+
+
+def _mapping(inputs: object) -> Mapping[str, Any]:
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs is a {type(inputs).__name__}; it must map names to values")
+    return inputs
+
+
+def followed_by(
+    features: Mapping[str, Any], variant: str, inputs: Mapping[str, float | Tensor]
+) -> dict[str, Any]:
+    """The features, with one more part at the end of their variant."""
+    own = {} if features.get("inputs") is None else _mapping(features["inputs"])
+    for name in inputs:
+        if name in own:
+            raise ValueError(f"inputs has '{name}', a name that flashgen needs here; rename it")
+    parts = [*_parts(features.get("variant")), variant]
+    return {**features, "variant": parts, "inputs": {**own, **inputs}}
+
+
+def without_mods(
+    features: Mapping[str, Any], device: torch.device, query: str = "q"
+) -> Mapping[str, Any]:
+    """The features, with score_mod and mask_mod as part of the variant. `query` is their q_idx."""
+    score_mod, mask_mod = features.get("score_mod"), features.get("mask_mod")
+    if score_mod is None and mask_mod is None:
+        return features
+    traced = _mods.trace(score_mod, mask_mod, device, query)
+    return followed_by({**features, "score_mod": None, "mask_mod": None}, *traced)
+
+
 def _read_inputs(inputs: Mapping[str, float | Tensor], tensors: Tensors) -> dict[str, float]:
     """Returns the parameters, and adds the rest to `tensors`."""
     parameters: dict[str, float] = {}
@@ -163,15 +200,10 @@ def _read_feature(name: str, x: Any, tensors: Tensors) -> dict[str, Any]:
         left, right = (-1 if bound is None else whole("a bound of window", bound) for bound in x)
         return {"window_left": left, "window_right": right}
     if name == "variant":
-        if _variant_files.is_path(x):
-            return {"variant_file": str(x)}
-        if not _text(name, x):
-            raise ValueError("variant is empty; give Lua text, the path of a .lua file, or None")
-        return {"variant": x}
+        text, file = _variant_files.join(_parts(x))
+        return {"variant": text, "variant_file": file}
     if name == "inputs":
-        if not isinstance(x, Mapping):
-            raise TypeError(f"inputs is a {type(x).__name__}; it must map names to values")
-        parameters = _read_inputs(x, tensors)
+        parameters = _read_inputs(_mapping(x), tensors)
         return {"parameters": " ".join(list(parameters)), "values": tuple(parameters.values())}
     if name in _REAL_KEYWORDS:
         return {name: _real(name, x)}
@@ -195,6 +227,8 @@ def read(
     if scale is not None and not isinstance(scale, float):
         scale = _real("scale", scale)
     fields: dict[str, Any] = {} if decode is None else {"decode": bool(decode)}
+    if "score_mod" in features or "mask_mod" in features:
+        features = without_mods(features, tensors["q"].device)
     for name, x in features.items():
         if name not in _KEYWORDS:
             raise TypeError(f"there is no keyword argument '{name}'")

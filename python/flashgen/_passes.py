@@ -14,7 +14,8 @@ _WRITTEN = {_native.FORWARD: ("o",), _native.APPEND: ("k_cache", "v_cache")}
 
 
 def _with_variant_text(options: Options) -> Options:
-    return options._replace(variant=_variant_files.text_of(options.variant_file))
+    text, file = _variant_files.resolve(options.variant, options.variant_file)
+    return options._replace(variant=text, variant_file=file)
 
 
 def _run_on_copies(

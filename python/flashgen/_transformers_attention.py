@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flashgen import _shims
+from flashgen import _options, _shims
 from flashgen._attention import attention
 from flashgen._transformers_masks import LazyMask, Pattern
 
 SAME_DOCUMENT = """local document = tensor("document", "int32", 2)
 function mask(b, h, q, k) return document[b][q + offset] == document[b][k] end
 """
+ADDED_MASK = """local added = tensor("flashgen_mask", "%s", 4, { gradient = %s })
+function score(s, b, h, q, k) return s + added[b][h][q][k] end
+"""
+VARIANT = "_flashgen_variant"  # the attribute of a layer that holds set_variant's arguments
 _REFUSED = ("head_mask", "cache", "output_attentions")
 
 
@@ -62,6 +67,26 @@ def _keep_chosen_keys(module: Any, mask: Any, q: Tensor, k: Tensor, others: dict
     return mask.masked_fill(~chosen, torch.finfo(mask.dtype).min)
 
 
+def _own_variant(module: Any, q: Tensor, k: Tensor, others: dict[str, Any]) -> Mapping[str, Any]:
+    """What set_variant gave the layer, as `variant` and `inputs`."""
+    for name in ("variant", "score_mod", "mask_mod"):
+        if others.get(name) is not None:
+            raise ValueError(f"a call takes no {name}; give it to flashgen.set_variant(model, ...)")
+    own = getattr(module, VARIANT, {})
+    has_mods = "score_mod" in own or "mask_mod" in own
+    if has_mods and q.shape[2] != k.shape[2] and not getattr(module, "is_causal", False):
+        raise ValueError("a mod's q_idx is unknown in cross-attention; set it on other layers only")
+    return _options.without_mods(own, q.device, "(q + offset)")
+
+
+def _adding_last(features: Mapping[str, Any], mask: Tensor) -> dict[str, Any]:
+    """As a bias, the mask would come before the variant, whose score could undo it."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    mask = mask.float() if mask.dtype == torch.float64 else mask
+    words = str(mask.dtype).removeprefix("torch."), "true" if mask.requires_grad else "false"
+    return _options.followed_by(features, ADDED_MASK % words, {"flashgen_mask": mask})
+
+
 def _attend_dense(
     q: Tensor,
     k: Tensor,
@@ -72,7 +97,10 @@ def _attend_dense(
     features: dict[str, Any],
 ) -> Tensor:
     features = {**features, "window": pattern.window, "mask": pattern.allowed}
-    if pattern.documents is not None:
+    if pattern.documents is not None and "variant" in features:
+        renamed = SAME_DOCUMENT.replace('"document"', '"flashgen_document"')
+        features = _options.followed_by(features, renamed, {"flashgen_document": pattern.documents})
+    elif pattern.documents is not None:
         features.update(variant=SAME_DOCUMENT, inputs={"document": pattern.documents})
     call = (q, k, v, pattern.causal, scale, features, deterministic)
     if not pattern.blind or features["sinks"] is not None:
@@ -86,8 +114,6 @@ def _attend_dense(
 
 def _attend_packed(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, **keywords: Any) -> Tensor:
     """The caller's offsets say where the documents are, in place of the pattern."""
-    if pattern.allowed is not None or keywords["bias"] is not None:
-        raise ValueError("cu_seq_lens_q does not work with padding, a full mask or a position_bias")
     rows = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     o = attention(*rows, causal=pattern.causal, window=pattern.window, **keywords)
     return o.unflatten(0, (q.shape[0], q.shape[2]))
@@ -121,6 +147,13 @@ def _attend(
         pattern, bias = _without_mask(module, q.shape[2], is_causal), None
     else:
         pattern, bias = _read_mask(_keep_chosen_keys(module, attention_mask, q, k, others), q, k)
+    for_q, for_k = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
+    packed = for_q is not None or for_k is not None
+    if packed and (pattern.allowed is not None or bias is not None or position_bias is not None):
+        raise ValueError("cu_seq_lens_q does not work with padding, a full mask or a position_bias")
+    own = _own_variant(module, q, k, others)
+    if own and bias is not None:
+        own, bias = _adding_last(own, bias), None
     if position_bias is not None:
         bias = position_bias if bias is None else bias + position_bias
     features = {
@@ -128,10 +161,9 @@ def _attend(
         "softcap": softcap,
         "sinks": s_aux,
         "bias": bias,
+        **own,
     }
-
-    for_q, for_k = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
-    if for_q is None and for_k is None:
+    if not packed:
         return _attend_dense(q, k, v, pattern, scaling, bool(deterministic), features)
     features.update(cu_seqlens_q=for_q, cu_seqlens_k=for_k, deterministic=deterministic)
     return _attend_packed(q, k, v, pattern, scale=scaling, **features)

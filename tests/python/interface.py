@@ -31,9 +31,9 @@ def _definitions(module: str) -> dict[str, ast.FunctionDef | ast.ClassDef]:
     for node in ast.walk(ast.parse((PACKAGE / f"{module}.py").read_text())):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             found[node.name] = node
-        elif module == "__init__" and isinstance(node, ast.ImportFrom) and "." in str(node.module):
-            theirs = _definitions(str(node.module).removeprefix("flashgen."))
-            found |= {alias.name: theirs[alias.name] for alias in node.names}
+        elif module == "__init__" and str(getattr(node, "module", "")).startswith("flashgen."):
+            theirs = _definitions(node.module.removeprefix("flashgen."))
+            found |= {x.name: theirs[x.name] for x in node.names if x.name in theirs}
     return found
 
 
