@@ -15,9 +15,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 add_executable(example_attention attention.c)
 target_link_libraries(example_attention PRIVATE flashgen::flashgen CUDA::cuda_driver)
 
-foreach(name training decode)
+foreach(name training decode prefill)
   add_executable(example_${name} ${name}.c)
-  target_link_libraries(example_${name} PRIVATE flashgen::flashgen CUDA::cudart_static)
+  target_link_libraries(example_${name} PRIVATE flashgen::flashgen CUDA::cudart_static m)
 endforeach()
 
 if(TARGET flashgen::cli)

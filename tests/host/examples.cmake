@@ -4,7 +4,7 @@ if(NOT TARGET example_linked_pack)
   return()
 endif()
 
-foreach(name attention training decode linked_pack)
+foreach(name attention training decode prefill linked_pack)
   add_test(NAME gpu.example_${name}
            COMMAND sh -c [["$0" doctor --json | grep -q '"can_run": true' || exit 77; exec "$1"]]
                    $<TARGET_FILE:flashgen_cli> $<TARGET_FILE:example_${name}>)
@@ -19,10 +19,10 @@ add_custom_command(
   DEPENDS flashgen_cli emulator
   VERBATIM)
 
-foreach(name training decode linked_pack)
+foreach(name training decode prefill linked_pack)
   add_executable(${name}_on_emulator ../examples/${name}.c host/cudart.c)
   target_include_directories(${name}_on_emulator SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
-  target_link_libraries(${name}_on_emulator PRIVATE emulator
+  target_link_libraries(${name}_on_emulator PRIVATE emulator m
                         $<IF:$<STREQUAL:${name},linked_pack>,flashgen-rt,flashgen>)
   add_test(NAME emulated.example_${name} COMMAND ${name}_on_emulator)
   set_tests_properties(emulated.example_${name} PROPERTIES LABELS emulated
