@@ -16,7 +16,6 @@ static const struct {
 } OWN_FLAGS[] = {
     {TAKES_TRIAL, VALUE("scale", SCALE, "of the scores (default: 1/sqrt(d))", "X")},
     {TAKES_TRIAL, VALUE("seed", SEED, "of the inputs", "N")},
-    {TAKES_TRIAL, VALUE("page-size", PAGE_SIZE, "of the KV cache (default: contiguous)", "N")},
     {TAKES_TRIAL, VALUE("window", WINDOW, "that feature (default RIGHT: 0)", "LEFT[,RIGHT]")},
     {TAKES_TRIAL, VALUE("set", SET, "a variant's parameters", "NAME=X[,...]")},
     {TAKES_DEVICE, VALUE("device", DEVICE, "CUDA device ordinal", "N")},
@@ -26,6 +25,7 @@ static const struct {
     {TAKES_TUNING, VALUE("timeout", TIMEOUT, "when a candidate counts as hung", "TIME")},
     {TAKES_TUNING, SWITCH("again", AGAIN, "ignore earlier runs' results")},
     {TAKES_TUNING, SWITCH("exhaustive", EXHAUSTIVE, "try the whole tiling space")},
+    {TAKES_TUNING, SWITCH("dry-run", DRY_RUN, "only list what would be tuned")},
     {TAKES_TUNING, VALUE("report", REPORT, "write an HTML page with plots", "FILE")},
     {TAKES_OUTPUT, {"output", 'o', POPT_ARG_STRING, NULL, OUTPUT, "where to write", "FILE"}},
     {TAKES_PACKING, VALUE("c-symbol", C_SYMBOL, "write C source that defines this array", "NAME")},
@@ -45,6 +45,7 @@ static void add_row(unsigned group, json_t *row, const char *shown) {
     if (!*help || FIRST_UNNAMED + count >= FLAG_END) return;
     const int number = strcmp(name, "arch") == 0      ? ARCH
                        : strcmp(name, "variant") == 0 ? VARIANT
+                       : strcmp(name, "tile") == 0    ? TILE
                                                       : FIRST_UNNAMED + count;
     flag *f = &flags[count++];
     *f = (flag){group,

@@ -25,7 +25,6 @@ enum {
 enum {
     SCALE = 1,
     SEED,
-    PAGE_SIZE,
     WINDOW,
     SET,
     DEVICE,
@@ -36,13 +35,15 @@ enum {
     TIMEOUT,
     AGAIN,
     EXHAUSTIVE,
+    DRY_RUN,
     REPORT,
     OUTPUT,
     C_SYMBOL,
     GPU,
     WITH_RECORDS,
     REQUIRE_GPU,
-    ARCH, // these two are among the problem's
+    ARCH, // these three are among the problem's
+    TILE,
     VARIANT,
     FIRST_UNNAMED,
     FLAG_END = 256

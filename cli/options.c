@@ -20,6 +20,7 @@ static bool read_all(const command *c, poptContext context, options *o) {
         }
         o->texts[number] = text;
         o->narrowed |= f->group == TAKES_PROBLEM && number != ARCH;
+        o->described |= f->group == TAKES_PROBLEM && number != ARCH && number != TILE;
         if ((c->takes & TAKES_LISTS) && is_list(f)) continue;
         if (!apply_or_complain(f, text, o)) return false;
     }

@@ -16,6 +16,7 @@ typedef struct options {
     int32_t format; // for fg_emit
     bool json, with_records, require_gpu;
     bool narrowed;         // a problem flag other than --arch was given
+    bool described;        // and one other than --tile, so that manifests cannot be given too
     char *texts[FLAG_END]; // each flag as it was given, or NULL
     char **words;          // the arguments that are no flags
     int word_count;

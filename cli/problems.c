@@ -49,7 +49,8 @@ static int add_combinations(options *o, const fg_manifest *listed, fg_manifest *
         if (read && !listed) status = fg_manifest_add(manifest, &o->problem);
         for (uint64_t i = 0; read && status == FG_OK && fg_manifest_problem(listed, i); i++) {
             fg_problem aimed = *fg_manifest_problem(listed, i);
-            aimed.arch = o->problem.arch;
+            if (o->texts[ARCH]) aimed.arch = o->problem.arch;
+            if (o->texts[TILE]) aimed.tiling = o->texts[TILE];
             status = fg_manifest_add(manifest, &aimed);
         }
     } while (read && status == FG_OK && turn(&m, o));
@@ -73,12 +74,12 @@ static int read_manifests(const options *o, fg_manifest **manifest) {
 int options_manifest(options *o, bool required, fg_manifest **manifest) {
     *manifest = NULL;
     if (!required && !o->narrowed && !o->texts[ARCH] && !o->word_count) return EXIT_OK;
-    if (o->narrowed && o->word_count) {
+    if (o->described && o->word_count) {
         return complain(
             EXIT_USAGE,
-            "give manifests or a problem's flags, not both; only --arch goes with them");
+            "give manifests or a problem's flags, not both; only --arch and --tile go with them");
     }
-    if (o->word_count && !o->texts[ARCH]) return read_manifests(o, manifest);
+    if (o->word_count && !o->texts[ARCH] && !o->texts[TILE]) return read_manifests(o, manifest);
     fg_manifest *listed = NULL;
     int status = o->word_count ? read_manifests(o, &listed) : EXIT_OK;
     if (status == EXIT_OK) status = outcome_of(fg_manifest_create(manifest));

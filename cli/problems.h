@@ -4,9 +4,9 @@
 
 #include "cli/options.h"
 
-// The manifests that the words name, for each --arch if there is one, or else every combination of
-// the problem flags' values. If there are neither, that is the default problem with `required`, and
-// NULL without.
+// The manifests that the words name, for each --arch and with the --tile if those are given, or
+// else every combination of the problem flags' values. If there are neither, that is the default
+// problem with `required`, and NULL without.
 int options_manifest(options *o, bool required, fg_manifest **manifest);
 
 // Runs a command for each of those as o->problem. A failure does not stop the rest.

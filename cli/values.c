@@ -99,7 +99,6 @@ static const char *read_value(const flag *f, const char *text, options *o) {
     if (f->option.val == VARIANT) return read_variant(text, o);
     if (f->row) return (f->group == TAKES_PROBLEM ? read_field : read_argument)(f->row, text, o);
     switch (f->option.val) {
-    case PAGE_SIZE: return read_size(text, &o->trial.page_size);
     case WINDOW: return read_window(text, o);
     case SET: return read_bindings(text, o);
     case SCALE: o->trial.has_scale = 1; return read_real(text, &o->trial.scale);
@@ -114,6 +113,7 @@ static const char *read_value(const flag *f, const char *text, options *o) {
     case TIMEOUT: return read_seconds(text, &o->tune.candidate_seconds);
     case AGAIN: o->tune.again = 1; break;
     case EXHAUSTIVE: o->tune.exhaustive = 1; break;
+    case DRY_RUN: o->tune.dry_run = 1; break;
     default: break;
     }
     return NULL;

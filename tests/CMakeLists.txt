@@ -39,9 +39,11 @@ target_link_libraries(example_on_emulator PRIVATE flashgen emulator)
 add_test(NAME emulated.example COMMAND example_on_emulator)
 set_tests_properties(emulated.example PROPERTIES LABELS emulated ENVIRONMENT "${cache};${emulator}")
 
-# The same program on each library, for python/test_packs.py.
+# The same programs on each library, for python/test_packs.py and python/test_shipping.py.
 foreach(library flashgen flashgen-rt)
-  add_executable(train_on_${library} support/train.c)
-  target_include_directories(train_on_${library} SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
-  target_link_libraries(train_on_${library} PRIVATE ${library} emulator)
+  foreach(host train serve)
+    add_executable(${host}_on_${library} support/${host}.c)
+    target_include_directories(${host}_on_${library} SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
+    target_link_libraries(${host}_on_${library} PRIVATE ${library} emulator Threads::Threads)
+  endforeach()
 endforeach()

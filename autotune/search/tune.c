@@ -29,6 +29,9 @@ static fg_candidate *list_candidates(char *lines, size_t *count) {
 static fg_status search_among(fg_gpu_runner *runner, fg_candidate *all, size_t count, bool settled,
                               fg_record *record) {
     snprintf(runner->worker.setup.tiling, FG_TILING_BYTES, "%s", all->tiling);
+    fg_record begun = fg_record_for(&runner->request);
+    snprintf(begun.tiling, sizeof begun.tiling, "%s", all->tiling);
+    fg_gpu_runner_report(runner, FG_TUNE_SEARCH, &begun);
     const fg_runner interface = fg_gpu_runner_open(runner);
     const fg_candidate *winner;
     bool finished;
@@ -57,6 +60,11 @@ static fg_status tune_problem(fg_gpu_runner *runner, fg_record *record) {
                          fg_tiling_agrees(record->tiling, runner->request.tiling);
     snprintf(record->outcome, sizeof record->outcome, "recorded");
     if ((found && record->pinned) || (settled && !repeat)) return fg_replay_trials(runner, record);
+    if (runner->options->dry_run) {
+        *record = fg_record_for(&runner->request);
+        snprintf(record->outcome, sizeof record->outcome, "pending");
+        return fg_complete_tiling(&runner->request, record->tiling);
+    }
     if (fg_seconds() > runner->deadline) {
         *record = fg_record_for(&runner->request);
         snprintf(record->outcome, sizeof record->outcome, "skipped");
@@ -109,7 +117,7 @@ static fg_status tune_all(fg_gpu_runner *runner, const fg_manifest *manifest, in
     for (; runner->event.problem < runner->event.problems; runner->event.problem++) {
         FG_TRY(aim(runner, &manifest->items[runner->event.problem], &device));
         // Two tuners on one GPU would spoil each other's timings, and the second may find it done.
-        const int lock = fg_file_lock(lock_path);
+        const int lock = runner->options->dry_run ? -1 : fg_file_lock(lock_path);
         fg_record record;
         const fg_status status = tune_problem(runner, &record);
         fg_file_unlock(lock);
@@ -124,7 +132,6 @@ static fg_status read_options(const fg_tune_options *theirs, fg_tune_options *o)
     if (theirs)
         FG_TRY(fg_read_struct(o, sizeof *o, theirs, FG_THROUGH(fg_tune_options, user),
                               "fg_tune_options"));
-    if (o->reserved) return FG_FAIL(FG_ERROR_INVALID, "fg_tune_options.reserved must be 0");
     if (o->budget_seconds >= 0 && o->candidate_seconds >= 0) return FG_OK;
     return FG_FAIL(FG_ERROR_INVALID,
                    "budget_seconds is %g and candidate_seconds %g; both must be 0 or more",

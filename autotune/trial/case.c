@@ -73,14 +73,17 @@ fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *option
     }
     fg_request request;
     FG_TRY(fg_request_from(problem, &request));
-    *setup = (fg_case){.has_scale = o.has_scale,
+    fg_problem given;
+    FG_TRY(fg_problem_read(problem, &given));
+    if (!o.page_size) o.page_size = given.page_size;
+    *setup = (fg_case){.problem = given,
+                       .has_scale = o.has_scale,
                        .scale = o.scale,
                        .seed = o.seed,
                        .page_size = o.page_size,
                        .rotary = request.pass == FG_PASS_APPEND ? FG_ROTARY_HALVES : 0,
                        .given_features = o.given_features};
     fg_problem *p = &setup->problem;
-    FG_TRY(fg_problem_read(problem, p));
     FG_TRY(check_options(&o, request.cached));
     FG_TRY(read_values(&o, p->features, &setup->inputs));
     if (!p->len_k) p->len_k = p->len_q;

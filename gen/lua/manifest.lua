@@ -1,5 +1,6 @@
 -- Reads manifests: Lua texts that call kernels { key = value, ... }. A value may be a list, and the
--- call then stands for every combination. The keys are the command's flags.
+-- call then stands for every combination. The keys are the command's flags. A usage log also
+-- calls planned { ... }, which takes the same.
 
 -- luacheck: read globals escape
 local json = require("json")
@@ -193,11 +194,12 @@ end
 
 --- The globals that a manifest sees.
 ---@param kernels function
+---@param planned function
 ---@return table
-local function environment(kernels)
+local function environment(kernels, planned)
   return setmetatable({ ipairs = ipairs }, {
     __index = function(_, key)
-      return key:lower() == "kernels" and kernels
+      return key:lower() == "kernels" and kernels or key:lower() == "planned" and planned
         or error(("undefined name '%s'; entries read kernels { dtype = \"bf16\" }"):format(key), 2)
     end,
     __newindex = function(env, key, value)
@@ -237,22 +239,22 @@ function M.read(text, name, keys, word_reader)
     KEYS[key.name], NAMES[i], key.members = key, key.name, {}
   end
   local problems, seen, listed, line = {}, {}, 0, nil
+  local mark = "" -- what the call under way adds to its problems
   local function add(members)
-    listed = listed + 1
+    listed, members = listed + 1, mark .. (members == "" and "" or ",") .. members
     if listed > MOST_PROBLEMS then
       error(("manifest:%d: it lists more than %d problems"):format(line, MOST_PROBLEMS), 0)
     elseif not seen[members] then
       seen[members] = true
-      local comma = members == "" and "" or ","
-      problems[#problems + 1] = '{"line":' .. line .. comma .. members .. "}"
+      problems[#problems + 1] = '{"line":' .. line .. members .. "}"
     end
   end
 
   -- A pattern can take for ever within one step, so the manifest's own code gets none.
   local strings = getmetatable("")
   local harmless = { format = string.format, lower = string.lower, upper = string.upper }
-  local function kernels(entry, ...)
-    strings.__index = string
+  local function call(its_mark, entry, ...)
+    strings.__index, mark = string, its_mark
     local _, where = pcall(error, "", 3) -- the caller's position
     line = math.tointeger(tonumber(where:match("(%d+): $"))) or 1
     local plain = type(entry) == "table" and select("#", ...) == 0 and read_plain(entry)
@@ -267,9 +269,12 @@ function M.read(text, name, keys, word_reader)
     end
     strings.__index = harmless
   end
+  -- Tail calls, so that the manifest's line stays one level above `call`.
+  local function kernels(...) return call("", ...) end
+  local function planned(...) return call(',"planned":true', ...) end
 
   local ok, result = pcall(function()
-    local chunk, why = load(text, "=manifest", "t", environment(kernels))
+    local chunk, why = load(text, "=manifest", "t", environment(kernels, planned))
     if not chunk then
       error(why, 0)
     end

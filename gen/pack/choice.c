@@ -36,12 +36,6 @@ static int bucket_count(const fg_request *request) {
     return request->cached ? FG_BUCKETS : FG_PLAIN_BUCKETS;
 }
 
-static int number_of(fg_bucket bucket) {
-    int i = 0;
-    while (i < FG_BUCKETS - 1 && !fg_bucket_same(fg_bucket_number(i), bucket)) i++;
-    return i;
-}
-
 static fg_status want(chooser *c, const fg_manifest_item *item, const char *gpu) {
     fg_request request = item->request;
     FG_TRY(fg_request_settle(&request));
@@ -55,7 +49,11 @@ static fg_status want(chooser *c, const fg_manifest_item *item, const char *gpu)
         c->kinds = kinds;
         c->kinds[c->count++] = (kind){.request = request};
     }
-    c->kinds[i].wanted[number_of(request.bucket)] = true;
+    c->kinds[i].wanted[fg_bucket_index(request.bucket)] = true;
+    fg_record record; // which may be for another bucket, if the problem leaves sizes open
+    if (!fg_bucket_same(request.range.least, request.range.most) &&
+        fg_store_choose(&c->store, NULL, &request, &record))
+        c->kinds[i].wanted[fg_bucket_index(record.bucket)] = true;
     if (!item->problem->len_q && !*request.tiling)
         memset(c->kinds[i].wanted, true, (size_t)bucket_count(&request));
     return FG_OK;
@@ -89,7 +87,7 @@ static fg_status find_or_add(fg_pack_choice *all, const fg_request *request, siz
 static fg_status choose(chooser *c, kind *k, int bucket) {
     fg_request request = k->request;
     fg_record record;
-    request.bucket = fg_bucket_number(bucket);
+    fg_request_narrow(&request, fg_bucket_number(bucket));
     const bool tuned = fg_store_choose(&c->store, NULL, &request, &record);
     if (tuned) memcpy(request.tiling, record.tiling, sizeof request.tiling);
     FG_TRY(fg_complete_tiling(&request, request.tiling));
@@ -97,6 +95,7 @@ static fg_status choose(chooser *c, kind *k, int bucket) {
     FG_TRY(find_or_add(c->choice, &request, &i));
     c->choice->entries[i].claims[bucket] |= !*k->request.tiling;
     if (tuned) c->choice->entries[i].tuned = FG_TUNED, k->lines[bucket] = record.line;
+    if (tuned && record.line) c->choice->entries[i].tuned_for[bucket] = true;
     return FG_OK;
 }
 
@@ -111,7 +110,7 @@ static fg_status account_for(const chooser *c, const fg_record *record) {
     }
     fg_record copy = *record;
     if (!k) return fg_record_check_key(&copy);
-    const int bucket = number_of(record->bucket);
+    const int bucket = fg_bucket_index(record->bucket);
     if (k->lines[bucket] == record->line || k->request.invariant) return FG_OK;
     if (*k->request.gpu && strcasecmp(k->request.gpu, record->gpu) != 0) {
         return FG_FAIL(FG_ERROR_INVALID, "it is for the GPU '%s', not '%s'",

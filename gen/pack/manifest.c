@@ -111,6 +111,22 @@ static fg_problem problem_of(json_t *entry) {
     return problem;
 }
 
+// A planned kernel is taken back if one of the problems from `first` on has it too.
+static fg_status add_entry(fg_manifest *manifest, json_t *entry, size_t first) {
+    const fg_problem problem = problem_of(entry);
+    FG_TRY(fg_manifest_add(manifest, &problem));
+    const fg_request *added = &manifest->items[manifest->count - 1].request;
+    for (size_t i = first; json_object_get(entry, "planned") && i + 1 < manifest->count; i++) {
+        const fg_request *r = &manifest->items[i].request;
+        if (strcmp(r->spec, added->spec) != 0 || strcmp(r->arch, added->arch) != 0 ||
+            strcmp(r->tiling, added->tiling) != 0)
+            continue;
+        shorten(manifest, manifest->count - 1);
+        break;
+    }
+    return FG_OK;
+}
+
 fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t size,
                            const char *name) {
     FG_REQUIRE(manifest);
@@ -129,11 +145,14 @@ fg_status fg_manifest_read(fg_manifest *manifest, const char *text, uint64_t siz
 
     const size_t before = manifest->count;
     fg_status status = entries ? FG_OK : FG_OUT_OF_MEMORY();
-    for (size_t i = 0; status == FG_OK && i < json_array_size(entries); i++) {
-        const fg_problem problem = problem_of(json_array_get(entries, i));
-        status = fg_manifest_add(manifest, &problem);
+    const size_t count = json_array_size(entries);
+    // The planned ones go in a second round.
+    for (size_t i = 0; status == FG_OK && i < 2 * count; i++) {
+        json_t *entry = json_array_get(entries, i < count ? i : i - count);
+        if (json_is_true(json_object_get(entry, "planned")) != (i >= count)) continue;
+        status = add_entry(manifest, entry, before);
         if (status == FG_OK) continue;
-        const json_t *line = json_object_get(json_array_get(entries, i), "line");
+        const json_t *line = json_object_get(entry, "line");
         fg_set_error("%s:%d: %s", input.name, (int)json_integer_value(line), fg_last_error());
         shorten(manifest, before);
     }

@@ -210,6 +210,12 @@ static fg_status record_choice(const fg_engine *engine, const fg_request *reques
     const bool found = fg_store_choose(&store, engine, request, &chosen);
     free(store.text);
     if (!found) return fg_complete_tiling(request, record->tiling);
+    if (!fg_bucket_same(chosen.bucket, record->bucket)) {
+        fg_request tiled = *request;
+        fg_request_narrow(&tiled, chosen.bucket);
+        memcpy(tiled.tiling, chosen.tiling, sizeof tiled.tiling);
+        return fg_complete_tiling(&tiled, record->tiling);
+    }
     memcpy(chosen.gpu, record->gpu, sizeof chosen.gpu);
     *record = chosen;
     return FG_OK;

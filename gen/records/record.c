@@ -54,9 +54,11 @@ fg_record fg_record_for(const fg_request *request) {
     fg_tidy_spaces(record.gpu);
     memcpy(record.arch, request->arch, sizeof record.arch);
     memcpy(record.spec, request->spec, sizeof record.spec);
+    char pages[32] = "";
+    if (request->page_size) snprintf(pages, sizeof pages, " p=%" PRId64, request->page_size);
     snprintf(record.shape, sizeof record.shape,
-             "b=%" PRId64 " h=%" PRId64 "/%" PRId64 " n=%" PRId64 "x%" PRId64, s->batch, s->heads,
-             s->heads_kv, s->len_q, s->len_k);
+             "b=%" PRId64 " h=%" PRId64 "/%" PRId64 " n=%" PRId64 "x%" PRId64 "%s", s->batch,
+             s->heads, s->heads_kv, s->len_q, s->len_k, pages);
     if (fg_compiler_get(&compiler) == FG_OK) record.nvrtc = compiler->version;
     if (*request->gpu && fg_driver_find(&driver) == FG_OK) record.driver = driver->version;
     return record;

@@ -66,6 +66,7 @@ typedef struct search {
     size_t size;
     const fg_engine *engine; // whose log hears of lines that are passed over, or NULL
     bool any_gpu;
+    bool again; // damaged lines have been reported
 } search;
 
 // The first GPU's record that holds. Of several with one key, it is the one that an import would
@@ -80,6 +81,7 @@ static bool find(search s, const fg_request *request, fg_record *best) {
         if (!may_name(&lines, request->spec)) continue;
         fg_record r;
         fg_status status = fg_record_parse(&lines, &r);
+        if (status != FG_OK && s.again) continue;
         if (status == FG_OK) {
             if (!fg_record_same_problem(&r, &wanted)) continue;
             if (!s.path) r.pinned = true, r.line = 0;
@@ -105,18 +107,36 @@ static bool find(search s, const fg_request *request, fg_record *best) {
     return found;
 }
 
-static bool find_users(const fg_store *store, const fg_engine *log, const fg_request *request,
-                       fg_record *record) {
-    return find((search){store->path, store->text, store->size, log, !*request->gpu}, request,
-                record);
+static search among_users(const fg_store *store, const fg_engine *log, const fg_request *request) {
+    return (search){store->path, store->text, store->size, log, .any_gpu = !*request->gpu};
 }
 
 bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_record *record) {
     fg_store store;
-    const bool found =
-        fg_store_consult(engine, &store) == FG_OK && find_users(&store, engine, request, record);
+    const bool found = fg_store_consult(engine, &store) == FG_OK &&
+                       find(among_users(&store, engine, request), request, record);
     free(store.text);
     return found;
+}
+
+// The record that holds for the nearest other bucket in the request's range.
+static bool find_in_range(search s, const fg_request *request, fg_record *record) {
+    if (fg_bucket_same(request->range.least, request->range.most)) return false;
+    bool recorded[FG_BUCKETS] = {false};
+    for (fg_lines lines = fg_lines_of(s.text, s.size); fg_lines_next(&lines);) {
+        fg_record r;
+        if (may_name(&lines, request->spec) && fg_record_parse(&lines, &r) == FG_OK &&
+            strcasecmp(r.arch, request->arch) == 0 && !fg_bucket_same(r.bucket, request->bucket))
+            recorded[fg_bucket_index(r.bucket)] = true;
+    }
+    s.again = true;
+    fg_request narrow = *request;
+    for (int i; (i = fg_bucket_nearest(recorded, request->range, request->bucket)) >= 0;) {
+        fg_request_narrow(&narrow, fg_bucket_number(i));
+        if (find(s, &narrow, record)) return true;
+        recorded[i] = false;
+    }
+    return false;
 }
 
 // For the same GPU, or else for another of its architecture.
@@ -127,17 +147,28 @@ static bool find_shipped(const fg_request *request, fg_record *record) {
            find((search){.text = text, .size = shipped->size, .any_gpu = true}, request, record);
 }
 
+static bool takes_records(const fg_request *request) {
+    return !*request->tiling && !request->invariant;
+}
+
 bool fg_store_choose(const fg_store *store, const fg_engine *engine, const fg_request *request,
                      fg_record *record) {
-    return !*request->tiling && !request->invariant &&
-           (find_users(store, engine, request, record) || find_shipped(request, record));
+    const search users = among_users(store, engine, request);
+    return takes_records(request) &&
+           (find(users, request, record) || find_in_range(users, request, record) ||
+            find_shipped(request, record));
 }
 
 void fg_records_apply(const fg_engine *engine, fg_request *request) {
+    if (!takes_records(request)) return;
+    fg_store store;
     fg_record record;
-    if (!*request->tiling && !request->invariant &&
-        (fg_records_find(engine, request, &record) || find_shipped(request, &record)))
+    if (fg_store_consult(engine, &store) != FG_OK) store.size = 0;
+    if (fg_store_choose(&store, engine, request, &record)) {
+        fg_request_narrow(request, record.bucket);
         memcpy(request->tiling, record.tiling, sizeof request->tiling);
+    }
+    free(store.text);
 }
 
 // `to` has room for the store and two bytes more.

@@ -25,16 +25,17 @@ fg_status fg_store_consult(const fg_engine *engine, fg_store *store);
 
 fg_status fg_store_check_size(const char *name, uint64_t size);
 
-// The record that a plan takes: the user's, or else a shipped one, whose `line` is 0. Those that
-// are passed over go to the log of `engine`, unless that is NULL.
+// The record that a plan takes: the user's for the nearest bucket in the request's range, or else a
+// shipped one, whose `line` is 0. Those that are passed over go to the log of `engine`, unless that
+// is NULL.
 bool fg_store_choose(const fg_store *store, const fg_engine *engine, const fg_request *request,
                      fg_record *record);
 
-// The user's record for this request's GPU, if there is one that holds.
+// The user's record for this request's GPU and bucket, if there is one that holds.
 bool fg_records_find(const fg_engine *engine, const fg_request *request, fg_record *record);
 
-// Gives the request the tiling of that record or else of a shipped one, unless it has a tiling or
-// is batch-invariant.
+// Gives the request the tiling and the bucket of the record that a plan takes, unless it has a
+// tiling or is batch-invariant.
 void fg_records_apply(const fg_engine *engine, fg_request *request);
 
 // Puts the request's record in the place of the one with its key, as fg_records_import does.

@@ -80,6 +80,7 @@ class Problem(_Sized):
         ("features", c_uint32),
         *_fields(c_int32, "bias_dtype shared_limit"),
         *_fields(c_char_p, "family variant variant_name"),
+        ("page_size", c_int64),
     )
 
 

@@ -21,7 +21,9 @@ Value = bool | int | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class TuningResult:
-    """What became of one problem. `outcome` is "tuned", "default", "recorded" or "skipped"."""
+    """What became of one problem. `outcome` is "tuned", "default", "recorded" or "skipped", or
+    in a dry run "pending".
+    """
 
     gpu: str
     spec: str
@@ -48,7 +50,7 @@ _Listener = ctypes.CFUNCTYPE(c_int32, c_void_p, POINTER(Event))
 class Options(ctypes.Structure):
     _fields_ = (
         ("size", c_uint32),
-        *((name, c_int32) for name in ("again", "exhaustive", "reserved")),
+        *((name, c_int32) for name in ("again", "exhaustive", "dry_run")),
         *((name, c_double) for name in ("budget_seconds", "candidate_seconds")),
         ("listener", _Listener),
         ("user", c_void_p),
@@ -126,6 +128,7 @@ def tune(
     device: int | None = None,
     budget: float | None = None,
     again: bool = False,
+    dry_run: bool = False,
     progress: Callable[[TuningResult], object] | None = None,
     **problem: Value | Sequence[Value],
 ) -> list[TuningResult]:
@@ -134,13 +137,14 @@ def tune(
     Give the path of a manifest, or a manifest's keys as keywords, such as d=[64, 128], causal=True,
     n=4096 and pass_="backward". `variant` may be a path, as in attention. With neither, the
     standard suite is tuned. `budget` is in seconds. `progress` sees each result as it comes.
+    `dry_run` only says which problems would be searched.
     """
     if manifest is not None and problem:
         raise ValueError("give a manifest or a problem's keywords, not both")
     if budget is not None and not budget > 0:
         raise ValueError(f"budget is {budget}; it must be a positive number of seconds")
     text = _as_manifest(problem) if manifest is None else Path(manifest).read_bytes()
-    options = Options(ctypes.sizeof(Options), again, budget_seconds=budget or 0)
+    options = Options(ctypes.sizeof(Options), again, dry_run=dry_run, budget_seconds=budget or 0)
     lib, handle = _native.library(), c_void_p()
     try:
         if manifest is not None or problem:

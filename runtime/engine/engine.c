@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "runtime/os/file.h"
-#include "runtime/problem/spelling.h"
 
 #define DEFAULT_CACHE_LIMIT (UINT64_C(1) << 30)
 
@@ -34,12 +33,27 @@ static const char *option_or_setting(const char *option, const char *setting) {
     return option && *option ? option : fg_setting(setting);
 }
 
+// Takes over `bytes`.
+static fg_status hold_pack(fg_engine *engine, void *bytes, size_t size) {
+    FG_TRY(fg_pack_list_add(&engine->packs, bytes, size));
+    fg_engine_forget_routes(engine);
+    return FG_OK;
+}
+
+static fg_status hold_pack_file(fg_engine *engine, const char *path) {
+    size_t size;
+    void *bytes = fg_file_read(path, FG_LARGEST_PACK, &size);
+    if (!bytes) return fg_file_failure("read the pack", path);
+    const fg_status status = hold_pack(engine, bytes, size);
+    return status == FG_OK ? FG_OK : FG_FAIL(status, "%s: %s", path, fg_last_error());
+}
+
 static fg_status add_listed_packs(fg_engine *engine, const char *list) {
     while (list && *list) {
         const int length = (int)strcspn(list, ":");
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%.*s", length, list);
-        const fg_status status = length ? fg_engine_add_pack_file(engine, path) : FG_OK;
+        const fg_status status = length ? hold_pack_file(engine, path) : FG_OK;
         if (status != FG_OK) return FG_FAIL(status, "FLASHGEN_PACKS: %s", fg_last_error());
         list += length + (list[length] == ':');
     }
@@ -79,7 +93,7 @@ static fg_status configure(fg_engine *engine, const fg_engine_options *options) 
         FG_TRY(read_cache_limit(fg_setting("FLASHGEN_CACHE_LIMIT"), &engine->cache_limit));
     FG_TRY(fg_log_default(&engine->log));
     FG_TRY(keep_path(option_or_setting(options->usage_log, "FLASHGEN_USAGE_LOG"), "",
-                     &engine->usage_log));
+                     &engine->usage.path));
     FG_TRY(read_switch("FLASHGEN_PACKS_ONLY", &engine->packs_only));
     engine->packs_only |= options->packs_only != 0;
     return add_listed_packs(engine, fg_setting("FLASHGEN_PACKS"));
@@ -148,13 +162,6 @@ void fg_engine_forget_routes(fg_engine *engine) {
     fg_unlock();
 }
 
-// Takes over `bytes`.
-static fg_status hold_pack(fg_engine *engine, void *bytes, size_t size) {
-    FG_TRY(fg_pack_list_add(&engine->packs, bytes, size));
-    fg_engine_forget_routes(engine);
-    return FG_OK;
-}
-
 fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size) {
     FG_REQUIRE(bytes);
     FG_TRY(fg_pack_check_size(size));
@@ -166,11 +173,7 @@ fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size
 fg_status fg_engine_add_pack_file(fg_engine *engine, const char *path) {
     FG_REQUIRE(path);
     FG_TRY(fg_engine_resolve(&engine));
-    size_t size;
-    void *bytes = fg_file_read(path, FG_LARGEST_PACK, &size);
-    if (!bytes) return fg_file_failure("read the pack", path);
-    const fg_status status = hold_pack(engine, bytes, size);
-    return status == FG_OK ? FG_OK : FG_FAIL(status, "%s: %s", path, fg_last_error());
+    return hold_pack_file(engine, path);
 }
 
 fg_status fg_engine_set_log(fg_engine *engine, int32_t level, fg_logger *logger, void *user) {
@@ -193,7 +196,7 @@ void fg_engine_release(fg_engine *engine) {
     }
     pthread_mutex_destroy(&engine->loading);
     free(engine->cache_dir);
-    free(engine->usage_log);
+    fg_usage_log_release(&engine->usage);
     free(engine);
 }
 
@@ -241,17 +244,6 @@ static fg_status unpack(fg_engine *engine, const fg_request *request, fg_module 
     return fg_engine_adopt(engine, &kernel, module);
 }
 
-static fg_status log_usage(const fg_engine *engine, const fg_request *request) {
-    if (!engine->usage_log) return FG_OK;
-    char *line = fg_request_spell(request, true);
-    if (!line) return FG_OUT_OF_MEMORY();
-    const fg_status status = fg_file_append(engine->usage_log, line)
-                                 ? FG_OK
-                                 : fg_file_failure("write the usage log", engine->usage_log);
-    free(line);
-    return status;
-}
-
 static fg_module *follow_route(const fg_engine *engine, const fg_request *request) {
     const fg_route *route = engine->routes;
     while (route && !fg_request_same(&route->request, request)) route = route->next;
@@ -272,7 +264,8 @@ fg_status fg_engine_module(fg_engine *engine, const fg_request *request, fg_modu
     if (status == FG_ERROR_NO_KERNEL && !engine->packs_only)
         status = fg_provide(engine, request, module, compiled);
     FG_TRY(status);
-    FG_TRY(log_usage(engine, request));
+    fg_usage *usage;
+    FG_TRY(fg_usage_add_plan(&engine->usage, request, &usage));
     fg_route *route = malloc(sizeof *route);
     if (!route) return FG_OUT_OF_MEMORY();
     fg_lock();

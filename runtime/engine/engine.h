@@ -2,6 +2,7 @@
 #ifndef FG_ENGINE_H
 #define FG_ENGINE_H
 
+#include "runtime/engine/usage.h"
 #include "runtime/os/log.h"
 #include "runtime/os/process.h"
 #include "runtime/pack/list.h"
@@ -18,11 +19,11 @@ struct fg_engine {
     atomic_int references;
     char *cache_dir; // NULL: no disk cache
     uint64_t cache_limit;
-    char *usage_log; // or NULL
     bool packs_only;
     pthread_mutex_t loading; // for the modules' libraries and functions
 
     fg_pack_list packs;
+    fg_usage_log usage;
 
     // Under fg_lock.
     fg_log_sink log;

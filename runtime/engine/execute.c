@@ -82,7 +82,9 @@ fg_status fg_execute(const fg_plan *plan, const fg_args *args, void *stream) {
     bind_scale(plan, &v);
     FG_TRY(fg_features_bind(&plan->request, &plan->module->kernel.inputs, &v.call, &v.bound));
     FG_TRY(fg_serving_bind(&plan->request, &v.call, &v.bound));
-    return launch(plan, &v, stream);
+    const fg_status status = launch(plan, &v, stream);
+    if (!plan->usage || status != FG_OK) return status;
+    return fg_usage_add_call(plan->usage, &plan->request, &v.call.args);
 }
 
 fg_status fg_tile_map_build(const fg_plan *plan, const fg_args *args, void *tile_map,

@@ -15,6 +15,7 @@ fg_status fg_plan_create(fg_engine *engine, const fg_problem *problem, int32_t d
     FG_TRY(fg_engine_resolve(&engine));
     FG_TRY(fg_engine_module(engine, &made.request, &module, &compiled));
     FG_TRY(fg_engine_load(engine, module, made.driver, &made.device));
+    FG_TRY(fg_usage_add_plan(&engine->usage, &made.request, &made.usage));
     made.request.variant = made.request.variant_name = NULL;
     made.engine = engine;
     made.module = module;

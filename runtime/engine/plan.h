@@ -11,6 +11,7 @@ struct fg_plan {
     fg_device device;
     fg_request request;
     fg_memo *memo;
+    fg_usage *usage; // NULL without a usage log
 };
 
 #endif

@@ -39,12 +39,14 @@ static fg_status take_in(merger *m, const fg_pack *pack, size_t i) {
         for (int b = 0; b < FG_BUCKETS; b++) entry->claims[b] &= !earlier->claims[b];
         if (strcmp(earlier->kernel->key, kernel->key) == 0) same = earlier;
     }
+    for (int b = 0; b < FG_BUCKETS; b++) entry->tuned_for[b] &= entry->claims[b];
     if (!same) {
         m->count++;
         return FG_OK;
     }
     if (entry->tuned > same->tuned) same->tuned = entry->tuned;
-    for (int b = 0; b < FG_BUCKETS; b++) same->claims[b] |= entry->claims[b];
+    for (int b = 0; b < FG_BUCKETS; b++)
+        same->claims[b] |= entry->claims[b], same->tuned_for[b] |= entry->tuned_for[b];
     fg_kernel_release(kernel);
     return FG_OK;
 }

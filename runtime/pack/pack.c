@@ -12,7 +12,6 @@
 
 #include "runtime/os/json.h"
 #include "runtime/pack/version1.h"
-#include "runtime/problem/tiling.h"
 
 enum { VERSION = 2, COMPRESSION_LEVEL = 6, CHECKSUM_BYTES = 17 };
 enum { LARGEST_CUBIN = 64 << 20, LARGEST_INDEX = 64 << 20 };
@@ -216,18 +215,14 @@ fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_visitor *v
     return status;
 }
 
-static bool claims(json_t *entry, fg_bucket wanted) {
-    json_t *buckets = json_object_get(entry, "buckets");
-    const int bounds[] = {wanted.len_q, wanted.len_k, wanted.rows, wanted.group};
-    for (size_t i = 0; i < json_array_size(buckets); i++) {
-        json_t *bucket = json_array_get(buckets, i);
-        size_t same = 0;
-        while (same < FG_COUNT(bounds) &&
-               json_integer_value(json_array_get(bucket, same)) == bounds[same])
-            same++;
-        if (same == FG_COUNT(bounds)) return true;
+static void read_buckets(const json_t *list, bool marked[FG_BUCKETS]) {
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        int bounds[4];
+        for (size_t j = 0; j < FG_COUNT(bounds); j++)
+            bounds[j] = (int)json_integer_value(json_array_get(json_array_get(list, i), j));
+        const int b = fg_bucket_index((fg_bucket){bounds[0], bounds[1], bounds[2], bounds[3]});
+        if (b >= 0) marked[b] = true;
     }
-    return false;
 }
 
 void fg_pack_describe(const fg_pack *pack, size_t i, fg_pack_entry *entry) {
@@ -238,26 +233,8 @@ void fg_pack_describe(const fg_pack *pack, size_t i, fg_pack_entry *entry) {
                                  : json_is_true(tuned) ? FG_TUNED
                                                        : FG_UNTUNED,
                         .variant_name = json_string_value(json_object_get(stored, "variant_name"))};
-    for (int b = 0; b < FG_BUCKETS; b++) entry->claims[b] = claims(stored, fg_bucket_number(b));
-}
-
-long fg_pack_select(const fg_pack *pack, const fg_request *request, const char **other_arch) {
-    long best = -1;
-    int best_rank = -1;
-    for (size_t i = 0; i < pack->count; i++) {
-        const fg_pack_item *item = &pack->items[i];
-        if (strcmp(item->spec, request->spec) != 0 ||
-            !fg_tiling_agrees(item->tiling, request->tiling)) {
-            continue;
-        }
-        const int rank = claims(entry_of(pack, i), request->bucket) ? 2 : item->fallback;
-        if (strcmp(item->arch, request->arch) != 0) {
-            *other_arch = item->arch;
-        } else if (rank > best_rank) {
-            best = (long)i, best_rank = rank;
-        }
-    }
-    return best;
+    read_buckets(json_object_get(stored, "buckets"), entry->claims);
+    read_buckets(json_object_get(stored, "tuned_buckets"), entry->tuned_for);
 }
 
 int fg_pack_bucket_count(const fg_kernel *kernel) {
@@ -289,20 +266,28 @@ void fg_pack_mark_fallbacks(fg_pack_entry *entries, size_t count) {
     }
 }
 
-// NULL if memory runs out.
+// Each of these two gives NULL if memory runs out.
+static json_t *describe_buckets(const bool marked[FG_BUCKETS]) {
+    json_t *list = json_array();
+    int failed = 0;
+    for (int i = 0; i < FG_BUCKETS; i++) {
+        const fg_bucket b = fg_bucket_number(i);
+        if (marked[i])
+            failed |=
+                json_array_append_new(list, json_pack("[iiii]", b.len_q, b.len_k, b.rows, b.group));
+    }
+    if (failed) json_decref(list);
+    return failed ? NULL : list;
+}
+
 static json_t *describe_entry(const fg_pack_entry *entry, const unsigned char *cubins,
                               size_t offset, size_t stored) {
     char checksum[CHECKSUM_BYTES];
     spell_checksum(cubins + offset, stored, checksum);
-    json_t *buckets = json_array(), *json = fg_kernel_to_json(entry->kernel);
-    int failed = 0;
-    for (int i = 0; i < FG_BUCKETS; i++) {
-        const fg_bucket b = fg_bucket_number(i);
-        if (entry->claims[i])
-            failed |= json_array_append_new(buckets,
-                                            json_pack("[iiii]", b.len_q, b.len_k, b.rows, b.group));
-    }
-    failed |= json_object_set_new(json, "buckets", buckets);
+    json_t *json = fg_kernel_to_json(entry->kernel);
+    int failed = json_object_set_new(json, "buckets", describe_buckets(entry->claims));
+    if (memchr(entry->tuned_for, true, sizeof entry->tuned_for))
+        failed |= json_object_set_new(json, "tuned_buckets", describe_buckets(entry->tuned_for));
     failed |= json_object_set_new(json, "fallback", json_boolean(entry->fallback));
     if (entry->tuned)
         failed |= json_object_set_new(json, "tuned", json_boolean(entry->tuned == FG_TUNED));

@@ -37,16 +37,13 @@ bool fg_pack_is_entry(const fg_pack *pack, const char *key);
 // Unpacks one kernel.
 fg_status fg_pack_read(const fg_pack *pack, size_t i, fg_kernel *kernel);
 
-// The kernel that serves a request best, or -1. If the pack has the kernel for another architecture
-// only, `other_arch` gets that.
-long fg_pack_select(const fg_pack *pack, const fg_request *request, const char **other_arch);
-
 typedef struct fg_pack_entry {
     const fg_kernel *kernel;
-    bool fallback;            // it serves the buckets that no kernel of its spec claims
-    bool claims[FG_BUCKETS];  // by fg_bucket_number
-    int32_t tuned;            // as in fg_kernel_report
-    const char *variant_name; // in UTF-8, or NULL
+    bool fallback;              // it serves the buckets that no kernel of its spec claims
+    bool claims[FG_BUCKETS];    // by fg_bucket_number
+    bool tuned_for[FG_BUCKETS]; // those for which a record of the user's chose it
+    int32_t tuned;              // as in fg_kernel_report
+    const char *variant_name;   // in UTF-8, or NULL
 } fg_pack_entry;
 
 // What the index says of a kernel's use. `entry` gets no kernel.

@@ -1,6 +1,7 @@
 #include "runtime/problem/bucket.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { FEW = 2 }; // the first classes of lengths, which only the queries of a KV cache have
@@ -24,6 +25,12 @@ fg_bucket fg_bucket_number(int i) {
 
 bool fg_bucket_same(fg_bucket a, fg_bucket b) { return memcmp(&a, &b, sizeof a) == 0; }
 
+int fg_bucket_index(fg_bucket bucket) {
+    int i = FG_BUCKETS - 1;
+    while (i >= 0 && !fg_bucket_same(fg_bucket_number(i), bucket)) i--;
+    return i;
+}
+
 static fg_status check_bound(const char *field, int value, const int *bounds, size_t first,
                              size_t count) {
     const int bound = class_of(value, bounds, first, count);
@@ -43,11 +50,8 @@ fg_status fg_shape_from(const fg_problem *p, fg_shape *s) {
     const struct {
         const char *field;
         int64_t value;
-    } sizes[] = {{"batch", p->batch},
-                 {"heads", p->heads},
-                 {"heads_kv", p->heads_kv},
-                 {"len_q", p->len_q},
-                 {"len_k", p->len_k}};
+    } sizes[] = {{"batch", p->batch}, {"heads", p->heads}, {"heads_kv", p->heads_kv},
+                 {"len_q", p->len_q}, {"len_k", p->len_k}, {"page_size", p->page_size}};
     for (size_t i = 0; i < FG_COUNT(sizes); i++) {
         if (sizes[i].value >= 0) continue;
         return FG_FAIL(FG_ERROR_INVALID, "%s is %" PRId64 "; it must not be negative",
@@ -78,4 +82,40 @@ fg_bucket fg_bucket_of(const fg_shape *s, bool cached) {
         class_of((double)s->len_k, LENGTHS, FEW, FG_COUNT(LENGTHS)),
         class_of((double)s->batch * (double)s->heads * (double)s->len_q, ROWS, 0, FG_COUNT(ROWS)),
         class_of(group, GROUPS, 0, FG_COUNT(GROUPS))};
+}
+
+// Without a KV cache, one length stands for both.
+fg_bucket_range fg_bucket_range_of(const fg_problem *p, const fg_shape *shape, bool cached) {
+    fg_shape least = *shape, most = *shape;
+    if (!p->batch) least.batch = 1, most.batch = INT32_MAX;
+    if (!p->heads) least.heads = least.heads_kv = most.heads_kv = 1, most.heads = INT32_MAX;
+    if (!p->len_q && (cached || !p->len_k)) least.len_q = 1, most.len_q = INT32_MAX;
+    if (!p->len_k && (cached || !p->len_q)) least.len_k = 1, most.len_k = INT32_MAX;
+    return (fg_bucket_range){fg_bucket_of(&least, cached), fg_bucket_of(&most, cached)};
+}
+
+static int doublings(int a, int b) {
+    return abs(__builtin_ctz((unsigned)a) - __builtin_ctz((unsigned)b));
+}
+
+int fg_bucket_distance(int i, fg_bucket wanted) {
+    const fg_bucket b = fg_bucket_number(i);
+    const int steps = doublings(b.len_q, wanted.len_q) + doublings(b.len_k, wanted.len_k) +
+                      (b.rows != wanted.rows) + (b.group != wanted.group);
+    return steps * FG_BUCKETS + FG_BUCKETS - 1 - i;
+}
+
+static bool is_at_most(fg_bucket a, fg_bucket b) {
+    return a.len_q <= b.len_q && a.len_k <= b.len_k && a.rows <= b.rows && a.group <= b.group;
+}
+
+int fg_bucket_nearest(const bool marked[FG_BUCKETS], fg_bucket_range range, fg_bucket wanted) {
+    int nearest = -1;
+    for (int i = 0; i < FG_BUCKETS; i++) {
+        const fg_bucket b = fg_bucket_number(i);
+        if (!marked[i] || !is_at_most(range.least, b) || !is_at_most(b, range.most)) continue;
+        if (nearest < 0 || fg_bucket_distance(i, wanted) < fg_bucket_distance(nearest, wanted))
+            nearest = i;
+    }
+    return nearest;
 }

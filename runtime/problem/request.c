@@ -193,6 +193,8 @@ fg_status fg_request_from(const fg_problem *problem, fg_request *request) {
     FG_TRY(fg_shape_from(&p, &request->shape));
     FG_TRY(read_tiling(p.tiling, request));
     request->bucket = fg_bucket_of(&request->shape, request->cached);
+    request->range = fg_bucket_range_of(&p, &request->shape, request->cached);
+    request->page_size = request->cached ? p.page_size : 0;
     return fg_request_name(request);
 }
 
@@ -237,8 +239,13 @@ int fg_request_capability(const fg_request *request) {
     return (int)strtol(fg_request_arch(request) + 3, NULL, 10);
 }
 
+void fg_request_narrow(fg_request *request, fg_bucket bucket) {
+    request->bucket = request->range.least = request->range.most = bucket;
+}
+
 bool fg_request_same(const fg_request *a, const fg_request *b) {
     return strcmp(a->spec, b->spec) == 0 && strcmp(a->arch, b->arch) == 0 &&
            strcmp(a->gpu, b->gpu) == 0 && strcmp(a->tiling, b->tiling) == 0 &&
-           fg_bucket_same(a->bucket, b->bucket);
+           fg_bucket_same(a->bucket, b->bucket) && fg_bucket_same(a->range.least, b->range.least) &&
+           fg_bucket_same(a->range.most, b->range.most);
 }

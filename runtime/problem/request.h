@@ -38,6 +38,8 @@ typedef struct fg_request {
     char tiling[FG_TILING_BYTES];
     fg_shape shape; // the caller's, with what it left out filled in
     fg_bucket bucket;
+    fg_bucket_range range; // that the caller's shape leaves open
+    int64_t page_size;     // 0 if it is unknown, or there is no cache
 } fg_request;
 
 // Reads the caller's struct, whatever its size.
@@ -61,6 +63,9 @@ fg_status fg_request_settle(fg_request *request);
 // The request's architecture, or sm_90a while it has none; and that as 10 * major + minor.
 const char *fg_request_arch(const fg_request *request);
 int fg_request_capability(const fg_request *request);
+
+// Makes it a request for just this bucket.
+void fg_request_narrow(fg_request *request, fg_bucket bucket);
 
 // Whether the two are served by the same kernels.
 bool fg_request_same(const fg_request *a, const fg_request *b);

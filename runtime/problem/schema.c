@@ -71,6 +71,7 @@ const fg_field FG_FIELDS[] = {
     FIELD("kv_heads", SIZE, heads_kv, "key heads (default: the same)", "N"),
     FIELD("n", SIZE, len_q, "queries in a sequence", "N"),
     FIELD("nk", SIZE, len_k, "keys in a sequence (default: the same)", "N"),
+    FIELD("page_size", SIZE, page_size, "keys in a page of the KV cache", "N"),
     {0},
 };
 

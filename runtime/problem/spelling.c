@@ -151,7 +151,7 @@ static void put_text(speller s, const char *key, const char *text) {
     if (s.lua) fputs("',", s.to);
 }
 
-// The command takes a variant's file, and no shape, so that its pack serves every one.
+// The command takes a variant's file, and a manifest its text.
 static void put_request(speller s, const fg_request *r) {
     fg_problem p = r->compiled;
     p.arch = r->arch, p.tiling = r->tiling;
@@ -159,10 +159,6 @@ static void put_request(speller s, const fg_request *r) {
     if (r->variant && s.lua && strcmp(r->variant_name, "variant") != 0 &&
         !fg_find_unprintable(r->variant_name))
         p.variant_name = r->variant_name;
-    if (s.lua) {
-        p.batch = r->shape.batch, p.heads = r->shape.heads, p.heads_kv = r->shape.heads_kv;
-        p.len_q = r->shape.len_q, p.len_k = r->shape.len_k;
-    }
     for (const fg_field *f = FG_FIELDS; f->key; f++) {
         if (fg_field_is_text(f)) {
             put_text(s, f->key, *fg_field_text(f, &p));
@@ -184,9 +180,8 @@ char *fg_request_spell(const fg_request *request, bool lua) {
     size_t size;
     FILE *to = open_memstream(&text, &size);
     if (!to) return NULL;
-    fputs(lua ? "kernels {" : "flashgen pack -o FILE", to);
+    if (!lua) fputs("flashgen pack -o FILE", to);
     put_request((speller){to, lua}, request);
-    if (lua) fputs(" }", to);
     const bool failed = ferror(to);
     if (fclose(to) == 0 && !failed) return text;
     free(text);

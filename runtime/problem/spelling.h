@@ -15,8 +15,8 @@ fg_problem fg_problem_named(const char *spec);
 enum { FG_HASH_DIGITS = 16 };
 size_t fg_find_variant_hash(const char *spec);
 
-// The command that packs the kernel. With `lua`, the kernel and its shape, as a line of a
-// manifest. The caller frees the text. NULL if memory runs out.
+// The command that packs the kernel for every shape. With `lua`, the keys that name the kernel in a
+// manifest, each followed by a comma. The caller frees the text. NULL if memory runs out.
 char *fg_request_spell(const fg_request *request, bool lua);
 
 #endif

@@ -1,5 +1,8 @@
 #include "runtime/problem/target.h"
 
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 #include "runtime/os/status.h"
@@ -20,6 +23,16 @@ fg_target fg_target_of(int capability) {
         if (TARGETS[i].capability == capability) return TARGETS[i];
     }
     return (fg_target){capability, 99, "", TARGETS[0].family};
+}
+
+int fg_arch_gap(const char *arch, int capability) {
+    if (strncmp(arch, "sm_", 3) != 0) return -1;
+    char *suffix;
+    const long own = strtol(arch + 3, &suffix, 10);
+    if (own == capability) return strcmp(suffix, fg_target_of(capability).suffix) == 0 ? 0 : -1;
+    const bool jetson = own == 87 || own == 101; // CUDA promises their code to no other GPU
+    if (*suffix || jetson || own > capability || own / 10 != capability / 10) return -1;
+    return capability - (int)own;
 }
 
 const fg_target *fg_family_named(const char *name) {

@@ -17,6 +17,10 @@ enum { FG_OLDEST_CAPABILITY = 80 };
 // Of any GPU from the oldest on.
 fg_target fg_target_of(int capability);
 
+// By how many minor versions a GPU is ahead of the architecture, such as "sm_80", that a cubin was
+// compiled for; or -1 if it cannot run that cubin.
+int fg_arch_gap(const char *arch, int capability);
+
 // The first target of the family with this name, in any letter case; or NULL. The family's kernels
 // use that target's instructions.
 const fg_target *fg_family_named(const char *name);

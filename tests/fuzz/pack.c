@@ -7,7 +7,7 @@
 #include <zstd.h>
 
 #include "runtime/engine/plan.h"
-#include "runtime/pack/pack.h"
+#include "runtime/pack/select.h"
 #include "tests/fuzz/fuzz.h"
 
 // A kernel that has been read can be planned with, and written again.
@@ -24,13 +24,13 @@ static void plan_with(const fg_kernel *kernel, int32_t pass) {
     const fg_status sized = fg_workspace_size(&plan, &args, &bytes);
     REQUIRE(sized == FG_OK || sized == FG_ERROR_UNSUPPORTED);
     free(plan.memo);
-    const char *other_arch;
+    fg_pack_miss miss;
     void *written;
     size_t size;
     fg_pack again;
     REQUIRE(fg_pack_write(&(fg_pack_entry){.kernel = kernel}, 1, &written, &size) == FG_OK);
     REQUIRE(fg_pack_open(written, size, &again) == FG_OK);
-    REQUIRE(fg_pack_select(&again, &plan.request, &other_arch) <= 0);
+    REQUIRE(fg_pack_select(&again, &plan.request, &miss) <= 0);
     fg_kernel read;
     REQUIRE(fg_pack_read(&again, 0, &read) == FG_OK);
     REQUIRE(strcmp(read.program->text, kernel->program->text) == 0);
@@ -43,10 +43,10 @@ static void use(const void *bytes, size_t size) {
     fg_pack pack;
     if (fg_pack_open(bytes, size, &pack) != FG_OK) return;
     fg_request request;
-    const char *other_arch;
+    fg_pack_miss miss;
     const fg_problem problem = fuzz_problem(FG_PASS_FORWARD);
     REQUIRE(fg_request_from(&problem, &request) == FG_OK);
-    REQUIRE(fg_pack_select(&pack, &request, &other_arch) < (long)pack.count);
+    REQUIRE(fg_pack_select(&pack, &request, &miss) < (long)pack.count);
     for (size_t i = 0; i < pack.count; i++) {
         fg_kernel kernel;
         if (fg_pack_read(&pack, i, &kernel) != FG_OK) continue;

@@ -114,11 +114,12 @@ def test_packs_merge_and_each_shape_keeps_its_tiling(cli, tmp_path):
 def test_arch_aims_a_manifest_at_other_gpus(cli, tmp_path):
     cli = functools.partial(cli, emulator=True)
     (tmp_path / "half.lua").write_text("function score(s, b, h, q, k) return s / 2 end")
-    cli("compile --d 8 --n 64 --arch sm_90a --variant half.lua", FLASHGEN_USAGE_LOG="used.lua")
+    line = "check --d 8 --n 64 --batch 1 --heads 1 --variant half.lua"
+    cli(line, FLASHGEN_USAGE_LOG="used.lua")
     cli("pack -o fleet.fgpack --arch sm_90a,sm_89 used.lua")
     found = [(kernel["arch"], kernel["variant_name"]) for kernel in kernels(cli, "fleet.fgpack")]
     assert found == [("sm_90a", "half.lua"), ("sm_89", "half.lua")]
-    assert "only --arch goes with them" in cli("pack -o x.fgpack --d 8 used.lua", 2)
+    assert "only --arch and --tile go with them" in cli("pack -o x.fgpack --d 8 used.lua", 2)
 
 
 @pytest.mark.parametrize(

@@ -209,11 +209,16 @@ def test_pack_says_what_is_tuned_and_why_a_record_is_not_used(cli, store, tuned)
 
     assert pack()[0]
     assert "warning" not in pack(f"{PROBLEM} --gpu 'cpu twin '")[1]
+    assert "1 of 2 kernels tuned" in cli("pack -o x --d 8 --n 130 --causal", emulator=True)
     passed = f"passing over the tuning record {store}:"
     for flags, settings, words in (
         (PROBLEM, {"EMULATOR_NVRTC_VERSION": "12090"}, "another NVRTC, 13.0, and this is 12.9"),
         (f"{PROBLEM} --gpu 'CPU tw1n'", {}, "it is for the GPU 'CPU twin', not 'CPU tw1n'"),
-        ("--d 8 --n 130 --causal", {}, "a shape that is not being packed (b=1 h=1/1 n=130x130)"),
+        (
+            "--d 8 --n 400 --causal --batch 99 --heads 1",
+            {},
+            "a shape that is not being packed (b=1 h=1/1 n=130x130)",
+        ),
         (f"{PROBLEM} --tile {tuned['tiling']}", {}, "the problem names its own tile"),
     ):
         is_tuned, output = pack(flags, **settings)

@@ -25,11 +25,14 @@ static void assert_round_trips(const fg_problem *problem) {
     assert_ok(fg_request_from(&named, &again));
     assert_string_equal(again.spec, request.spec);
 
-    char *line = fg_request_spell(&request, true);
+    char *keys = fg_request_spell(&request, true), *line;
+    assert_true(asprintf(&line, "kernels {%s }", keys) > 0);
+    free(keys);
     fg_manifest *manifest;
     assert_ok(fg_manifest_create(&manifest));
     assert_ok(fg_manifest_read(manifest, line, strlen(line), NULL));
     assert_ok(fg_request_from(fg_manifest_problem(manifest, 0), &again));
+    again.bucket = request.bucket, again.range = request.range; // the keys give no shape
     assert_true(fg_request_same(&again, &request));
     fg_manifest_destroy(manifest);
     free(line);

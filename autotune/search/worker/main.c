@@ -16,7 +16,6 @@ static fg_engine *engine;
 static fg_trial checked, timed;
 static fg_standard standard;
 static int32_t *offsets[2];
-static fg_trial_options options = {.size = sizeof options};
 
 // Small enough for float64, but with several ragged tiles each way, and more of them than blocks.
 static fg_status prepare_check(void) {
@@ -26,8 +25,9 @@ static fg_status prepare_check(void) {
     small.heads = 2 * small.heads_kv;
     if (fg_trial_request(&timed)->bucket.len_q <= 64 && fg_trial_request(&timed)->cached)
         small.len_q = 9, small.len_k = 2300; // for the decode kernel
+    if (small.page_size > small.len_k) small.page_size = 0;
     fg_case c;
-    FG_TRY(fg_case_from(&small, &options, true, &c, &offsets[1]));
+    FG_TRY(fg_case_from(&small, NULL, true, &c, &offsets[1]));
     FG_TRY(fg_trial_create(engine, setup.device, &c, &checked));
     FG_TRY(fg_trial_upload(&checked));
     return fg_standard_fit(&checked, false, &standard);
@@ -48,9 +48,13 @@ static fg_status prepare(ssize_t received) {
     setup.problem.variant = *setup.variant ? setup.variant : NULL;
     fg_request request;
     FG_TRY(fg_request_from(&setup.problem, &request));
-    options.page_size = request.cached ? 16 : 0; // the commonest
+    // Pages of 16 are the commonest, and one page for each request is a contiguous cache.
+    setup.problem.page_size = !request.cached                            ? 0
+                              : !request.page_size                       ? 16
+                              : request.page_size == request.shape.len_k ? 0
+                                                                         : request.page_size;
     fg_case c;
-    FG_TRY(fg_case_from(&setup.problem, &options, false, &c, &offsets[0]));
+    FG_TRY(fg_case_from(&setup.problem, NULL, false, &c, &offsets[0]));
     c.timing_only = true;
     FG_TRY(fg_trial_create(engine, setup.device, &c, &timed));
     FG_TRY(fg_trial_upload(&timed));

@@ -50,7 +50,8 @@ typedef struct fg_engine_options {
      * NULL: $FLASHGEN_CACHE_DIR, else flashgen in the XDG cache folder. */
     const char *cache_dir;
 
-    /* A manifest to which each kind of plan is added, for `flashgen pack` and `flashgen tune`.
+    /* A manifest for `flashgen tune` and `flashgen pack`, to which each kernel that is planned and
+     * each kind of shape that it runs are added.
      * NULL: $FLASHGEN_USAGE_LOG, else none. */
     const char *usage_log;
 
@@ -70,7 +71,8 @@ FG_API void fg_engine_destroy(fg_engine *engine);
 FG_API fg_status fg_cache_limit(fg_engine *engine, uint64_t *bytes);
 
 /* Verifies a pack and keeps a copy of it. Plans try an engine's packs in the order of their adding,
- * before they compile. A pack is executable code: add only those that you trust. */
+ * before they compile, and prefer the architecture nearest to their GPU's. A pack is executable
+ * code: add only those that you trust. */
 FG_API fg_status fg_engine_add_pack(fg_engine *engine, const void *bytes, uint64_t size);
 FG_API fg_status fg_engine_add_pack_file(fg_engine *engine, const char *path);
 

@@ -72,7 +72,8 @@ typedef struct fg_problem {
     int32_t head_dim_v;    /* of V and O; 0: the same */
 
     /* A typical shape, where known. It only steers the choice of tiling. The lengths are those of
-     * one sequence, in packed batches too. */
+     * one sequence, in packed batches too. Where sizes are left at 0, any tuning record that agrees
+     * with the others may be taken. */
     int64_t batch, heads, heads_kv, len_q, len_k;
 
     const char *tiling; /* such as "128x64" or "128x128,chain=0"; NULL: choose */
@@ -93,6 +94,9 @@ typedef struct fg_problem {
 
     /* Lua text with a score function, a mask function or both, and what errors call it. */
     const char *variant, *variant_name;
+
+    /* The KV cache's typical page size, for fg_tune, fg_check and fg_bench. Plans serve any. */
+    int64_t page_size;
 } fg_problem;
 
 /* Kernels for one problem on one device. Immutable, so threads and streams may share it. */
@@ -268,7 +272,8 @@ FG_API fg_status fg_workspace_size(const fg_plan *plan, const fg_args *args, uin
 
 /* Validates `args` and enqueues the kernels on `stream`, a CUstream or cudaStream_t. It runs in the
  * stream's context; a default stream means the thread's context, or else the primary one of the
- * plan's device. It never allocates, compiles or synchronises, so a CUDA graph can capture it. */
+ * plan's device. It never allocates, compiles or synchronises, so a CUDA graph can capture it.
+ * With a usage log, the first call of each kind also formats a line and adds it to that file. */
 FG_API fg_status fg_execute(const fg_plan *plan, const fg_args *args, void *stream);
 
 /* A mask that reads tensors is summarised in a tile map, which says where it hides everything and

@@ -96,7 +96,7 @@ typedef struct fg_trial_options {
     int32_t has_scale; /* as in fg_args */
     double scale;
     uint64_t seed;
-    int64_t page_size; /* of a KV cache, whose pages are shuffled; 0: contiguous */
+    int64_t page_size; /* of a KV cache, with shuffled pages; 0: the problem's, else contiguous */
 
     /* The features' values. Setting one that the problem lacks is an error. Those that are 0, and
      * all tensors, are synthetic. */
@@ -179,7 +179,8 @@ FG_API fg_status fg_pack_inspect(const void *bytes, uint64_t size, fg_kernel_vis
 /* Later versions may add kinds and outcomes. A listener passes over those that it does not know. */
 enum {
     FG_TUNE_CANDIDATE = 0, /* one tiling has been tried, now or by the run that was recorded */
-    FG_TUNE_RESULT = 1     /* one problem is done */
+    FG_TUNE_RESULT = 1,    /* one problem is done */
+    FG_TUNE_SEARCH = 2     /* the search of one problem begins; `tiling` is its default */
 };
 
 typedef struct fg_tune_event {
@@ -189,8 +190,8 @@ typedef struct fg_tune_event {
     const char *gpu, *spec, *shape, *tiling;
 
     /* A candidate: "timed", or why not: "rejected" (by the compiler), "wrong", "fault", "hang".
-     * A result: "tuned", "default" (nothing beat it), "recorded" (by an earlier run) or "skipped"
-     * (for lack of time). */
+     * A result: "tuned", "default" (nothing beat it), "recorded" (by an earlier run), "skipped"
+     * (for lack of time) or "pending" (a dry run would have searched). */
     const char *outcome;
     double microseconds, tflops;                 /* 0 if not timed */
     double default_microseconds, default_tflops; /* of a result */
@@ -201,9 +202,9 @@ typedef int32_t fg_tune_listener(void *user, const fg_tune_event *event);
 
 typedef struct fg_tune_options {
     uint32_t size;
-    int32_t again;      /* ignore what earlier runs measured, but not what is pinned */
-    int32_t exhaustive; /* try the whole tiling space */
-    int32_t reserved;
+    int32_t again;            /* ignore what earlier runs measured, but not what is pinned */
+    int32_t exhaustive;       /* try the whole tiling space */
+    int32_t dry_run;          /* only report which problems would be searched */
     double budget_seconds;    /* start no more work after this long; 0: no limit */
     double candidate_seconds; /* a candidate that takes longer counts as hung; 0: choose */
     fg_tune_listener *listener;
