@@ -47,7 +47,7 @@ def assert_prints(output, lines):
 
 @pytest.fixture
 def follow(tmp_path):
-    """Runs blocks in a home folder that looks like a built checkout, with the emulator for a GPU."""
+    """Runs blocks in a home folder that looks like a built checkout, on the emulator."""
     for name in ("examples", "templates"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "build").symlink_to(BUILD.resolve())
@@ -101,7 +101,9 @@ def test_jit_inside_a_program(follow):
 
 
 def test_exporting_a_pack(follow, tmp_path):
-    assert follow(after_installing("docs/packs.md")).count("200 of 200 rows are right") == 3
+    steps = after_installing("docs/packs.md")  # test_shipping.py gives the tuner time
+    steps = [(kind, text.replace("tune used", "tune --budget 1e-6 used")) for kind, text in steps]
+    assert follow(steps).count("200 of 200 rows are right") == 3
     assert b"libflashgen-rt.so" in (tmp_path / "attention").read_bytes()
     assert b"kernels_size" in (tmp_path / "kernels.o").read_bytes()
 
@@ -124,6 +126,12 @@ def test_tuning_on_new_hardware(follow, cli, tmp_path):
     assert output.count("skipped") == 5 + 36
     assert json.loads((tmp_path / "mine.jsonl").read_text())["tiling"] == tiling
     assert "<svg" in (tmp_path / "tuning.html").read_text()
+
+
+@pytest.mark.parametrize("page", ["cli", "api", "embedding"])
+def test_a_reference_page(follow, page):
+    assert len(blocks(f"docs/{page}.md")) > 1
+    follow(after_installing(f"docs/{page}.md"))
 
 
 def test_working_on_templates(follow):
