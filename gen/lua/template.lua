@@ -4,13 +4,17 @@
 --   $(value)     a Lua expression: a string, an integer or a boolean
 --
 -- Each line of a template becomes one line of a Lua chunk, so errors cite the template's lines.
+-- The source holds only the functions and structs that it uses; see prune.lua.
+
+local prune = require("prune")
 
 local M = {}
 
 ---@param text string
 ---@return fun(): string?
 local function lines_of(text)
-  return (text:gsub("\r\n", "\n"):gsub("([^\n])$", "%1\n")):gmatch("(.-)\n")
+  text = text:find("\r", 1, true) and text:gsub("\r\n", "\n") or text
+  return (text:sub(-1) == "\n" and text or text .. "\n"):gmatch("([^\n]*)\n")
 end
 
 ---@param name string
@@ -21,6 +25,9 @@ local function translate_line(name, number, line)
   local code = line:match("^%s*//%%(.*)$")
   if code then
     return code
+  end
+  if not line:find("$(", 1, true) then
+    return ("__line(%q, %d, %q);"):format(name, number, line)
   end
   local parts, at = {}, 1
   while true do
@@ -45,6 +52,21 @@ local function spell(value)
   end
 end
 
+--- Joins lines, with a #line mark wherever the compiler would lose track of where they come from.
+---@param lines Line[]
+---@return string
+local function with_marks(lines)
+  local out, file_due, line_due = {}, nil, nil
+  for _, line in ipairs(lines) do
+    if line.file ~= file_due or line.number ~= line_due then
+      out[#out + 1] = ('#line %d "%s"'):format(line.number, line.file)
+    end
+    out[#out + 1] = line.text
+    file_due, line_due = line.file, not line.text:find("\n", 1, true) and line.number + 1
+  end
+  return table.concat(out, "\n") .. "\n"
+end
+
 --- Renders templates in turn. `read` gives a template's text, and `names` is all that templates
 --- can see: any other name is an error.
 ---@param files string[]
@@ -52,9 +74,11 @@ end
 ---@param names table
 ---@return string
 function M.render(files, read, names)
-  local out, included = {}, {}
-  local file_due, line_due -- where the compiler believes the next line comes from
-  local env = {}
+  local lines, included, env = {}, {}, {}
+
+  function env.__line(file, number, text)
+    lines[#lines + 1] = { file = file, number = number, text = text }
+  end
 
   function env.__emit(file, number, ...)
     local parts = table.pack(...)
@@ -62,11 +86,7 @@ function M.render(files, read, names)
       parts[i] = spell(parts[i]) or error(("%s:%d: $(...) gave %s, not a string, an integer or a "
         .. "boolean"):format(file, number, tostring(parts[i])), 0)
     end
-    if file ~= file_due or number ~= line_due then
-      out[#out + 1] = ('#line %d "%s"'):format(number, file)
-    end
-    out[#out + 1] = table.concat(parts)
-    file_due, line_due = file, number + 1 + select(2, out[#out]:gsub("\n", ""))
+    env.__line(file, number, table.concat(parts))
   end
 
   function env.include(file)
@@ -96,7 +116,7 @@ function M.render(files, read, names)
   for _, file in ipairs(files) do
     env.include(file)
   end
-  return table.concat(out, "\n") .. "\n"
+  return with_marks(prune(lines))
 end
 
 return M

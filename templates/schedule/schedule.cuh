@@ -94,6 +94,11 @@ template <class Mainloop> struct Schedule {
         return 0;
     }
 
+    DEVICE u32 seek(u64 ticket) {
+        if constexpr (PACKED) return seek_packed(ticket);
+        return seek_dense(ticket);
+    }
+
     // Likewise, but the run is the round, and this returns its number of heads. Every block draws
     // one ticket too many, and the last to do so zeroes the counter for the next round.
     DEVICE u32 seek_round(u64 ticket, u32 &first_head) const {
@@ -120,9 +125,8 @@ template <class Mainloop> struct Schedule {
         const u64 ticket = take_ticket();
         const u32 heads = this->heads();
         u32 first_head = 0;
-        const u32 all_heads = ROUNDS && params.round.heads
-                                  ? seek_round(ticket, first_head)
-                                  : heads * (PACKED ? seek_packed(ticket) : seek_dense(ticket));
+        const u32 all_heads =
+            ROUNDS && params.round.heads ? seek_round(ticket, first_head) : heads * seek(ticket);
         if (all_heads == 0) return false;
         const u32 tiles = tiles_of(span_of(resident(), batch).length);
         const u32 size = min(group_size(), all_heads);

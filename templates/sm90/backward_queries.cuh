@@ -137,7 +137,7 @@ struct QueryGradients : QueryLoop<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling.
                 } else {
                     rows.exponentiate(params, s);
                 }
-                bounds.hide(params, s, step, 0);
+                bounds.apply(params, s, step, 0);
 
                 wgmma_wait<0>();
                 pin(dp);

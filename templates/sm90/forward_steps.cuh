@@ -122,7 +122,7 @@ struct ForwardSteps : Forward {
         //% if tiling.hope and variant.mapped then
         if (!step.unmasked) apply_mask_bits();
         //% else
-        bounds.hide(params, s, step, -INF);
+        bounds.apply(params, s, step, -INF);
         //% end
     }
 

@@ -230,7 +230,7 @@ template <class Mainloop> DEVICE void run_warp_specialised(const fg_params &para
         } else if (warp == 1) {
             schedule_tiles<Mainloop>(params);
         } else if (warp == 2) {
-            Mainloop::clear_all_padding(params);
+            if constexpr (PACKED) Mainloop::clear_all_padding(params);
         }
     } else {
         if (Mainloop::GROUPS > 1) grow_registers<Mainloop::CONSUMER_REGISTERS>();

@@ -22,8 +22,8 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QueryLoop {
         const int idle = CAUSAL && TRIM_FIRST && !MASKED ? (at.tiles * ROWS - length) / 64 * 64 : 0;
         work.row = (CAUSAL || MASKED ? at.tiles - 1 - at.rank : at.rank) * ROWS - idle;
         const Mask mask(params, length, work.keys.length);
-        work.steps = MASKED ? streamed_tiles(params, work).count(params, work.end)
-                            : key_tiles(mask.key_end(min(work.row + ROWS, length) - 1));
+        work.steps = key_tiles(mask.key_end(min(work.row + ROWS, length) - 1));
+        if constexpr (MASKED) work.steps = streamed_tiles(params, work).count(params, work.end);
     }
 
     // The loader's next key tile, when j remain after it.
@@ -62,15 +62,13 @@ template <int GROUPS_, int KEYS, bool TRIM_FIRST> struct QueryLoop {
             return Site<false>::at(place, first, step.tile * KEYS);
         }
 
+        // Replaces the tile's hidden scores by `value`.
         template <int N>
-        DEVICE void hide(const fg_params &params, float (&x)[N], Step step, float value) const {
+        DEVICE void apply(const fg_params &params, float (&x)[N], Step step, float value) const {
             if (step.unmasked) return;
-            if constexpr (MASKED) {
-                site(step).hide(params, x, value);
-            } else {
-                hide_from(x, mask.key_end(own_row(0)) - step.tile * KEYS,
-                          mask.key_end(own_row(1)) - step.tile * KEYS, value);
-            }
+            if constexpr (MASKED) return site(step).hide(params, x, value);
+            hide_from(x, mask.key_end(own_row(0)) - step.tile * KEYS,
+                      mask.key_end(own_row(1)) - step.tile * KEYS, value);
         }
     };
 };

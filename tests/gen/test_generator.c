@@ -67,6 +67,46 @@ static void templates_substitute_select_and_repeat(void **state) {
                               "#line 3 \"sm90/forward.cu\"\n2\n#line 6 \"sm90/forward.cu\"\nz\n");
 }
 
+static void what_a_source_does_not_use_is_left_out(void **state) {
+    write_file(folder, "part.cuh", "// All of this goes.\n\nDEVICE void idle() {}\n");
+    assert_ok(render("//% include 'part.cuh'\n"
+                     "constexpr bool OFF = false, ON = true;\n"
+                     "// Goes with its function.\n"
+                     "template <int N>\n"
+                     "DEVICE void unreached(int x = {}) {\n"
+                     "    idle(\"}\");\n"
+                     "}\n"
+                     "struct Used {\n"
+                     "    DEVICE Used() : x{0} {}\n"
+                     "    DEVICE void spare() {}\n"
+                     "    DEVICE void operator()() {}\n"
+                     "};\n"
+                     "void kernel() {\n"
+                     "    if constexpr (OFF) unreached<1>();\n"
+                     "    if constexpr (ON) Used(); // not spare()\n"
+                     "    if (x)\n"
+                     "        if constexpr (OFF) a();\n"
+                     "    if constexpr (OFF) b();\n"
+                     "    else c();\n"
+                     "}"));
+    assert_string_equal(text, "#line 2 \"sm90/forward.cu\"\n"
+                              "constexpr bool OFF = false, ON = true;\n"
+                              "#line 8 \"sm90/forward.cu\"\n"
+                              "struct Used {\n"
+                              "    DEVICE Used() : x{0} {}\n"
+                              "#line 11 \"sm90/forward.cu\"\n"
+                              "    DEVICE void operator()() {}\n"
+                              "};\n"
+                              "void kernel() {\n"
+                              "#line 15 \"sm90/forward.cu\"\n"
+                              "    if constexpr (ON) Used(); // not spare()\n"
+                              "    if (x)\n"
+                              "        if constexpr (OFF) a();\n"
+                              "    if constexpr (OFF) b();\n"
+                              "    else c();\n"
+                              "}\n");
+}
+
 static void template_mistakes_cite_their_line(void **state) {
     assert_refused(render("\n$(nothing)"), FG_ERROR_COMPILE,
                    "sm90/forward.cu:2: undefined name 'nothing'");
@@ -147,6 +187,7 @@ int main(void) {
         TEST(source_is_self_contained_and_reproducible),
         TEST(only_the_ptx_folder_has_inline_ptx),
         TEST(templates_substitute_select_and_repeat),
+        TEST(what_a_source_does_not_use_is_left_out),
         TEST(template_mistakes_cite_their_line),
         TEST(a_compile_error_brings_the_log),
         TEST(tilings_are_read_leniently),
