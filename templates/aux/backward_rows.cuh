@@ -2,6 +2,7 @@
 //% include "mask/mask.cuh"
 //% include "tile/row_products.cuh"
 //% include "mask/visible.cuh"
+//% include "schedule/query_tiles.cuh"
 
 constexpr int ROW_WARPS = $(row_threads) / 32;
 
@@ -21,22 +22,11 @@ template <class Visit> DEVICE void for_each_strip(const fg_params &params, Visit
     const i64 stride = (i64)gridDim.x * ROW_WARPS;
     for (i64 i = strips - 1 - ((i64)blockIdx.x * ROW_WARPS + threadIdx.x / 32); i >= 0;
          i -= stride) {
-        const i64 slot = (u64)i / STRIPS, tile = (u64)slot / params.queries.heads;
-        int batch = 0;
-        if (PACKED) {
-            for (int after = params.batch; after - batch > 1;) {
-                const int middle = batch + (after - batch) / 2;
-                const Span span = {offset_of(params.queries, middle), 0};
-                (first_slot(middle, span) <= tile ? batch : after) = middle;
-            }
-        } else {
-            batch = (u64)tile / first_slot(1, span_of(params.queries, 0));
-        }
-        const Span span = span_of(params.queries, batch);
-        const i64 first = (tile - first_slot(batch, span)) * SLOT_ROWS;
-        if (first < 0 || first >= span.length) continue;
-        const int head = slot - tile * params.queries.heads, index = i - slot * STRIPS;
-        visit(Strip{{batch, head, span}, (int)first + 16 * index, slot, index});
+        const i64 slot = (u64)i / STRIPS, number = (u64)slot / params.queries.heads;
+        const QueryTile<SLOT_ROWS> tile(params, number);
+        if (!tile.has(0)) continue;
+        const int head = slot - number * params.queries.heads, index = i - slot * STRIPS;
+        visit(Strip{{tile.batch, head, tile.span}, (int)tile.first + 16 * index, slot, index});
     }
 }
 

@@ -1,15 +1,24 @@
-//% include "tile/prelude.cuh"
-//% include "sm80/mainloop.cuh"
-//% include "softmax/weights.cuh"
-
 // Backward attention with mma.sync, in three main launches. The first prepares row statistics. The
 // second keeps key tiles resident and gives dK and dV.
+//
+// For each query tile that streams past its keys, the second computes, all transposed:
+//
+//   1. S = Q K' and dP = dO V'
+//   2. P = exp(scale * S - LSE) and dS = P * (dP - delta)
+//   3. dV += P' dO and dK += dS' Q
+//
+// That is KeyGradients::run, from sm80/backward_keys.cuh.
+//
 //% if tiling.fused then
-// It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
+// The second also adds up dQ, in fp32 and in whatever order blocks arrive, and the third
+// rounds that.
 //% else
 // The third keeps query tiles resident and gives dQ. Every sum has a fixed order.
 //% end
 
+//% include "tile/prelude.cuh"
+//% include "sm80/mainloop.cuh"
+//% include "softmax/weights.cuh"
 //% include "aux/backward_rows.cuh"
 //% include "sm80/backward_keys.cuh"
 

@@ -146,8 +146,8 @@ struct KeyGradients {
     // P and dS of the warp's keys, for the queries from a strip on. It does the side work that
     // make_side_work() returns.
     template <class MakeSideWork>
-    DEVICE void weigh(Packed &p, Packed &ds, u32 stage, HeadStep current, int first,
-                      MakeSideWork make_side_work) const {
+    DEVICE void compute_p_and_ds(Packed &p, Packed &ds, u32 stage, HeadStep current, int first,
+                                 MakeSideWork make_side_work) const {
         float s[KEY_STRIPS][SCORES] = {}, dp[KEY_STRIPS][SCORES] = {};
         auto columns = [&](u32 array) {
             return Columns::read(stats(stage) + array + own.lane() % 4 * 16, first);
@@ -300,9 +300,9 @@ struct KeyGradients {
                 const int first = (member() * PARTS + part) * PART_STRIPS;
                 Packed p, ds;
                 if (STAGES > 1 && part == 0) {
-                    weigh(p, ds, stage, current, first, fill_next);
+                    compute_p_and_ds(p, ds, stage, current, first, fill_next);
                 } else {
-                    weigh(p, ds, stage, current, first, [] { return NoSideWork(); });
+                    compute_p_and_ds(p, ds, stage, current, first, [] { return NoSideWork(); });
                 }
                 if (TEAM > 1) p_tile().from(key_strip(), first).store(p);
                 if (TEAM > 1 || FUSED) ds_tile().from(key_strip(), first).store(ds);

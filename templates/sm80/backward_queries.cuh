@@ -33,8 +33,8 @@ struct QueryGradients
     };
 
     // Turns dP into dS.
-    DEVICE void weigh(float (&dp)[WARP_STRIPS][SCORES], float (&s)[WARP_STRIPS][SCORES],
-                      const Rows &rows, Step step) const {
+    DEVICE void compute_ds(float (&dp)[WARP_STRIPS][SCORES], float (&s)[WARP_STRIPS][SCORES],
+                           const Rows &rows, Step step) const {
         if constexpr (REWEIGHED) {
             const Work w = work();
             UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
@@ -82,7 +82,7 @@ struct QueryGradients
         auto add_up = [&](KTile k, const auto &side_work, Step step) {
             float s[WARP_STRIPS][SCORES] = {};
             multiply<KTile::STEPS>(s, q.left(warp_row(own.warp())), k.along(0), side_work);
-            weigh(dp, s, rows, step);
+            compute_ds(dp, s, rows, step);
             RegisterOperand<WARP_STRIPS, SCORES / 2> ds;
             ds.pack(dp);
             multiply<BN / 16>(dq, ds, k.down(0));

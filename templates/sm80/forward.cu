@@ -1,3 +1,12 @@
+// Forward attention with mma.sync, as in FlashAttention-2. A block keeps a tile of queries resident
+// while K and V stream past by cp.async, last tile first. For each key tile, each warp
+//
+//   1. computes S = Q K' for its own queries;
+//   2. masks S, updates the max, and rescales O if that has moved;
+//   3. computes P = exp(S - max) a few columns at a time, as O += P V needs them.
+//
+// Those steps are in Forward::attend, from sm80/forward.cu, and QueryLoop::run calls them.
+
 //% include "tile/prelude.cuh"
 //% include "sm80/query_loop.cuh"
 //% include "aux/forward_repair.cuh"
@@ -17,7 +26,6 @@ struct CacheSource {
 };
 //% end
 
-// Forward attention with mma.sync.
 struct Forward : QueryLoop<$(tiling.m), $(tiling.n), $(tiling.warps), $(tiling.stages),
                            $(tiling.spread), $(forward.work)> {
     $(forward.constants)

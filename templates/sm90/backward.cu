@@ -1,11 +1,17 @@
-//% include "tile/prelude.cuh"
-//% include "sm90/pipeline.cuh"
-//% include "softmax/weights.cuh"
-
 // Backward attention on Hopper, in three main launches. The first prepares row statistics. The
 // second keeps key tiles resident and gives dK and dV.
+//
+// For each query tile that streams past its keys, the second computes, all transposed:
+//
+//   1. S = Q K' and dP = dO V'
+//   2. P = exp(scale * S - LSE) and dS = P * (dP - delta)
+//   3. dV += P' dO and dK += dS' Q
+//
+// That is the loop in KeyGradients. A producer warp feeds it by TMA.
+//
 //% if tiling.fused then
-// It also adds up dQ, in fp32 and in whatever order blocks arrive, and the third rounds that.
+// The second also adds up dQ, in fp32 and in whatever order blocks arrive, and the third
+// rounds that.
 //% else
 // The third keeps query tiles resident and gives dQ. Every sum has a fixed order.
 //% end
@@ -13,6 +19,11 @@
 // Where the workspace has room for dS, the second saves it and the third only multiplies it by K.
 // The two then alternate, a round of heads at a time.
 //% end
+
+//% include "tile/prelude.cuh"
+//% include "sm90/pipeline.cuh"
+//% include "softmax/weights.cuh"
+
 constexpr int DEPTH_QK = round_up(D_QK, 16), DEPTH_V = round_up(D_V, 16);
 constexpr bool PINGPONG = $(tiling.pingpong);
 

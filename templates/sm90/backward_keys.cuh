@@ -72,6 +72,25 @@ struct KeyGradients : KeyLoop {
         //% end
     }
 
+    // These are two groups, so that P can be computed while dP runs.
+    DEVICE static void issue_s_and_dp(float (&s)[BM / 2], float (&dp)[BM / 2], KeyPipe resident,
+                                      QueryPipe pipe, Consumer self) {
+        wgmma_fence();
+        wgmma(Depth<DEPTH_QK>(), s, k_tile(resident).along(64 * self.group), q_tile(pipe).along());
+        wgmma_commit();
+        wgmma(Depth<DEPTH_V>(), dp, v_tile(resident).along(64 * self.group), do_tile(pipe).along());
+        wgmma_commit();
+    }
+
+    DEVICE static void issue_dv_and_dk(float (&dv)[D_V / 2], float (&dk)[D_QK / 2],
+                                       const u32 (&p)[BM / 4], const u32 (&ds)[BM / 4],
+                                       QueryPipe pipe, bool keep) {
+        wgmma_fence();
+        wgmma_add(dv, p, do_tile(pipe).down(), keep);
+        wgmma_add(dk, ds, q_tile(pipe).down(), keep);
+        wgmma_commit();
+    }
+
     DEVICE static void consume(const fg_params &params, Consumer self) {
         const PingPongBarrier<GROUPS, PINGPONG> pingpong(self.group);
         Queue queue;
@@ -100,13 +119,7 @@ struct KeyGradients : KeyLoop {
                 columns.start(0);
 
                 pingpong.wait();
-                wgmma_fence();
-                wgmma(Depth<DEPTH_QK>(), s, k_tile(resident).along(64 * self.group),
-                      q_tile(pipe).along());
-                wgmma_commit();
-                wgmma(Depth<DEPTH_V>(), dp, v_tile(resident).along(64 * self.group),
-                      do_tile(pipe).along());
-                wgmma_commit();
+                issue_s_and_dp(s, dp, resident, pipe, self);
                 pingpong.arrive();
                 //% if tiling.fused then
                 if (FusedDq::LATE && started) fused.send(true);
@@ -116,7 +129,7 @@ struct KeyGradients : KeyLoop {
                 pin(s);
                 Weights<true, BM / 2> weights(params, bounds.site(params, work, at, step),
                                               DROPOUT && vote_any(large));
-                weigh(params, s, p, weights, columns, large, bounds, step);
+                compute_p(params, s, p, weights, columns, large, bounds, step);
                 wgmma_wait<0>();
                 pin(dp);
                 columns.take(STRIPS, [&](int i, float delta) {
@@ -124,12 +137,6 @@ struct KeyGradients : KeyLoop {
                 });
                 weights.finish(s, p);
                 pack_fragment(ds, dp);
-                auto issue_gradients = [&] {
-                    wgmma_fence();
-                    wgmma_add(dv, p, do_tile(pipe).down(), started);
-                    wgmma_add(dk, ds, q_tile(pipe).down(), started);
-                    wgmma_commit();
-                };
 
                 //% if tiling.fused then
                 if (started) {
@@ -137,17 +144,17 @@ struct KeyGradients : KeyLoop {
                     fused.reading.wait_full();
                     fused.issue(dq, k_tile(resident));
                     fused.write_ds(ds);
-                    issue_gradients();
+                    issue_dv_and_dk(dv, dk, p, ds, pipe, started);
                     wgmma_wait<1>();
                     fused.stage(params, dq, slot);
                 } else {
-                    issue_gradients();
+                    issue_dv_and_dk(dv, dk, p, ds, pipe, started);
                     fused.write_ds(ds);
                 }
                 if (!FusedDq::LATE) fused.send(true);
                 slot = slot_of(params, {work.batch, at.head, work.queries}, step.tile);
                 //% else
-                issue_gradients();
+                issue_dv_and_dk(dv, dk, p, ds, pipe, started);
                 //% if tiling.saved then
                 SavedBlock::save(params, work.batch, at.head, step.tile, bounds.row, ds);
                 //% end

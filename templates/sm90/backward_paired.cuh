@@ -45,7 +45,7 @@ struct KeyGradients : KeyLoop {
                 Weights<true, BM / 2> weights(params, bounds.site(params, work, at, step),
                                               DROPOUT && vote_any(large));
                 if constexpr (VALUES) {
-                    weigh(params, x, packed, weights, columns, large, bounds, step);
+                    compute_p(params, x, packed, weights, columns, large, bounds, step);
                     p_pipe.wait_empty();
                     UNROLL for (int c = 0; c < BM / 8; c++)
                         store_shared4(handover + chunk_offset(c), chunk_of(x, c));

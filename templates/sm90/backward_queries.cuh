@@ -85,10 +85,10 @@ struct QueryGradients : QueryLoop<$(tiling.dq_m) / 64, $(tiling.dq_n), $(tiling.
             const float offset[2] = {lse[0] * LOG2_E, lse[1] * LOG2_E};
             if (vote_any(large() | !is_finite(params.scale_log2))) {
                 UNROLL for (int i = 0; i < N; i++) s[i] =
-                    large_probability(params, s[i], lse[row_of(i)]);
+                    fast_exp2(large_exponent(params, s[i], lse[row_of(i)]));
             } else {
                 UNROLL for (int i = 0; i < N; i++) s[i] =
-                    probability(params, s[i], offset[row_of(i)]);
+                    fast_exp2(exponent(params, s[i], offset[row_of(i)]));
             }
         }
     };

@@ -3,14 +3,10 @@
 // Each consumer warpgroup has 64 of the queries, and for each key tile it
 //
 //   1. issues S = Q K' for this tile, and O += P V for the tile before;
-//% if tiling.hope then
-//   2. waits for S, and computes P = exp(S - max) with the old max, while PV runs;
-//   3. waits for O, checks from the row sums that the old max will do, and releases K and V.
-//% else
-//   2. waits for S, updates the max, and computes P = exp(S - max), while PV runs;
+//   2. waits for S, and computes P = exp(S - max) while PV runs;
 //   3. waits for O, releases V, and rescales O if the max has moved.
-//% end
 //
+// With hope=1 the softmax is speculative: it keeps the old max, and checks the row sums afterwards.
 // That is ForwardLoop::inner_loop, from sm90/forward_loop.cuh. The other tiles, such as the first
 // and those that the causal mask cuts, take the general step of ForwardLoop::run.
 

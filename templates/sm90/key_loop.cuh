@@ -219,9 +219,9 @@ struct KeyLoop {
 
     // Products to probabilities, as in Weights. `columns` has started at 0, and is left at STRIPS.
     template <int END>
-    DEVICE static void weigh(const fg_params &params, float (&s)[BM / 2], u32 (&p)[BM / 4],
-                             Weights<true, BM / 2> &weights, Columns<END> &columns, u32 large,
-                             const MaskBounds &bounds, Step step) {
+    DEVICE static void compute_p(const fg_params &params, float (&s)[BM / 2], u32 (&p)[BM / 4],
+                                 Weights<true, BM / 2> &weights, Columns<END> &columns, u32 large,
+                                 const MaskBounds &bounds, Step step) {
         auto read = [&](u32 array, int strip) {
             return load_shared4(columns.stats + array + 64 * strip + lane_id() % 4 * 16);
         };
@@ -237,12 +237,13 @@ struct KeyLoop {
             UNROLL for (int strip = 0; strip < STRIPS; strip++) {
                 const Words4 lse = read(Stats::LSE, strip);
                 UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i++) s[i] =
-                    large_probability(params, s[i], Stats::of_element(lse, i));
+                    fast_exp2(large_exponent(params, s[i], Stats::of_element(lse, i)));
                 weights.correct(s, p, strip, read(Stats::OFFSET, strip));
             }
             columns.start(STRIPS);
         } else {
-            columns.take(0, [&](int i, float offset) { s[i] = probability(params, s[i], offset); });
+            columns.take(
+                0, [&](int i, float offset) { s[i] = fast_exp2(exponent(params, s[i], offset)); });
         }
         if (__builtin_expect(step.unmasked, 1)) return;
         if constexpr (REWEIGHED || MASKED) {

@@ -50,11 +50,13 @@ DEVICE i64 slot_of(const fg_params &params, Slice queries, int tile) {
 
 DEVICE bool is_large(float lse) { return is_finite(lse) && !(fabsf(lse * LOG2_E) <= FUSED_LIMIT); }
 
-// P from a score. Without a score function, nothing lifts a score above the LSE but rounding.
-DEVICE float probability_of(float score, float lse) {
+// log2(P) from a score. Without a score function, nothing lifts a score above the LSE but rounding.
+DEVICE float exponent_of(float score, float lse) {
     const float x = (score - lse) * LOG2_E;
-    return fast_exp2(!SCORED && x > 0 ? 0 : x);
+    return !SCORED && x > 0 ? 0 : x;
 }
+
+DEVICE float probability_of(float score, float lse) { return fast_exp2(exponent_of(score, lse)); }
 
 // The sink's probability in a row. An infinite one takes all.
 DEVICE float sink_probability(float sink, float lse) {
@@ -95,21 +97,13 @@ template <int N> DEVICE void check_gradient(const fg_params &params, const float
     raise_flag(spoilt_flag(params), !is_finite(checks[0] + checks[1]));
 }
 
-DEVICE float exponent(const fg_params &params, float score, float offset) {
-    return fmaf(score, params.scale_log2, -offset);
+// log2(P) from a product, in one FMA.
+DEVICE float exponent(const fg_params &params, float product, float offset) {
+    return fmaf(product, params.scale_log2, -offset);
 }
 
 // The same for large scores. It rounds as the forward pass did, so that a row's largest score
 // cancels its LSE exactly.
-DEVICE float large_exponent(const fg_params &params, float score, float lse) {
-    const float x = (rounded_product(score, params.scale) - lse) * LOG2_E;
-    return x > 0 ? 0 : x;
-}
-
-DEVICE float probability(const fg_params &params, float score, float offset) {
-    return fast_exp2(exponent(params, score, offset));
-}
-
-DEVICE float large_probability(const fg_params &params, float score, float lse) {
-    return probability_of(rounded_product(score, params.scale), lse);
+DEVICE float large_exponent(const fg_params &params, float product, float lse) {
+    return exponent_of(rounded_product(product, params.scale), lse);
 }

@@ -2,7 +2,7 @@
 //% include "softmax/gradient.cuh"
 //% include "variant/variant.cuh"
 
-// Without these, P is just probability() of each product, and dS = P * (dP - delta).
+// Without these, P is just exp2 of each product's exponent(), and dS = P * (dP - delta).
 constexpr bool REWEIGHED = SCORED || DROPOUT;
 
 // In order: `take` each element, `correct` if a row is large, `hide` if the tile needs a mask,
