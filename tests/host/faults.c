@@ -12,14 +12,17 @@
 
 #include "tests/emulator/control.h"
 
+long json_fault_stride = 1;
+
 static _Atomic fault_kind armed = FAULT_KINDS;
-static atomic_long countdown;
+static atomic_long countdown, json_allocations;
 static long lasting;
 static int file_error;
 static const char *function;
 
 void arm_fault(fault_kind kind, long n, long more, int error) {
     countdown = n;
+    json_allocations = 0;
     lasting = more, file_error = error, function = "the driver or NVRTC";
     if (kind == DRIVER) emulator_fail_call(n);
     armed = kind;
@@ -101,7 +104,8 @@ BY_HAND(asprintf, int, (char **text, const char *format, ...)) {
 }
 
 static void *allocate_for_jansson(size_t bytes) {
-    return fails(HOST_MEMORY, "jansson's malloc") ? NULL : __real_malloc(bytes);
+    const bool counts = json_allocations++ % json_fault_stride == 0;
+    return counts && fails(HOST_MEMORY, "jansson's malloc") ? NULL : __real_malloc(bytes);
 }
 
 // NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses)

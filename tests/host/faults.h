@@ -22,4 +22,7 @@ bool disarm_fault(void);
 // Which function failed first.
 const char *faulty_function(void);
 
+// Only every so-many-th of jansson's allocations counts as a call.
+extern long json_fault_stride;
+
 #endif

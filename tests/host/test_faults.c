@@ -1,6 +1,7 @@
 // Fails each allocation, file operation and driver call of an operation in turn. The operation must
 // give the right result or a status, release all that it took, and work when it is tried again.
-// Lua makes so many allocations that only every $FAULT_LUA_STRIDE-th is taken.
+// Lua makes so many allocations that only every $FAULT_LUA_STRIDE-th is taken. Without
+// $FLASHGEN_TEST_ALL, so is only every seventh of jansson's.
 // The arguments `only PATTERN` or `except PATTERN` choose among the tests.
 #include <dirent.h>
 #include <errno.h>
@@ -290,6 +291,7 @@ int main(int argc, char **argv) {
                                        TEST(checking)};
     if (argc == 3)
         (strcmp(argv[1], "only") ? cmocka_set_skip_filter : cmocka_set_test_filter)(argv[2]);
+    json_fault_stride = small_or(7, 1);
     folder = make_folder();
     if (chdir(folder) != 0) return EXIT_FAILURE;
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
