@@ -47,3 +47,8 @@ foreach(library flashgen flashgen-rt)
     target_link_libraries(${host}_on_${library} PRIVATE ${library} emulator Threads::Threads)
   endforeach()
 endforeach()
+
+# The longest start first, so that no core idles at the end.
+set_tests_properties(emulated.variant_kernels host.defaults PROPERTIES COST 100)
+set_tests_properties(emulated.sweep emulated.sm80.forward emulated.sm80.backward.101376
+                     emulated.sm80.extremes emulated.sm80.layouts.166912 PROPERTIES COST 30)
