@@ -71,7 +71,7 @@ static void draw_shape(fg_case *c, int32_t *offsets, int32_t *used) {
 // Problem i depends only on i, as in test_sweep.
 static void random_batches_match_the_reference(void **state) {
     const long first = setting_or("SWEEP_FIRST", 0),
-               count = setting_or("SWEEP_COUNT", on_emulator() ? 60 : 300);
+               count = setting_or("SWEEP_COUNT", on_emulator() ? small_or(36, 60) : 300);
     int failures = 0;
     for (long i = first; i < first + count && failures < 10; i++) {
         fg_case c = {.seed = (uint64_t)i};

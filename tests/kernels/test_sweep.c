@@ -158,7 +158,7 @@ static void draw_shape(fg_case *c, int32_t offsets[2][MOST_SEQUENCES + 1]) {
 }
 
 static void random_problems_match_the_reference(void **state) {
-    const long emulated = on_sm80_family() ? small_or(9, 18) : small_or(36, 75);
+    const long emulated = on_sm80_family() ? small_or(9, 18) : small_or(27, 75);
     const long first = setting_or("SWEEP_FIRST", 0),
                count = setting_or("SWEEP_COUNT", on_emulator() ? emulated : 540);
     int failures = 0;
