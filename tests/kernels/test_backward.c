@@ -135,7 +135,7 @@ static void large_scores_give_the_right_gradients(void **state) {
 static void deterministic_mode_repeats_its_bits(void **state) {
     const int32_t dims[] = {64, 128, 256};
     for (size_t i = 0; i < FG_COUNT(dims); i++) {
-        fg_case c = backward(400, 400);
+        fg_case c = backward(small_or(260, 400), small_or(260, 400));
         c.problem.head_dim = dims[i], c.problem.heads = 2, c.problem.heads_kv = 1;
         c.problem.deterministic = 1, c.problem.tiling = NULL;
         begin(&c);

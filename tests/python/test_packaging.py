@@ -1,6 +1,7 @@
 """Builds the wheel from the sdist, and installs it and the git repository in fresh environments."""
 
 import importlib.metadata
+import importlib.util
 import os
 import re
 import shutil
@@ -68,7 +69,8 @@ def check_bundled_libraries(package):
 def test_a_wheel_from_the_sdist(tmp_path):
     tools = tmp_path / "tools"
     run(sys.executable, "-m", "pip", "install", "-q", "--target", tools, "build", cwd=tmp_path)
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tools)
+    installer = "--installer=uv" if importlib.util.find_spec("uv") else "--installer=pip"
+    run(sys.executable, "-m", "build", installer, "--outdir", tmp_path, ROOT, cwd=tools)
     (wheel,) = tmp_path.glob("flashgen-*-py3-none-linux_*.whl")
     assert wheel.stat().st_size < 3e6
 

@@ -16,7 +16,7 @@ static const int32_t OFFSETS_Q[] = {3, 140, 140, 150, 151, 420},
                      OFFSETS_K[] = {0, 300, 320, 320, 390, 590};
 
 static fg_case grouped_case(uint32_t features, int32_t causal) {
-    fg_case c = simple_case(FG_PASS_BACKWARD, 210, 340);
+    fg_case c = simple_case(FG_PASS_BACKWARD, small_or(140, 210), small_or(270, 340));
     c.problem.batch = 2, c.problem.heads_kv = small_or(1, 2);
     c.problem.heads = 2 * c.problem.heads_kv;
     c.problem.features = features, c.problem.causal = causal;
@@ -347,6 +347,7 @@ static void saturating_functions_take_large_scores(void **state) {
 // A map that hides everything shows that the caller's is the one that is read.
 static void one_tile_map_serves_both_passes(void **state) {
     fg_case c = grouped_case(FG_MASK, FG_CAUSAL_NONE);
+    c.problem.len_q = 210, c.problem.len_k = 340;
     fg_trial trial = start(&c);
     uint64_t bytes;
     CUdeviceptr map;
