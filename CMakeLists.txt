@@ -4,6 +4,7 @@ project(flashgen VERSION 0.1.0 LANGUAGES C
 
 string(COMPARE EQUAL "${PROJECT_SOURCE_DIR}" "${CMAKE_SOURCE_DIR}" top_level)
 option(FLASHGEN_TESTS "Build the tests, which need cmocka, Boost.Context and a C++ compiler" OFF)
+option(FLASHGEN_EMULATOR "Build the emulator, which needs Boost.Context and a C++ compiler" OFF)
 option(FLASHGEN_SANITIZERS "With the tests, add sanitized ones and the fuzz targets" OFF)
 option(FLASHGEN_CLI "Build the flashgen command, which needs popt" ${top_level})
 option(FLASHGEN_EXAMPLES "Build the examples, which need a CUDA toolkit" ${FLASHGEN_TESTS})
@@ -121,6 +122,11 @@ if(FLASHGEN_CLI)
   set_target_properties(flashgen_cli PROPERTIES OUTPUT_NAME flashgen EXPORT_NAME cli)
 endif()
 
+if(FLASHGEN_EMULATOR OR FLASHGEN_TESTS)
+  enable_language(CXX)
+  add_subdirectory(tests/emulator)
+endif()
+
 if(FLASHGEN_INSTALL)
   include(install.cmake)
 endif()
@@ -130,7 +136,6 @@ if(FLASHGEN_EXAMPLES)
 endif()
 
 if(FLASHGEN_TESTS)
-  enable_language(CXX)
   enable_testing()
   add_subdirectory(tests)
 endif()

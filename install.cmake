@@ -12,6 +12,9 @@ install(TARGETS flashgen flashgen-rt EXPORT flashgen
         INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(TARGETS flashgen-worker DESTINATION "${CMAKE_INSTALL_LIBDIR}/flashgen"
         COMPONENT flashgen_runtime)
+if(TARGET emulator)
+  install(TARGETS emulator LIBRARY COMPONENT flashgen_development)
+endif()
 if(FLASHGEN_CLI)
   set_property(TARGET flashgen_cli APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
   install(TARGETS flashgen_cli EXPORT flashgen RUNTIME COMPONENT flashgen_runtime)

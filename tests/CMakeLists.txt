@@ -1,6 +1,7 @@
 # Labels: host needs only NVRTC, emulated runs kernels on the emulator, gpu is skipped without one.
 pkg_check_modules(FG_CMOCKA REQUIRED IMPORTED_TARGET cmocka)
-add_subdirectory(emulator)
+# The emulator keeps what it compiles if this folder exists.
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/emulated-kernels")
 
 add_library(harness STATIC support/harness.c)
 target_link_libraries(harness PUBLIC flashgen_runtime flashgen_jit PkgConfig::FG_CMOCKA)

@@ -1,4 +1,4 @@
-"""Where tensors must be, and PyTorch's stream and memory there. Tests put the emulator in place.
+"""Where tensors must be, and PyTorch's stream and memory there.
 
 Each public function of PyTorch's for these costs about as much as a launch. So they only stand in
 where a version lacks the private one that its own compiled code calls.
@@ -6,12 +6,13 @@ where a version lacks the private one that its own compiled code calls.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-TYPE = "cuda"
+TYPE = "cuda" if os.environ.get("FLASHGEN_EMULATOR", "") in ("", "0") else "cpu"
 
 
 def _public_stream(index: int) -> int:
@@ -22,7 +23,14 @@ def public_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtyp
     return torch.empty_strided(shape, strides, dtype=dtype, device=TYPE)
 
 
-stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+def no_stream(index: int) -> int:
+    """The emulator runs each call at once."""
+    return 0
+
+
+stream = (
+    getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream) if TYPE == "cuda" else no_stream
+)
 
 # On the current device.
 empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", public_empty)

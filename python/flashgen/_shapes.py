@@ -62,7 +62,8 @@ def _check_kinds(tensors: Tensors) -> None:
         if name not in _DTYPES and x.dtype != first.dtype:
             raise ValueError(f"{called} is {x.dtype}, but {first_name} is {first.dtype}")
     if first.device.type not in (_device.TYPE, "meta"):
-        raise ValueError(f"{first_name} is on {first.device}; it must be on a CUDA device")
+        place = "a CUDA device" if _device.TYPE == "cuda" else "the CPU, for the emulator"
+        raise ValueError(f"{first_name} is on {first.device}; it must be on {place}")
 
 
 def expect(tensors: Tensors, name: str, *axes: int | str, broadcast: bool = False) -> None:

@@ -37,7 +37,9 @@ fg_status fg_driver_find(const fg_driver **driver) {
     static atomic_bool opened;
     *driver = &table;
     if (opened) return FG_OK;
-    const char *path = fg_setting("FLASHGEN_DRIVER");
+    char emulator[PATH_MAX];
+    FG_TRY(fg_find_emulator(emulator));
+    const char *path = *emulator ? emulator : fg_setting("FLASHGEN_DRIVER");
     fg_driver found;
     FG_TRY(fg_driver_open(path ? path : "libcuda.so.1", &found));
     fg_publish(&opened, &table, &found, sizeof table);

@@ -42,7 +42,8 @@ typedef struct fg_driver {
 // Opens a driver library without initialising it.
 fg_status fg_driver_open(const char *path, fg_driver *driver);
 
-// The process's driver: $FLASHGEN_DRIVER, else libcuda.so.1. The first does not initialise it.
+// The process's driver: the emulator, $FLASHGEN_DRIVER, or libcuda.so.1. The first does not
+// initialise it.
 fg_status fg_driver_find(const fg_driver **driver);
 fg_status fg_driver_get(const fg_driver **driver);
 

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "runtime/os/status.h"
+
 typedef struct fg_symbol {
     const char *name;
     size_t offset; // of its pointer in the table
@@ -23,6 +25,9 @@ const char *fg_file_of(void (*function)(void));
 
 // The path of `name` in the folder that flashgen itself was loaded from.
 bool fg_path_beside_us(const char *name, char path[PATH_MAX]);
+
+// The library that $FLASHGEN_EMULATOR puts in the place of the driver and of NVRTC; empty if none.
+fg_status fg_find_emulator(char path[PATH_MAX]);
 
 // An environment variable, or NULL if it is unset or empty or the process is set-user-ID.
 const char *fg_setting(const char *name);

@@ -1,4 +1,4 @@
-# libemulator stands in for both libcuda and libnvrtc. It is for tests only, and is never installed.
+# libflashgen-emulator stands in for libcuda, libcudart and libnvrtc.
 find_package(Boost REQUIRED COMPONENTS context)
 
 flashgen_embed(emulator_sources.c "${CMAKE_CURRENT_SOURCE_DIR}" primitives.h builtins.inc ptx.inc)
@@ -17,4 +17,5 @@ check_c_source_runs([[int main(void) {
 target_compile_options(emulator PRIVATE "$<$<BOOL:${FLASHGEN_HOST_HAS_AVX2}>:-mavx2;-mfma>")
 target_link_libraries(emulator PRIVATE Boost::context PkgConfig::FG_LIBS ${CMAKE_DL_LIBS})
 target_link_options(emulator PRIVATE -Wl,-Bsymbolic)
-set_target_properties(emulator PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF CXX_VISIBILITY_PRESET hidden)
+set_target_properties(emulator PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF CXX_VISIBILITY_PRESET hidden
+                      OUTPUT_NAME flashgen-emulator LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

@@ -161,6 +161,8 @@ CUresult cuInit(unsigned) {
 }
 CUresult cuDriverGetVersion(int *version) { return give(version, driver_version()); }
 CUresult cuGetErrorName(CUresult error, const char **name) {
+    if (error == CUDA_ERROR_INVALID_IMAGE)
+        return give(name, "a cubin for a GPU, which the emulator cannot run");
     const bool explained = error == CUDA_ERROR_LAUNCH_FAILED && !last_fault.empty();
     return give(name, explained ? last_fault.c_str() : "an error of the emulator driver");
 }

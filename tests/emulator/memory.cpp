@@ -1,4 +1,4 @@
-// Shared and global memory, with every access checked. With $EMULATOR_HOST_MEMORY, kernels may use
+// Shared and global memory, with every access checked. With $FLASHGEN_EMULATOR, kernels may use
 // the host's memory too, unchecked, so that PyTorch's CPU tensors can stand in for a GPU's.
 #include <cstdlib>
 #include <cstring>
@@ -57,7 +57,8 @@ bool free_global(u64 address) {
 
 unsigned char *global_at(u64 address, u64 bytes, u32 alignment) {
     if (address % alignment) fault("accesses global memory at %#llx, which is misaligned", address);
-    static const bool host_memory = getenv("EMULATOR_HOST_MEMORY");
+    static const char *const chosen = getenv("FLASHGEN_EMULATOR");
+    static const bool host_memory = chosen && *chosen && strcmp(chosen, "0") != 0;
     if (host_memory && address && address < FIRST_ADDRESS)
         return reinterpret_cast<unsigned char *>(address);
     const std::lock_guard guard(lock);

@@ -87,21 +87,23 @@ bool run(const std::vector<std::string> &words, const std::string &log) {
     return status == 0;
 }
 
-// Images are kept in kernels/ beside this library, by a hash of all that went into them, so that
-// tests which start from an empty cache of flashgen's still compile each kernel only once.
+// If there is a folder emulated-kernels beside this library, images are kept in it by a hash of all
+// that went into them. So tests which start from an empty cache of flashgen's still compile each
+// kernel only once.
 nvrtcResult compile(nvrtcProgram program) {
     namespace fs = std::filesystem;
     Dl_info emulator;
     if (!dladdr(&compilations, &emulator)) return NVRTC_ERROR_INTERNAL_ERROR;
     const std::string source = with_host_primitives(program->source), inputs = COMPILE + source;
-    const fs::path kept = fs::path(emulator.dli_fname).replace_filename("kernels") /
+    const fs::path kept = fs::path(emulator.dli_fname).replace_filename("emulated-kernels") /
                           std::to_string(XXH3_64bits(inputs.data(), inputs.size()));
     program->image = read_file(kept);
     if (!program->image.empty()) return NVRTC_SUCCESS;
 
     std::error_code ignored;
-    fs::create_directory(kept.parent_path(), ignored);
-    std::string folder = kept.string() + "-XXXXXX";
+    const bool keeps = fs::is_directory(kept.parent_path(), ignored);
+    std::string folder =
+        (keeps ? kept : fs::temp_directory_path(ignored) / "flashgen").string() + "-XXXXXX";
     if (!mkdtemp(folder.data())) return NVRTC_ERROR_INTERNAL_ERROR;
     std::ofstream(folder + "/kernel.cpp") << source;
     std::istringstream command(COMPILE);
@@ -111,7 +113,9 @@ nvrtcResult compile(nvrtcProgram program) {
     const bool compiled = run(words, folder + "/log");
     program->log = read_file(folder + "/log");
     program->image = read_file(folder + "/kernel.so");
-    if (compiled) fs::rename(folder + "/kernel.so", kept, ignored);
+    if (!compiled && program->log.empty())
+        program->log = "the emulator cannot run clang++; install Clang";
+    if (compiled && keeps) fs::rename(folder + "/kernel.so", kept, ignored);
     fs::remove_all(folder, ignored);
     return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
 }

@@ -1,5 +1,5 @@
-# The examples check their own results. They run on a GPU as they are, and on the emulator over a
-# stand-in for the CUDA runtime.
+# The examples check their own results. They run on a GPU as they are, and on the emulator in place
+# of the CUDA runtime.
 if(NOT TARGET example_linked_pack)
   return()
 endif()
@@ -20,7 +20,7 @@ add_custom_command(
   VERBATIM)
 
 foreach(name training decode prefill linked_pack)
-  add_executable(${name}_on_emulator ../examples/${name}.c host/cudart.c)
+  add_executable(${name}_on_emulator ../examples/${name}.c)
   target_include_directories(${name}_on_emulator SYSTEM PRIVATE "${FLASHGEN_CUDA_INCLUDE}")
   target_link_libraries(${name}_on_emulator PRIVATE emulator m
                         $<IF:$<STREQUAL:${name},linked_pack>,flashgen-rt,flashgen>)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 BUILD = Path(os.environ.get("FLASHGEN_BUILD", Path(__file__).parents[2] / "build"))
-EMULATOR = str(BUILD / "tests/emulator/libemulator.so")
+EMULATOR = str(BUILD / "libflashgen-emulator.so")
 WHOLE_SWEEPS = os.environ.get("FLASHGEN_TEST_ALL", "0") not in ("", "0")  # else samples of them
 
 # Inductor would spend most of a minute on trying the CPU's vector instructions and on workers.
@@ -29,11 +29,9 @@ def _start_emulator():
     import flashgen
     from flashgen import _device, _native
 
-    _device.TYPE, _device.stream = "cpu", lambda index: 0
+    _device.TYPE, _device.stream = "cpu", _device.no_stream
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLASHGEN_DRIVER", EMULATOR)
-        patch.setenv("FLASHGEN_NVRTC", EMULATOR)
-        patch.setenv("EMULATOR_HOST_MEMORY", "1")
+        patch.setenv("FLASHGEN_EMULATOR", EMULATOR)
         if "FLASHGEN_CACHE_DIR" not in os.environ:
             patch.setenv("FLASHGEN_CACHE_DIR", str(BUILD / "tests/cache"))
         for part in (1, 2):  # NVRTC and the driver

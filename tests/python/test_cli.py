@@ -203,4 +203,4 @@ def test_the_compiler_is_part_of_the_key_and_must_suit_the_driver(cli):
 def test_the_library_links_neither_cuda_nor_lua():
     needed = subprocess.check_output(["readelf", "-d", BUILD / "libflashgen.so"], text=True)
     assert "libjansson" in needed
-    assert not any(name in needed for name in ("libcuda", "libnvrtc", "liblua", "libemulator"))
+    assert not any(name in needed for name in ("libcuda", "libnvrtc", "liblua", "emulator"))

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from conftest import BUILD
@@ -64,14 +65,36 @@ def test_the_examples_build_against_the_installed_tree(prefix, tmp_path):
 def test_the_installed_command_finds_its_library_and_its_worker(prefix, libdir, cli):
     command = prefix / "bin/flashgen"
     assert str(prefix) in run("ldd", command)
-    tiling = re.search(r"tiling (\S+)", cli("compile --d 8 --n 9", emulator=True, program=command))[
-        1
-    ]
+    tiling = re.search(
+        r"tiling (\S+)", cli("compile --d 8 --n 9", program=command, FLASHGEN_EMULATOR="1")
+    )[1]
     line = f"tune --d 8 --n 9 --batch 1 --heads 1 --tile {tiling} --json"
-    assert '"timed"' in cli(line, emulator=True, program=command)
+    assert '"timed"' in cli(line, program=command, FLASHGEN_EMULATOR="1")
 
 
 def test_the_runtime_library_knows_neither_lua_nor_nvrtc(libdir):
     library = libdir / "libflashgen-rt.so"
     assert not re.search("lua|nvrtc|cuda", run("ldd", library).replace(str(libdir), ""))
     assert not re.search(rb"liblua|libnvrtc|lua_newstate|nvrtcCompile", library.read_bytes())
+
+
+def test_one_variable_runs_a_c_program_on_the_emulator(prefix, libdir, tmp_path, cli):
+    program = tmp_path / "main"
+    flags = f"-I{prefix}/include", f"-L{libdir}", f"-Wl,-rpath,{libdir}", "-lflashgen"
+    run("cc", CONSUMER / "on_host_memory.c", *flags, "-o", program)
+    assert cli("", program=program, FLASHGEN_EMULATOR="1") == "4040 c000 0\n"
+    assert "'yes', which is no file" in cli("", program=program, FLASHGEN_EMULATOR="yes")
+
+
+def test_the_page_on_the_emulator_runs_from_the_installed_tree(prefix, libdir, tmp_path, cli):
+    page = (BUILD.parent / "docs/emulator.md").read_text()
+    shell, code = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    code += "assert o[:, 0].equal(v[:, 0])  # the first query sees one key\n"
+    (tmp_path / "example.py").write_text(code)
+    (tmp_path / "all.sh").write_text(f"set -e\n{shell}{sys.executable} example.py\n")
+    settings = {
+        "PATH": f"{prefix}/bin:{os.environ['PATH']}",
+        "PYTHONPATH": f"{BUILD.parent}/python",
+    }
+    settings["FLASHGEN_LIBRARY"] = str(libdir / "libflashgen.so")
+    assert "passed" in cli("all.sh", program="sh", **settings)

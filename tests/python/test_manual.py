@@ -72,7 +72,7 @@ def follow(tmp_path):
             else:
                 assert is_from_an_example(text), text
         env = {k: v for k, v in os.environ.items() if not k.startswith(("FLASHGEN_", "XDG_"))}
-        env |= {"HOME": str(tmp_path), "FLASHGEN_DRIVER": EMULATOR, "FLASHGEN_NVRTC": EMULATOR}
+        env |= {"HOME": str(tmp_path), "FLASHGEN_EMULATOR": EMULATOR}
         env |= {"CUDA_HOME": str(cuda), "LIBRARY_PATH": str(cuda)}
         env |= {"LD_RUN_PATH": str(Path(EMULATOR).parent)}
         done = subprocess.run(

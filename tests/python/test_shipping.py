@@ -11,8 +11,6 @@ from conftest import BUILD
 FULL, RUNTIME = BUILD / "tests/serve_on_flashgen", BUILD / "tests/serve_on_flashgen-rt"
 PYTHON_HOST = """
 import torch, flashgen
-from flashgen import _device
-_device.TYPE, _device.stream = "cpu", lambda index: 0
 x = torch.ones(1, 20, 2, 8, dtype=torch.bfloat16)
 for n in 20, 19:
     assert flashgen.attention(*[x[:, :n]] * 3).eq(1).all()
@@ -75,7 +73,7 @@ def test_a_c_host_is_logged_tuned_and_packed_for_a_fleet(cli, tmp_path):
 def test_a_python_host_is_logged_tuned_and_packed_for_a_fleet(cli, tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "host.py").write_text(PYTHON_HOST)
-    settings = {"PYTHONPATH": str(BUILD.parent / "python"), "EMULATOR_HOST_MEMORY": "1"}
+    settings = {"PYTHONPATH": str(BUILD.parent / "python"), "FLASHGEN_EMULATOR": "1"}
     host = functools.partial(cli, "host.py", program=sys.executable, FLASHGEN_LOG="debug")
     untuned = tiling_in(host(FLASHGEN_USAGE_LOG="used.lua", **settings))
     _, ran = (tmp_path / "used.lua").read_text().splitlines()

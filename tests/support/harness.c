@@ -22,7 +22,7 @@ void require_device(void) {
 
 bool on_emulator(void) {
     const char *driver = getenv("FLASHGEN_DRIVER");
-    return driver && strstr(driver, "libemulator");
+    return driver && strstr(driver, "emulator");
 }
 
 long setting_or(const char *name, long otherwise) {
