@@ -25,13 +25,16 @@ fg_target fg_target_of(int capability) {
     return (fg_target){capability, 99, "", TARGETS[0].family};
 }
 
+// CUDA does not promise that these and other GPUs can run each other's code.
+static bool is_jetson(long capability) { return capability == 87 || capability == 101; }
+
 int fg_arch_gap(const char *arch, int capability) {
     if (strncmp(arch, "sm_", 3) != 0) return -1;
     char *suffix;
     const long own = strtol(arch + 3, &suffix, 10);
     if (own == capability) return strcmp(suffix, fg_target_of(capability).suffix) == 0 ? 0 : -1;
-    const bool jetson = own == 87 || own == 101; // CUDA promises their code to no other GPU
-    if (*suffix || jetson || own > capability || own / 10 != capability / 10) return -1;
+    if (*suffix || is_jetson(own) || is_jetson(capability)) return -1;
+    if (own > capability || own / 10 != capability / 10) return -1;
     return capability - (int)own;
 }
 

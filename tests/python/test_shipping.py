@@ -123,6 +123,7 @@ def test_a_pack_serves_the_nearest_gpus_that_can_run_it(cli):
         assert f"for sm_{kernel}:" in serving(f"sm_{gpu}")
     assert "for sm_80:" in serving("sm_89", "old.fgpack")
     assert "for sm_80, only for sm_86" in serving("sm_80", "new.fgpack", 1)
+    assert "for sm_87, only for sm_86" in serving("sm_87", "new.fgpack", 1)
     for gpu in "sm_91", "sm_100":
         assert f"no pack has merge-bf16-d8 for {gpu}, only for" in serving(gpu, status=1)
     line = "check --pass merge --d 8 --n 9 --device 3"
@@ -133,7 +134,6 @@ def test_a_kernel_cannot_serve_a_gpu_with_too_little_shared_memory(cli):
     problem = "--pass decode --d 128 --n 1"
     cli(f"pack -o a100.fgpack {problem} --arch sm_80")
     (kernel,) = objects(cli("inspect a100.fgpack --json"))
-    assert "for sm_80:" in cli(f"compile {problem} --arch sm_87", **from_packs("a100.fgpack"))
     refusal = cli(f"compile {problem} --arch sm_89", 1, **from_packs("a100.fgpack"))
     assert f"for sm_80 needs {kernel['shared_bytes']} bytes of shared memory" in refusal
     assert "this GPU has 101376; make one with `flashgen pack -o FILE --arch sm_89" in refusal
