@@ -57,11 +57,11 @@ DEVICE void repair_values(const fg_params &params, float (&o)[N], int first,
         const float k_scale = cache_scale(params.cache.k_scale, keys.batch, keys.head);
         UNROLL for (int i = 0; i < 4; i++) s[i] *= k_scale * params.q_factor;
         //% end
-        at.rescore(params, s);
+        if constexpr (SCORED) at.rescore(params, s);
         UNROLL for (int i = 0; i < 4; i++) s[i] =
             fast_exp2((s[i] - rows.reference[row_of(i)]) * binary_scale(params)) *
             rows.factor[row_of(i)];
-        at.drop(params, s);
+        if constexpr (DROPOUT) at.drop(params, s);
         return find_key(params, true, keys, key + own_row(0)) + ElementKV::BYTES * first;
     };
     const int columns = min(D_V - first, 2 * N);

@@ -41,7 +41,7 @@ DEVICE void spoil_strays(Tile<ROWS, WIDTH> tile, const fg_cache &cache, Slice sl
     ROLLED for (int row = lane_id(); row < ROWS; row += 32) {
         const bool wanted = slice.has(first + row);
         if (wanted && !slot_of(cache, slice.batch, first + row, wanted).exists(cache))
-            store_shared1(tile.address + row * BOX_ROW_BYTES + row % 8 * 16, as_bits(QUIET_NAN));
+            spoil_key(tile.address, row);
     }
     fence_async();
     sync_warp();
