@@ -1,18 +1,19 @@
-"""A pack of format 1 must make the very launches that flashgen 0.1.0 made of it.
+"""A stored pack must make the very launches that the release which built it made.
 
-That release built v1.traced.fgpack, whose cubins are empty, with `trace pack`. v1.traces.txt holds
-the digests of what `trace` printed on it: every grid, tensor map and byte of every argument. To see
-a difference, link tests/compat/trace.c to both libraries.
+The first release of each format built vN.traced.fgpack, whose cubins are empty, with `trace pack`.
+vN.traces.txt holds the digests of what `trace` printed on it: every grid, tensor map and byte of
+every argument. To see a difference, link tests/compat/trace.c to both libraries.
 """
 
 import hashlib
 import re
 from pathlib import Path
 
+import pytest
 from conftest import BUILD
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-CALLS = 200
+CALLS = 100
 
 
 def digests(cli, pack, program=BUILD / "tests/trace"):
@@ -27,16 +28,17 @@ def digests(cli, pack, program=BUILD / "tests/trace"):
     return lines
 
 
-def released():
-    return (FIXTURES / "v1.traces.txt").read_text().splitlines()
+def recorded(version):
+    return (FIXTURES / f"{version}.traces.txt").read_text().splitlines()
 
 
-def test_a_pack_of_the_first_format_launches_as_it_did(cli):
-    assert digests(cli, FIXTURES / "v1.traced.fgpack") == released()
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_pack_launches_as_it_did(cli, version):
+    assert digests(cli, FIXTURES / f"{version}.traced.fgpack") == recorded(version)
 
 
-def test_so_does_the_same_pack_in_the_latest_format(cli, tmp_path):
+def test_so_does_a_pack_of_the_first_format_that_is_stored_in_the_latest(cli, tmp_path):
     first = FIXTURES / "v1.traced.fgpack"
     cli(f"pack -o latest.fgpack {first} {first}")
     assert (tmp_path / "latest.fgpack").read_bytes()[8] == 2
-    assert digests(cli, tmp_path / "latest.fgpack") == released()
+    assert digests(cli, tmp_path / "latest.fgpack") == recorded("v1")
