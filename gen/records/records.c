@@ -103,7 +103,7 @@ static bool find(search s, const fg_request *request, fg_record *best) {
         fg_log(&s.engine->log, fg_log_repeated(&warnings), "passing over %s:%d: %s", s.path,
                lines.number, fg_last_error());
     }
-    fg_log_rest(&s.engine->log, warnings);
+    if (s.engine) fg_log_rest(&s.engine->log, warnings);
     return found;
 }
 

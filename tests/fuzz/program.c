@@ -27,7 +27,7 @@ static CUresult note_map(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t 
 
 static uint64_t call(const fg_launcher *launcher, uint64_t seed) {
     static const int64_t SIZES[] = {0, 1, 2, 7, 64, 1000, 1 << 20, INT32_MAX - 1024};
-    fg_variables v = {.call.group = 1 + (int)(seed % 9), .top_left = seed >> 20 & 1};
+    fg_variables v = {.call.group = 1 + (int)(seed % 9), .top_left = (int)(seed >> 20 & 1)};
     fg_args *a = &v.call.args;
     int64_t *sizes[] = {&a->batch, &a->heads, &a->heads_kv, &a->len_q, &a->len_k, &a->page_size};
     for (size_t i = 0; i < FG_COUNT(sizes); i++) *sizes[i] = SIZES[seed >> 3 * i & 7];
