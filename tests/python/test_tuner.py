@@ -35,7 +35,7 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
         if (BN == 64 && $(tiling.chain)) store_global(16, 0);
         if (BN == 64 && $(not tiling.chain) && self.group == 1) return;
         float lse[2];"""
-    settings = edit_template(tmp_path, "sm90/forward.cu", "float lse[2];", sabotage)
+    settings = edit_template(tmp_path, "sm90/forward_steps.cuh", "float lse[2];", sabotage)
     line = f"tune {PROBLEM} --tile {FEW} --timeout 3 --json"
     result = json.loads(cli(f"{line} --report report.html", emulator=True, **settings))
     outcomes = {
