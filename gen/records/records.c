@@ -163,8 +163,9 @@ void fg_records_apply(const fg_engine *engine, fg_request *request) {
     if (!takes_records(request)) return;
     fg_store store;
     fg_record record;
-    if (fg_store_consult(engine, &store) != FG_OK) store.size = 0;
-    if (fg_store_choose(&store, engine, request, &record)) {
+    const bool readable = fg_store_consult(engine, &store) == FG_OK;
+    if (readable ? fg_store_choose(&store, engine, request, &record)
+                 : find_shipped(request, &record)) {
         fg_request_narrow(request, record.bucket);
         memcpy(request->tiling, record.tiling, sizeof request->tiling);
     }
