@@ -1,6 +1,7 @@
 -- The small kernels before and after the backward main loops of any family, and the workspace that
 -- they share.
 
+local round_up = require("tile/round_up")
 local space = require("space")
 
 local M = { THREADS = 128 }
@@ -18,6 +19,14 @@ end
 ---@field rows integer
 ---@field stats_bytes integer
 ---@field sum_bytes integer of dQ in fp32
+
+---@param spec Spec
+---@param t {m: integer, fused: boolean}
+---@return Slots
+function M.slots(spec, t)
+  return { rows = t.m, stats_bytes = round_up(12 * t.m + t.m // 16 * 4, 16),
+    sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0 }
+end
 
 --- Completes a layout whose launches are its main loops. Their blocks can use `key_tiles`, over all
 --- key heads, and `gqa_splits`.

@@ -11,15 +11,10 @@
 ---@field numbers table<string, integer> the macros
 ---@field find fun(path: string): integer?, integer? the offset and size of "cache.pages", say
 
+local round_up = require("tile/round_up")
+
 local SCALAR_BYTES = { int = 4, ["unsigned int"] = 4, u32 = 4, float = 4, i64 = 8, u64 = 8,
   ["long long"] = 8, ["unsigned long long"] = 8 }
-
----@param x integer
----@param step integer
----@return integer
-local function round_up(x, step)
-  return (x + step - 1) // step * step
-end
 
 ---@param body string declarations such as "int a, b[2];"
 ---@param alignment integer the least

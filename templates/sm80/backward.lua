@@ -58,12 +58,6 @@ local function columns_of(spec, t)
     dq = share(spec.d_qk, t.warps // dq_groups(spec, t)) }
 end
 
----@param t table
----@return integer
-local function stats_bytes(t)
-  return block.round_up(12 * t.m + t.m // 16 * 4, 16)
-end
-
 ---@param spec Spec
 ---@param t table
 ---@return table?
@@ -85,7 +79,7 @@ local function key_loop(spec, t)
     { "DO_TILES", t.stages * block.tile(t.m, spec.d_v) },
     { "P_TILE", t.team > 1 and 2 * t.m * t.n or 0 },
     { "DS_TILE", (t.team > 1 or t.fused) and 2 * t.m * t.n or 0 },
-    { "STATS", t.stages * stats_bytes(t) },
+    { "STATS", t.stages * row_kernels.slots(spec, t).stats_bytes },
   } })
 end
 
@@ -188,8 +182,7 @@ function M.layout(spec, t)
   elseif t.share and spec.invariant then
     return nil, "share=1 depends on the batch"
   end
-  local slots = { rows = t.m, stats_bytes = stats_bytes(t),
-    sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0 }
+  local slots = row_kernels.slots(spec, t)
   local names = { slots = slots, row_threads = row_kernels.THREADS,
     finish_bounds = row_kernels.finish_bounds(spec),
     dq_groups = dq_groups(spec, t), columns = columns_of(spec, t) }

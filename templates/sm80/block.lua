@@ -8,12 +8,7 @@ local WORK_BYTES = 64
 local RESERVED_BYTES = 1024 -- of shared memory, by the driver for each block
 local ENOUGH_WARPS = 8 -- two for each scheduler, so that one computes while the other waits
 
----@param x integer
----@param step integer
----@return integer
-function M.round_up(x, step)
-  return (x + step - 1) // step * step
-end
+M.round_up = require("tile/round_up")
 
 --- Bytes of a tile with 16-bit elements, padded to whole boxes of 64 columns.
 ---@param rows integer

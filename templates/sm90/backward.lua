@@ -250,11 +250,7 @@ function M.layout(spec, t)
   if why then
     return nil, why
   end
-  local slots = {
-    rows = t.m,
-    stats_bytes = block.round_up(12 * t.m + t.m // 16 * 4, 16),
-    sum_bytes = t.fused and 4 * t.m * spec.d_qk or 0,
-  }
+  local slots = row_kernels.slots(spec, t)
   local names = { slots = slots, products = {}, row_threads = row_kernels.THREADS,
     finish_bounds = row_kernels.finish_bounds(spec) }
   names.keys, why = key_loop(spec, t, slots.stats_bytes, names.products)

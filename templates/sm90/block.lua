@@ -12,12 +12,7 @@ local REGISTERS = { { 255, 255 }, { 40, 232 }, { 32, 160 }, { 32, 112 } }
 -- and wants this many beside the accumulators.
 local PRODUCT_OVERHEAD = 30
 
----@param x integer
----@param step integer
----@return integer
-function M.round_up(x, step)
-  return (x + step - 1) // step * step
-end
+M.round_up = require("tile/round_up")
 
 --- Boxes of 64 columns in a row of this width.
 ---@param width integer
