@@ -16,6 +16,7 @@ template <class T, int WIDTH> struct BlockRows {
     // A note has the row's sector in global memory, a bit for each of its chunks, and its start.
     DEVICE u32 note(u32 key) const { return room(KEYS) + key * sizeof(Words4); }
     DEVICE u32 start(u32 key) const { return load_shared1(note(key) + 12); }
+    DEVICE void set_start(u32 key, u32 at) const { store_shared1(note(key) + 12, at); }
 
     // Whether a row's chunks reach outside the cache. Its `end` is 0 if none can.
     DEVICE static bool overhangs(u64 row, const fg_view &view, u64 end) {

@@ -3,6 +3,7 @@
 //% include "ptx/copy.cuh"
 //% include "ptx/launch.cuh"
 //% include "ptx/mma.cuh"
+//% if decode.tma then include "ptx/tma.cuh" end
 //% include "aux/combine.cuh"
 //% include "kv/cache.cuh"
 //% include "schedule/scan.cuh"
@@ -15,6 +16,7 @@ namespace decode {
 constexpr int ROWS = $(decode.m), KEYS = $(decode.n), STAGES = $(decode.stages);
 constexpr int WARPS_Q = ROWS / 16, WARPS_KV = $(decode.warps) / WARPS_Q;
 constexpr int TILE_KEYS = WARPS_KV * KEYS;
+constexpr bool BY_TMA = $(decode.tma);
 
 // A block's warps form a grid of WARPS_Q by WARPS_KV. Each takes 16 rows, and KEYS keys of every
 // key tile. Those that take the same keys have a pipeline of their own, so the whole block
@@ -30,6 +32,7 @@ struct Warp {
 
 //% include "decode/stream_k.cuh"
 //% include "decode/stage.cuh"
+//% if decode.tma then include "decode/boxes.cuh" end
 //% if variant.mapped then include "decode/scan.cuh" end
 //% include "decode/producer.cuh"
 //% include "decode/rows.cuh"
@@ -68,6 +71,7 @@ DEVICE void main_loop(const fg_params &params) {
     WorkIterator work;
     Producer producer;
     Queries queries;
+    if constexpr (BY_TMA) Boxes::init();
     // No work tile is as long as this bound, so a longer range would give the same splits.
     const u32 range_length = min(prologue(params, work, producer, queries, warp), (u64)1 << 31);
     ROLLED for (int stage = 0; work.valid && stage < STAGES; stage++)
@@ -79,7 +83,7 @@ DEVICE void main_loop(const fg_params &params) {
     if (index == 0) clear_result_padding(params);
 
     bool spoilt = false;
-    for (int stage = 0; work.valid;) {
+    for (int stage = 0, phase = 0; work.valid;) {
         if (!Queries::IN_REGISTERS) queries.load(params, work, warp);
         queries.prepare(params, warp);
         const TileMask mask(params, work);
@@ -92,6 +96,8 @@ DEVICE void main_loop(const fg_params &params) {
             const int key = work.first_key(warp);
             Verdict visible = MAPPED ? Verdict() : mask.judge(params, work, key);
             copy_wait<STAGES - 1>();
+            if constexpr (BY_TMA) mbarrier_wait(Boxes::barrier(warp.kv, stage), phase);
+            phase ^= stage + 1 == STAGES;
             warp.sync_pipeline();
             //% if variant.mapped then
             visible = MaskScan::verdict(warp.kv, stage);

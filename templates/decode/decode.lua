@@ -1,5 +1,6 @@
 -- The decode kernel's tiling space, defaults and layout. It is the same on every GPU.
 
+local boxes = require("decode/boxes")
 local elements = require("tile/elements")
 local round_up = require("tile/round_up")
 local space = require("space")
@@ -117,11 +118,16 @@ function M.layout(spec, t)
   local held = spec.d_qk + spec.d_v <= ((k.block or v.block) and registers < 255 and 128 or 256)
   local live = d_v // 2 + (held and 4 * steps or 0) + t.n // 2
   -- A stage also holds its warps' sums of values where a split ends.
-  local stage_bytes = math.max(t.n * row_bytes(spec), t.m * d_v * 4)
+  local tma = boxes.pay(spec, t.n // warps_q)
+  local alignment = tma and not (k.block and v.block) and 1024 or 128 -- of a swizzled box
+  local values_at = round_up(t.n * staged_bytes(k, spec.d_qk), alignment)
+  local stage_bytes = round_up(math.max(values_at + t.n * staged_bytes(v, spec.d_v),
+    t.m * d_v * 4), alignment)
   local sums_at = t.warps // warps_q * t.stages * stage_bytes
   local stash_at = sums_at + t.warps * 256
   local notes_at = stash_at + (held and 0 or warps_q * steps * 512)
-  local shared_bytes = notes_at + (spec.variant.mapped and 4 * t.warps * t.stages or 0)
+  local barriers_at = round_up(notes_at + (spec.variant.mapped and 4 * t.warps * t.stages or 0), 8)
+  local shared_bytes = barriers_at + (tma and 8 * t.warps * t.stages or 0)
   if t.warps < warps_q or t.n < 8 * warps_q or t.n > 32 * warps_q then
     return nil, "it needs a warp for every 16 rows, and 8 to 32 keys for each of those"
   elseif live + (t.m > 16 and 72 or 40) > registers then
@@ -142,7 +148,8 @@ function M.layout(spec, t)
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
         once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
         sums_at = sums_at, held = held, stash_at = stash_at, notes_at = notes_at,
-        values_at = t.n * staged_bytes(k, spec.d_qk),
+        values_at = values_at, tma = tma, barriers_at = barriers_at,
+        k_pitch = boxes.pitch(k, spec.d_qk), v_pitch = boxes.pitch(v, spec.d_v),
         combine_threads = COMBINE_THREADS },
     },
     values = {
@@ -168,6 +175,9 @@ function M.layout(spec, t)
     },
   }
   add_cache_ends(spec, layout)
+  if tma then
+    boxes.add(spec, layout)
+  end
   return layout
 end
 

@@ -22,6 +22,7 @@ DEVICE bool epilogue(const fg_params &params, const WorkIterator &work,
             store_shared4(values_of(warp.kv, r, c), four);
         }
     }
+    if (BY_TMA && WARPS_Q > 1) fence_async(); // another warp's boxes will overwrite those
     sync_block();
 
     ClosedRows closed = {};

@@ -1,5 +1,5 @@
-// Fills a warp's share of the pipeline with cp.async. It runs STAGES iterations ahead of the
-// products, and looks up each iteration's pages one iteration before it copies them.
+// Fills a warp's share of the pipeline. It runs STAGES iterations ahead of the products, and looks
+// up each iteration's pages one iteration before it copies them.
 struct Producer {
     WorkIterator work;
     TileMask mask;
@@ -43,11 +43,13 @@ struct Producer {
         look_up(params, warp);
     }
 
-    // The next look-up goes first, or its answer would queue behind the copies.
+    // The next look-up goes before cp.async, or its answer would queue behind those copies.
     DEVICE void load_next(const fg_params &params, int stage, Warp warp) {
         const Slot due = slot;
         const int head = work.head;
-        const bool wanted = live, bad_page = live && due.row >= 0 && !due.exists(params.cache);
+        const bool bad_page = live && due.row >= 0 && !due.exists(params.cache);
+        bool wanted = live;
+        if constexpr (BY_TMA) wanted &= !Boxes::fill(params, stage, live, due, head, warp);
         if (work.valid) {
             work.next(params);
             //% if variant.mapped then

@@ -31,6 +31,7 @@ DEVICE void copy_chunk(u32 to, u64 from, bool present) {
     $(decode.once and "copy_async_once" or "copy_async")(to, from, present);
 }
 
+template <class T, int WIDTH> struct BlockRows;
 //% if k_type.block or v_type.block then include "decode/blocks.cuh" end
 
 struct Stage {
@@ -66,7 +67,7 @@ struct Stage {
         const u64 key = slot.exists(cache) ? slot.address(cache.k, head) : 0;
         //% if k_type.block then
         const BlockRows<ElementK, D_QK> keys = {address};
-        static_assert(keys.BYTES == VALUES);
+        static_assert(keys.BYTES <= VALUES);
         overhangs[0] = keys.overhangs(key, cache.k, params.cache_ends[0]);
         keys.fill(first, overhangs[0] ? 0 : key);
         //% else

@@ -376,8 +376,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
     bool valid = reinterpret_cast<uintptr_t>(opaque) % 64 == 0 &&
                  type <= CU_TENSOR_MAP_DATA_TYPE_UINT32 && rank == emulator::TensorMap::RANK &&
                  map.address % 16 == 0 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
-                 swizzle >= CU_TENSOR_MAP_SWIZZLE_32B && swizzle <= CU_TENSOR_MAP_SWIZZLE_128B &&
-                 fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE && map.strides[0] * box[0] <= map.span;
+                 swizzle <= CU_TENSOR_MAP_SWIZZLE_128B &&
+                 fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE && map.strides[0] * box[0] % 16 == 0 &&
+                 (swizzle == CU_TENSOR_MAP_SWIZZLE_NONE || map.strides[0] * box[0] <= map.swizzle);
     for (cuuint32_t axis = 0; valid && axis < rank; axis++) {
         map.extents[axis] = extents[axis];
         map.box[axis] = box[axis];

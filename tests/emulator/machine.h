@@ -207,7 +207,7 @@ bool free_global(u64 address);
 // What cuTensorMapEncodeTiled stores.
 struct TensorMap {
     static constexpr u32 MAGIC = 0x70614d54, RANK = 5;
-    u32 magic, span;
+    u32 magic, swizzle; // in bytes; 16 is none
     u64 address, extents[RANK], strides[RANK];
     u32 box[RANK];
 };

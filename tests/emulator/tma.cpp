@@ -19,20 +19,22 @@ bool inside(const TensorMap &map, int axis, long index) {
     return index >= 0 && static_cast<u64>(index) < map.extents[axis];
 }
 
+u32 row_bytes(const TensorMap &map) { return map.box[0] * map.strides[0]; }
+
 u32 box_bytes(const TensorMap &map) {
-    return map.span * map.box[1] * map.box[2] * map.box[3] * map.box[4];
+    return row_bytes(map) * map.box[1] * map.box[2] * map.box[3] * map.box[4];
 }
 
 // Calls visit(offset in the box, global bytes, how many) for each chunk that lies inside the
 // tensor.
 template <class Visit>
 void for_each_chunk(const TensorMap &map, u32 box, const int *coordinates, Visit visit) {
-    const u32 item = map.strides[0];
-    if (map.box[0] * item != map.span) fault("copies a box that is narrower than its swizzle");
+    const u32 item = map.strides[0], span = row_bytes(map);
+    if (span < map.swizzle) fault("copies a box that is narrower than its swizzle");
     if (coordinates[0] * item % CHUNK) fault("copies a box at a misaligned column");
-    shared_at(box, box_bytes(map), 8 * map.span);
+    shared_at(box, box_bytes(map), 8 * map.swizzle);
 
-    for (u32 row = 0; row < box_bytes(map) / map.span; row++) {
+    for (u32 row = 0; row < box_bytes(map) / span; row++) {
         u64 address = map.address;
         bool present = true;
         for (u32 axis = 1, rest = row; axis < TensorMap::RANK; rest /= map.box[axis++]) {
@@ -40,11 +42,11 @@ void for_each_chunk(const TensorMap &map, u32 box, const int *coordinates, Visit
             present = present && inside(map, static_cast<int>(axis), index);
             address += index * map.strides[axis];
         }
-        for (u32 at = 0; present && at < map.span; at += CHUNK) {
+        for (u32 at = 0; present && at < span; at += CHUNK) {
             const long column = long{coordinates[0]} + at / item;
             if (!inside(map, 0, column)) continue;
             const u64 bytes = std::min<u64>(CHUNK, (map.extents[0] - column) * item);
-            visit(swizzled(box + row * map.span + at, map.span) - box,
+            visit(swizzled(box + row * span + at, map.swizzle) - box,
                   settled_global_at(address + column * item, bytes, CHUNK), bytes);
         }
     }

@@ -131,6 +131,34 @@ static void a_page_outside_the_cache_counts_only_where_it_is_seen(void **state) 
     }
 }
 
+// TMA takes rows of blocks only where those of all heads make a multiple of 16 bytes, as they do
+// here, and whole boxes of them. Some heads then start in the middle of a chunk.
+static void tma_gives_the_bits_of_cp_async(void **state) {
+    static const int32_t forms[][4] = {{FG_DTYPE_Q8_0, FG_DTYPE_Q4_0, 128, 2},
+                                       {FG_DTYPE_Q4_0, FG_DTYPE_E4M3, 96, 8},
+                                       {FG_DTYPE_F16, FG_DTYPE_Q8_0, 64, 4}};
+    if (!is_hopper()) skip();
+    const int32_t used[] = {320, 151};
+    for (int i = 0; i < (on_emulator() ? small_or(2, 6) : 6); i++) {
+        uint64_t hashes[2];
+        for (int tma = 0; tma < 2; tma++) {
+            fg_case c = simple_case(FG_PASS_DECODE, 3, 320);
+            fg_problem *p = &c.problem;
+            p->tiling = i % 2 ? "32x32,warps=4,blocks=1" : "16x32,warps=4,blocks=1";
+            p->kv_cache = 1, p->dtype = FG_DTYPE_F16, p->family = tma ? "sm90" : "sm80";
+            p->batch = 2;
+            p->kv_dtype = forms[i % 3][0], p->v_dtype = forms[i % 3][1];
+            p->head_dim = forms[i % 3][2], p->heads_kv = forms[i % 3][3];
+            p->heads = 7 * p->heads_kv, c.page_size = 16L * (i % 3), c.used_k = used;
+            fg_trial_destroy(&trial);
+            assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, &c, &trial));
+            assert_true(trial_passes(&trial));
+            hashes[tma] = hash_outputs(&trial);
+        }
+        assert_true(hashes[0] == hashes[1]);
+    }
+}
+
 static void the_copy_has_limits(void **state) {
     current = FORMS, queries = MANY;
     const fg_case c = masked(1, 70, 16);
@@ -223,7 +251,8 @@ int main(void) {
     const struct CMUnitTest faults[] = {
         cmocka_unit_test(a_nan_reaches_just_the_rows_that_see_it),
         cmocka_unit_test(a_page_outside_the_cache_counts_only_where_it_is_seen)};
-    const struct CMUnitTest once[] = {cmocka_unit_test(the_copy_has_limits),
+    const struct CMUnitTest once[] = {cmocka_unit_test(tma_gives_the_bits_of_cp_async),
+                                      cmocka_unit_test(the_copy_has_limits),
                                       cmocka_unit_test(append_rotates_and_quantises)};
     const long only = setting_or("FORM", -1), all = (long)FG_COUNT(FORMS);
     const long end = setting_or("SWEEP_FIRST", -1) >= 0 ? 0
