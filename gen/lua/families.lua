@@ -11,7 +11,8 @@ local M = {}
 ---@param spec Spec
 ---@param shape Shape
 ---@param text string of the tiling
----@return Family
+---@return Family?
+---@return string? why none can serve it
 function M.choose(spec, shape, text)
   if spec.pass == "append" then
     return require("aux/rowwise")("append", "kv/append.cu")

@@ -144,7 +144,10 @@ local function with_choice(use)
     if not spec.variant then
       return nil, why
     end
-    local family = families.choose(spec, shape, text)
+    local family, refusal = families.choose(spec, shape, text)
+    if not family then
+      return false, ("%s is not served: %s"):format(spec.name, refusal)
+    end
     local tiling, layout = choose_tiling(family, spec, shape, text)
     if not tiling and text ~= "" and family.other then
       local its_tiling, its_layout = choose_tiling(family.other, spec, shape, text)

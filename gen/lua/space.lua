@@ -51,14 +51,6 @@ function M.over(base, changes)
   return tilings
 end
 
---- A family with the same knobs, none of whose tilings is possible, for this reason.
----@param family table
----@param why string
----@return Family
-function M.refusing(family, why)
-  return M.over(family, { { layout = function() return nil, why end } })[1]
-end
-
 --- Calls `visit` with every combination of values. `values(name, tiling)` lists those of one knob,
 --- given the knobs before it; nil keeps the default's.
 ---@param knobs Knob[]

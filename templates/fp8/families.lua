@@ -1,7 +1,6 @@
 -- Which problems the kernels with FP8 products serve.
 
 local forward = require("fp8/forward")
-local space = require("space")
 
 --- What the problem has that they cannot serve, if anything.
 ---@param spec Spec
@@ -17,7 +16,8 @@ local function obstacle(spec)
 end
 
 ---@param spec Spec
----@return Family
+---@return Family?
+---@return string?
 return function(spec)
   local what = obstacle(spec)
   local why = what and ("FP8 products do not work with %s"):format(what)
@@ -25,5 +25,5 @@ return function(spec)
     why = ("FP8 products need Hopper's family, sm90, and this is %s on %s"):format(spec.family,
       spec.arch)
   end
-  return why and space.refusing(forward, why) or forward
+  return not why and forward or nil, why or nil
 end

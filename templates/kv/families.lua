@@ -7,21 +7,22 @@ local mixed = require("decode/mixed")
 local space = require("space")
 
 ---@param spec Spec
----@return Family
+---@return Family?
+---@return string?
 return function(spec)
   local forward = require(spec.family .. "/forward")
   if elements.copied(spec) then
     if spec.shared_prefix then
-      return space.refusing(decode,
-        "shared_prefix needs K and V of one type, which is f16, bf16 or e4m3")
+      return nil, "shared_prefix needs K and V of one type, which is f16, bf16 or e4m3"
     elseif spec.pass == "decode" or spec.invariant then
       return decode
     end
     forward = copy(forward)
   elseif elements.streamed(spec).widened and not forward.widens then
-    return not spec.shared_prefix and decode
-      or space.refusing(decode,
-        ("shared_prefix needs a 16-bit cache in the %s family"):format(spec.family))
+    if spec.shared_prefix then
+      return nil, ("shared_prefix needs a 16-bit cache in the %s family"):format(spec.family)
+    end
+    return decode
   elseif spec.pass == "decode" and not (spec.invariant or spec.shared_prefix) then
     return decode
   end

@@ -1,13 +1,5 @@
 -- Which kernels serve head dims above 256, lists of keys and rows with block scales.
 
-local space = require("space")
-
-local NO_KNOBS = {
-  knobs = {},
-  preferences = function() return { {} } end,
-  worth_trying = function() return nil end,
-}
-
 --- What a problem has that only these kernels could serve.
 ---@param spec Spec
 ---@return string
@@ -17,7 +9,8 @@ local function cause(spec)
 end
 
 ---@param spec Spec
----@return Family
+---@return Family?
+---@return string?
 return function(spec)
   local backward = spec.pass == "backward"
   local lacking, with = nil, cause(spec)
@@ -36,7 +29,7 @@ return function(spec)
     lacking = "q_dtype f32"
   end
   if lacking then
-    return space.refusing(NO_KNOBS, ("%s has no kernel with %s"):format(lacking, with))
+    return nil, ("%s has no kernel with %s"):format(lacking, with)
   elseif backward then
     return require(spec.sparse and "wide/listed_backward"
       or spec.family == "sm90" and "wide/backward" or "wide/portable_backward")

@@ -103,6 +103,7 @@ static void what_is_not_served_is_named(void **state) {
     p = plain, p.pass = FG_PASS_BACKWARD, assert_named(p, "FP8 products have no backward");
     p = plain, p.family = "sm80", assert_named(p, "FP8 products need Hopper");
     p = plain, p.head_dim = 512, assert_named(p, "head dims over 256");
+    p.tiling = "no_such_knob=1", assert_named(p, "head dims over 256");
     p = plain, p.features = FG_DROPOUT, assert_named(p, "do not work with dropout");
     p = plain, p.batch_invariant = 1, assert_named(p, "do not work with batch_invariant");
 }
