@@ -28,7 +28,7 @@ M.knobs = {
 ---@return table[]
 function M.preferences(spec, shape)
   local base = { m = 128, n = 128, stages = 3, q_stages = 2, pingpong = 1, piece = 128,
-    linear = 2, staged = true, pack = packing.pays(spec, shape),
+    linear = 4, staged = true, pack = packing.pays(spec, shape),
     dynamic = spec.packed or spec.causal or spec.variant.masked or spec.cached }
   local plain = not (spec.variant.scored or spec.variant.masked or spec.cached)
   local wanted = {}
@@ -39,7 +39,8 @@ function M.preferences(spec, shape)
     and shape.len_q * (base.pack and shape.group or 1) <= 64 then
     base.m = 64
   elseif spec.d_v <= 64 and plain then
-    wanted = { { m = 192, pingpong = 2, dynamic = true } }
+    base.pingpong, base.dynamic = 0, true
+    wanted = { { m = 192, n = shape.len_k > 2048 and 192 or 128 }, { m = 192 } }
   elseif spec.d_v <= 128 and plain and shape.len_k > 1024 then
     wanted = { { n = 256, stages = 2 } }
   end

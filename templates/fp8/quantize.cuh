@@ -75,15 +75,15 @@ struct Strip {
         }
     }
 
-    DEVICE Words4 to_e4m3(float factor = 1) const {
+    DEVICE Words4 to_e4m3(float factor) const {
         Words4 bytes;
         UNROLL for (int i = 0; i < 16; i += 4) bytes.word[i / 4] =
             pack_e4m3(x[i] * factor, x[i + 1] * factor, x[i + 2] * factor, x[i + 3] * factor);
         return bytes;
     }
 
-    DEVICE void store(u64 row) const {
-        if (row && own_column() < DEPTH) store_global(row + own_column(), to_e4m3());
+    DEVICE void store(u64 row, float factor = 1) const {
+        if (row && own_column() < DEPTH) store_global(row + own_column(), to_e4m3(factor));
     }
 };
 
@@ -116,9 +116,12 @@ DEVICE void quantize_q(const fg_params &params, Slice queries, int first) {
         UNROLL for (int bit = 1; bit < ROW_LANES; bit *= 2) shift +=
             as_float(shuffle_xor(as_bits(shift), bit));
         strip.rotate(limit);
-        strip.store(queries.find(params.q_copy, row));
-        if (own_column() == 0 && queries.has(row))
-            store_global(queries.address(params.q_scale, row), Floats2{limit / 448, shift});
+        const float top = max_over<ROW_LANES>(strip.largest(1)); // becomes 448, and so is exact
+        strip.store(queries.find(params.q_copy, row), 448 / top);
+        if (own_column() == 0 && queries.has(row)) {
+            store_global(queries.address(params.q_scale, row),
+                         Floats2{limit / 448 * (top / 448), shift});
+        }
     }
 }
 
