@@ -170,6 +170,8 @@ struct ForwardSteps : Forward {
         //% if tiling.stream > 0 and variant.scored then
         inputs.rescore<HASTY>(params, bounds.site(params, step), s);
         bounds.site(params, step).spoil_strays(params, s);
+        //% elseif variant.scored and not (packs_heads or spec.invariant) then
+        bounds.site(params, step).rescore_adjacent(params, s);
         //% else
         if constexpr (SCORED) bounds.site(params, step).rescore(params, s);
         //% end

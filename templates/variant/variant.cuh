@@ -208,6 +208,15 @@ template <bool BY_KEYS> struct Site {
         spoil_strays<FIRST, END>(params, s);
     }
 
+    // The same where the second row is 8 after the first, in the same head. What is linear in their
+    // distance from the key is then computed once for both, but rounds otherwise.
+    template <int N> DEVICE void rescore_adjacent(const fg_params &params, float (&s)[N]) const {
+        float slope;
+        UNROLL for (int i = 0; i < N; i++) s[i] = variant_score(
+            params, place[0], row[0], column, 8 * row_of(i), column_of(i), s[i], slope);
+        spoil_strays(params, s);
+    }
+
     // One of such a row's scores is visible, so `hide` leaves a NaN.
     template <int FIRST = 0, int END = 0, int N>
     DEVICE void spoil_strays(const fg_params &params, float (&s)[N]) const {
