@@ -2,7 +2,7 @@
 
 local space = require("space")
 
-local MAP_THREADS, MAP_BLOCKS, SINK_THREADS = 128, 8, 1024
+local MAP_THREADS, MAP_BLOCKS, SINK_THREADS = 128, 4, 1024
 
 ---@param layout Layout
 ---@param template string
