@@ -118,7 +118,32 @@ DEVICE void find_corrections(const fg_params &params, const Strip &strip, Span s
     }
 }
 
-// Writes the row statistics, and zeroes the tile counters and the sums of dQ.
+// Whether all GQA splits of a key head add to the same sums of dK and dV, in no fixed order.
+constexpr bool ADDS_SPLITS = $(adds_splits);
+
+// Leaves a warp's rows of a split's dK or dV to fg_backward_combine.
+template <bool VALUES, int N>
+DEVICE void store_key_sums(const fg_params &params, Slice sums, int row, const float (&x)[N]) {
+    UNROLL for (int r = 0; r < 2; r++) {
+        const u64 at = sums.address(params.key_sums, row + own_row(r)) +
+                       4 * (first_column() + (VALUES ? D_QK : 0));
+        if (!sums.has(row + own_row(r))) continue;
+        UNROLL for (int i = 2 * r; i < N; i += 4) {
+            if (ADDS_SPLITS) add_global(at + 4 * column_of(i), Floats2{x[i], x[i + 1]});
+            if (!ADDS_SPLITS) store_global(at + 4 * column_of(i), Floats2{x[i], x[i + 1]});
+        }
+    }
+}
+
+DEVICE void clear_key_sums(const fg_params &params) {
+    const u64 bytes =
+        params.gqa_splits > 1 ? (PACKED ? 1 : params.batch) * params.key_sums.batch : 0;
+    constexpr u64 BLOCK_BYTES = 32 * ROW_WARPS * sizeof(Words4);
+    ROLLED for (u64 at = blockIdx.x * BLOCK_BYTES + threadIdx.x * sizeof(Words4); at < bytes;
+                at += gridDim.x * BLOCK_BYTES) store_global(params.key_sums.address + at, Words4{});
+}
+
+// Writes the row statistics, and zeroes the tile counters and the sums that the main loop adds to.
 extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 1)
     fg_backward_prepare(const __grid_constant__ fg_params params) {
     if (blockIdx.x == 0 && threadIdx.x < 2 * FG_COUNTERS) {
@@ -127,6 +152,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 1)
     //% if skips_short then
     if (all_are_short(params)) return;
     //% end
+    if constexpr (ADDS_SPLITS) clear_key_sums(params);
     for_each_strip(params, [&](const Strip &strip) {
         //% if skips_short then
         if (is_short(params, strip.slice.batch)) return;

@@ -30,7 +30,7 @@ end
 
 --- Adds the buffer in which each split leaves its dK and dV in fp32, for fg_backward_combine.
 ---@param layout Layout
----@param splits string the name of the value that counts them
+---@param splits string the value that counts those which have sums of their own
 ---@param bytes Expression which can use `key_sum_bytes`, those of one key of one head
 function M.add_key_sums(layout, splits, bytes)
   layout.values.key_sum_bytes = "4 * (d_qk + d_v)"
@@ -44,13 +44,17 @@ end
 --- key heads, and `gqa_splits`.
 ---@param layout Layout its names have the `slots`
 ---@param t {n: integer, fused: boolean, share: boolean}
+---@param adds boolean? GQA splits add their dK and dV atomically to one sum
+---@param balances boolean? and serve to shorten the longest causal tiles too
 ---@return Layout
-function M.around(layout, t)
+function M.around(layout, t, adds, balances)
   local slots, launches = layout.names.slots, layout.launches
+  layout.names.adds_splits = adds or false
   layout.values = space.over(require("schedule/gqa_splits"), { {
     key_rows = t.n,
     key_tiles = "tiles(len_k, key_rows) * heads_kv",
     gqa_splits = t.share and "best_splits" or 1,
+    fewest_splits = balances and "balanced_splits" or 1,
     query_splits = 1, most_query_splits = 1, -- see schedule/query_splits.lua
     slots = ("tiles(len_q, %d)"):format(slots.rows),
     -- A warp for every 16 rows of every slot.
@@ -73,8 +77,9 @@ function M.around(layout, t)
   end
   if t.share then
     -- It has room for the splits of any smaller shape too.
-    M.add_key_sums(layout, "gqa_splits",
-      "min(key_tiles * group * most_query_splits, most_split_tiles) * key_rows * key_sum_bytes")
+    local tiles = adds and "key_tiles"
+      or "min(key_tiles * group * most_query_splits, most_split_tiles)"
+    M.add_key_sums(layout, adds and "1" or "gqa_splits", tiles .. " * key_rows * key_sum_bytes")
     add(#launches + 1, "combine", "8 * processors", "gqa_splits > 1")
   end
   add(#launches + 1, "repair", "4 * processors")

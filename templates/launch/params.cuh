@@ -48,8 +48,8 @@ struct fg_params {
     u64 dq_sums;   // backward: one fp32 tile per slot
     i64 slots;     // query tiles per head in those two arrays
 
-    // Backward: among how many blocks a group's query heads are split. If several, each writes dK
-    // and dV side by side in fp32 to its own head of key_sums.
+    // Backward: among how many blocks a group's query heads are split. If several, they leave dK
+    // and dV side by side in fp32, in key_sums; see ADDS_SPLITS.
     int gqa_splits;
     fg_view key_sums;
     fg_head_round round;

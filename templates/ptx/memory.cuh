@@ -117,9 +117,21 @@ DEVICE void add_global(u64 address, float x) {
     asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(address), "f"(x) : "memory");
 }
 
-// Four floats, each atomically. Hopper adds them in one instruction.
+// Two or four floats, each atomically. Hopper adds them in one instruction.
+constexpr bool ADDS_VECTORS = $(spec.capability >= 90) && !BEFORE_12_3;
+
+DEVICE void add_global(u64 address, Floats2 two) {
+    if constexpr (ADDS_VECTORS) {
+        asm volatile("red.relaxed.gpu.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(two.x),
+                     "f"(two.y)
+                     : "memory");
+    } else {
+        add_global(address, two.x), add_global(address + 4, two.y);
+    }
+}
+
 DEVICE void add_global(u64 address, Words4 x) {
-    if constexpr ($(spec.capability >= 90) && !BEFORE_12_3) {
+    if constexpr (ADDS_VECTORS) {
         asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address),
                      "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
                      : "memory");

@@ -21,8 +21,8 @@ DEVICE void combine_columns(const fg_params &params, Slice queries, int query, i
     const float factor = finalize(params, row, sums.top, sums.total, first + lane_id() == 0);
     UNROLL for (int c = 0; c < 4; c += 2) {
         const int column = chunk / 4 * 16 + 4 * c + first_column();
-        const u32 pair = pack_pair(sums.o[c] * factor, sums.o[c + 1] * factor);
-        if (lane_id() < 8 && column < D_V) store_global(row.address(params.o) + 2 * column, pair);
+        if (lane_id() < 8 && column < D_V)
+            store_pair(row.address(params.o), column, sums.o[c] * factor, sums.o[c + 1] * factor);
     }
     if (__builtin_expect(vote_any(sums.spoilt()), 0)) {
         const Place place =

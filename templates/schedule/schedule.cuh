@@ -121,8 +121,16 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
         const Span streamed =
             Mainloop::OVER_KEYS ? span_of(params.queries, batch) : key_span(params, batch);
         const u32 fit = (u32)params.l2_rows / max(streamed.length, 1);
-        if (Mainloop::OVER_KEYS) return max(fit / params.group, 1u) * params.gqa_splits;
+        if (Mainloop::OVER_KEYS) return max(fit * params.gqa_splits / params.group, 1u);
         return max(fit, 1u) * (PACKS_HEADS ? 1 : min(params.group, 1024));
+    }
+
+    // With two causal tiles for each persistent worker, the last group's costliest tile ends with
+    // the others. Tiles that each stream several heads would lose more in L2 than that gains.
+    DEVICE u32 last_group_size(u32 tiles) const {
+        if (!CAUSAL || PACKED || !$(spec.family == "sm90") || in_pairs()) return 0;
+        if (Mainloop::OVER_KEYS && params.gqa_splits < params.group) return 0;
+        return (2 * tickets.workers() + tiles - 1) / tiles;
     }
 
     // The block's next tile, or false. The whole warp calls this.
@@ -134,7 +142,10 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
             ROUNDS && params.round.heads ? seek_round(ticket, first_head) : heads * seek(ticket);
         if (all_heads == 0) return false;
         const u32 tiles = tiles_of(span_of(resident(), batch).length);
-        const GroupedTile found(ticket - before, all_heads, tiles, min(group_size(), all_heads));
+        const u32 size = min(group_size(), all_heads);
+        const u32 last = last_group_size(tiles);
+        const GroupedTile found(ticket - before, all_heads, tiles, size,
+                                last > size ? min(last, all_heads) : 0);
         const u32 head = first_head + found.head, cheapness = found.cheapness;
 
         position.rank = tiles - 1 - cheapness;

@@ -124,6 +124,12 @@ template <class Clear> DEVICE void clear_padding(const fg_side &side, int batch,
     }
 }
 
+DEVICE void clear_dq_padding(const fg_params &params) {
+    clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
+        clear_rows<D_QK>(params.dq, slice, first, count);
+    });
+}
+
 // Forward's results for rows that see no key, and for those in no sequence. A NaN goes into O too.
 DEVICE void clear_results(const fg_params &params, Slice slice, int first, int count, float lse) {
     clear_rows<D_V * ElementO::BYTES / 2>(params.o, slice, first, count,

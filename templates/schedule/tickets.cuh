@@ -20,12 +20,17 @@ template <int CLUSTER = 1> struct Tickets {
 
 // Where tiles differ in cost, `size` heads run side by side, as many as fit L2, and each such group
 // hands out its costliest tiles first. Counting from the end makes the last group a whole one,
-// which shortens the tail.
+// which shortens the tail. It may also be larger, with `last` heads.
 struct GroupedTile {
     u32 head, cheapness; // 0 is the cheapest tile of its head
 
-    DEVICE GroupedTile(u32 index, u32 heads, u32 tiles, u32 size) {
-        const u32 from_end = heads * tiles - 1 - index;
+    DEVICE GroupedTile(u32 index, u32 heads, u32 tiles, u32 size, u32 last = 0) {
+        u32 from_end = heads * tiles - 1 - index;
+        if (from_end < last * tiles) {
+            size = last;
+        } else {
+            from_end -= last * tiles, heads -= last;
+        }
         const u32 later_heads = from_end / (size * tiles) * size;
         const u32 within = from_end - later_heads * tiles, members = min(size, heads - later_heads);
         cheapness = within / members, head = heads - 1 - later_heads - within % members;

@@ -221,13 +221,7 @@ template <bool LOOPS, int STAGES> struct Backward {
         if (splits == 1)
             return store_rows(VALUES ? params.dv : params.dk, team.keys, row, x, {factor, factor});
         const Slice sums = {team.keys.batch, team.keys.head * splits + team.split, team.keys.span};
-        UNROLL for (int r = 0; r < 2; r++) {
-            const u64 at = sums.address(params.key_sums, row + own_row(r)) +
-                           4 * (first_column() + (VALUES ? D_QK : 0));
-            if (!sums.has(row + own_row(r))) continue;
-            UNROLL for (int i = 2 * r; i < N; i += 4)
-                store_global(at + 4 * column_of(i), Floats2{x[i], x[i + 1]});
-        }
+        store_key_sums<VALUES>(params, sums, row, x);
     }
 
     DEVICE void run() {

@@ -3,7 +3,7 @@
 // mma.sync on every GPU, and many small blocks hide each other's loads.
 //% include "ptx/barrier.cuh"
 //% include "ptx/copy.cuh"
-//% include "ptx/mma.cuh"
+//% include "tile/row_products.cuh"
 //% include "schedule/packed_rows.cuh"
 
 namespace short_keys {
@@ -75,16 +75,6 @@ template <int WIDTH> struct Rows {
         return address + row * PITCH + 16 * chunk + 32 * k;
     }
 };
-
-// Adds a product of 16 x 16 squares to the columns from 16 * square on.
-template <int N> DEVICE void add_square(float (&d)[N], int square, Words4 left, Words4 right) {
-    UNROLL for (int half = 0; half < 2 && 8 * square + 4 * half < N; half++) {
-        float *x = d + 8 * square + 4 * half;
-        float sum[4] = {x[0], x[1], x[2], x[3]};
-        mma_sync(sum, left.word, {right.word[2 * half], right.word[2 * half + 1]});
-        x[0] = sum[0], x[1] = sum[1], x[2] = sum[2], x[3] = sum[3];
-    }
-}
 
 // d += left * rows, for their columns from `first` on.
 template <int N, int WIDTH>

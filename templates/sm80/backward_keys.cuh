@@ -61,9 +61,7 @@ struct KeyGradients {
             clear_rows<D_QK>(params.dk, slice, first, count);
             clear_rows<D_V>(params.dv, slice, first, count);
         });
-        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
-            clear_rows<D_QK>(params.dq, slice, first, count);
-        });
+        clear_dq_padding(params);
     }
 
     // A query tile of one head of the group.

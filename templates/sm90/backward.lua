@@ -290,8 +290,10 @@ function M.layout(spec, t)
     return nil, why
   end
 
+  local adds = t.fused and t.share -- dQ has no fixed order then either
   local layout = row_kernels.around({ templates = { "sm90/backward.cu" }, names = names,
-    in_rounds = t.saved, launches = launch_loops(spec, t, names) }, t)
+    in_rounds = t.saved, launches = launch_loops(spec, t, names) }, t, adds,
+    adds and spec.causal and not spec.variant.masked)
   layout.fields = t.stream > 0 and input_tiles.FIELDS or nil
   if t.saved then
     layout.values = space.over(layout.values, { rounds.VALUES })[1]

@@ -113,13 +113,8 @@ struct KeyLoop {
             return out.store(VALUES ? params.dv : params.dk, params.map_out[VALUES], keys, row, x,
                              {factor, factor}, self);
         }
-        UNROLL for (int r = 0; r < 2; r++) {
-            const u64 at = keys.address(params.key_sums, row + own_row(r)) +
-                           4 * (first_column() + (VALUES ? D_QK : 0));
-            if (!keys.has(row + own_row(r))) continue;
-            UNROLL for (int i = 2 * r; i < N; i += 4)
-                store_global(at + 4 * column_of(i), Floats2{x[i], x[i + 1]});
-        }
+        const int head = ADDS_SPLITS ? key_head(params, work) : work.head;
+        store_key_sums<VALUES>(params, {work.batch, head, work.keys}, row, x);
     }
 
     DEVICE static int last_tile(const Work &work) { return (work.queries.length - 1u) / BM; }
@@ -171,6 +166,7 @@ struct KeyLoop {
     }
 
     DEVICE static void clear(const fg_params &params, Slice slice, int first, int count) {
+        if (ADDS_SPLITS && gqa_splits(params) > 1) return; // their sums start as zeros
         if (gqa_splits(params) > 1)
             return clear_rows<2 * (D_QK + D_V)>(params.key_sums, slice, first, count);
         clear_rows<D_QK>(params.dk, slice, first, count);
@@ -183,9 +179,7 @@ struct KeyLoop {
         clear_padding(keys, params.batch, [&](Slice slice, int first, int count) {
             clear(params, slice, first, count);
         });
-        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
-            clear_rows<D_QK>(params.dq, slice, first, count);
-        });
+        clear_dq_padding(params);
     }
 
     // Counts through the query tiles of a work tile, head by head. Where a mask skips some,

@@ -42,9 +42,3 @@ DEVICE void weigh_listed(const fg_params &params, const Site<false> &site, const
         if (!counts) s[i] = dp[i] = 0;
     }
 }
-
-DEVICE void clear_dq_padding(const fg_params &params) {
-    clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
-        clear_rows<D_QK>(params.dq, slice, first, count);
-    });
-}

@@ -110,9 +110,7 @@ extern "C" __global__ void __launch_bounds__(32 * wide::TEAM, 1)
             clear_rows<D_QK>(params.dk, slice, first, count);
             clear_rows<D_V>(params.dv, slice, first, count);
         });
-        clear_padding(params.queries, params.batch, [&](Slice slice, int first, int count) {
-            clear_rows<D_QK>(params.dq, slice, first, count);
-        });
+        clear_dq_padding(params);
     }
     wide::Gradients<true>().run(params);
 }

@@ -18,9 +18,9 @@ struct ListedTeam : Team, Lists {
                 KeySums::own_part(sums, 16 * strip + own_row(r));
             ROLLED for (int box = 0; 64 * box + 16 * warp < D_QK; box++) {
                 float x[8] = {};
-                add_square(x, ds, Queries::square<true>(0, box, warp));
+                add_square(x, 0, ds, Queries::square<true>(0, box, warp));
                 scale_rows(x, {params.scale, params.scale});
-                if (box < Outputs::BOXES) add_square(x, p, Outputs::square<true>(0, box, warp));
+                if (box < Outputs::BOXES) add_square(x, 0, p, Outputs::square<true>(0, box, warp));
                 KeySums::add(rows, 64 * box + 16 * warp, x);
             }
         }

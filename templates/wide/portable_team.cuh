@@ -24,14 +24,6 @@ template <u32 AT, int COUNT, int WIDTH> struct Rows {
     }
 };
 
-// Adds a square of weights times a square of rows to 16 columns of a gradient.
-DEVICE void add_square(float (&sums)[8], const Words4 &weights, const Words4 &rows) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        mma_sync(*(float(*)[4]) & sums[4 * half], weights.word,
-                 {rows.word[2 * half], rows.word[2 * half + 1]});
-    }
-}
-
 struct Team {
     enum Weight { P, DS };
     const int warp = shuffle(threadIdx.x / 32, 0);
@@ -52,7 +44,7 @@ struct Team {
             _Pragma("unroll 4") for (int k = chain; 16 * k < WIDTH; k += CHAINS) {
                 const Words4 a = Left::template square<false>(0, k / 4, k % 4);
                 const Words4 b = Right::template square<false>(16 * strip(), k / 4, k % 4);
-                add_square(part, a, {{b.word[0], b.word[2], b.word[1], b.word[3]}});
+                add_square(part, 0, a, {{b.word[0], b.word[2], b.word[1], b.word[3]}});
             }
             UNROLL for (int i = 0; i < 8; i++) x[i] += part[i];
         }
@@ -100,7 +92,7 @@ struct Team {
         ROLLED for (int strip = 0; strip < 2; strip++) {
             const Words4 a = weights<false>(which, strip);
             UNROLL for (int box = 0; box < Other::BOXES; box++)
-                add_square(sums[box], a, Other::template square<true>(16 * strip, box, warp));
+                add_square(sums[box], 0, a, Other::template square<true>(16 * strip, box, warp));
         }
     }
 

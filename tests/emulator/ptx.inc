@@ -97,6 +97,10 @@ DEVICE void let_later_kernels_start() {}
 // memory.cuh
 using emulator::add_global;
 using emulator::count_up;
+DEVICE void add_global(u64 address, Floats2 two) {
+    if (address % sizeof two) __builtin_trap();
+    add_global(address, two.x), add_global(address + 4, two.y);
+}
 DEVICE void add_global(u64 address, Words4 x) {
     if (address % sizeof x) __builtin_trap();
     for (int i = 0; i < 4; i++) add_global(address + 4 * i, as_float(x.word[i]));

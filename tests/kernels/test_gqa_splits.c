@@ -30,6 +30,32 @@ static void split_groups_give_the_right_gradients(void **state) {
     }
 }
 
+// Where dQ is added up in no fixed order, so are the splits' dK and dV. Long causal groups are then
+// split even if their key tiles fill the GPU.
+static void splits_add_to_one_sum(void **state) {
+    if (on_sm80_family()) skip();
+    const int32_t queries[] = {2, 560, 600}, keys[] = {3, 70, 90};
+    fg_case c = few_keys(13, 128);
+    c.problem.len_q = 610, c.problem.len_k = 100;
+    c.problem.causal = FG_CAUSAL_TOP_LEFT, c.problem.tiling = "64x128,fused=1,saved=0";
+    pack_case(&c, 2, queries, keys);
+    fg_trial trial;
+    assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, &c, &trial));
+    assert_true(trial_passes(&trial));
+    assert_ok(fg_trial_rerun(&trial)); // on sums that the first run has left
+    fg_check_report report;
+    assert_ok(fg_trial_judge(&trial, &report));
+    assert_true(report.passed);
+    assert_true(count_splits(&trial) > 1);
+
+    fg_args args = trial.args;
+    args.batch = 64, args.len_q = args.len_k = 64L * 16384;
+    assert_int_equal(program_value(trial.plans[1], &args, 0, "gqa_splits"), 13);
+    args.batch = 16384;
+    assert_int_equal(program_value(trial.plans[1], &args, 0, "gqa_splits"), 1);
+    fg_trial_destroy(&trial);
+}
+
 static void a_workspace_serves_every_smaller_shape(void **state) {
     const fg_case c = few_keys(8, 64);
     fg_plan *plan;
@@ -55,6 +81,7 @@ static void batch_invariance_splits_nothing(void **state) {
 int main(void) {
     require_device();
     const struct CMUnitTest tests[] = {cmocka_unit_test(split_groups_give_the_right_gradients),
+                                       cmocka_unit_test(splits_add_to_one_sum),
                                        cmocka_unit_test(a_workspace_serves_every_smaller_shape),
                                        cmocka_unit_test(batch_invariance_splits_nothing)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -111,4 +111,5 @@ extern "C" __global__ void __launch_bounds__(128)
     Writer products(params, MMA_SYNC);
     multiply<F16>(products, t), multiply<BF16>(products, t);
     add_global(params.lse.address + ADDITIONS * SECTION_BYTES + t % 11 * 4, t * 0.5f - 7);
+    add_global(params.lse.address + ADDITIONS * SECTION_BYTES + t % 3 * 8, Floats2{1, t * 0.25f});
 }

@@ -41,7 +41,7 @@ static const expected PORTABLE[] = {
     {"cp.async", {0x481f5ea0, 0x2cfaad1a}},
     {"ldmatrix.trans", {0xd74340f7, 0x4fd26438}},
     {"mma.sync of both types", {0xf9f418a6, 0xf9f418a6}},
-    {"add_global", {0xb7e04eaf, 0xb7e04eaf}},
+    {"add_global", {0x79e0855c, 0x79e0855c}},
     {"widening quants", {0x65578383, 0x65578383}},
 };
 
