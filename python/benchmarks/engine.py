@@ -292,6 +292,25 @@ SUITES = {
 }
 
 
+def kernel(step: Step, **fields: Any) -> precompile.Kernel:
+    batch, tokens = len(step.requests), sum(r.new for r in step.requests)
+    shape = batch, step.heads, -(-tokens // batch), step.d
+    return precompile.kernel(*shape, heads_kv=step.key_heads, causal=True, **fields)
+
+
+def cached_kernel(step: Step, tiling: str = "") -> precompile.Kernel:
+    return kernel(
+        step,
+        pass_=_native.FORWARD if step.packed else _native.DECODE,
+        layout=step.packed,
+        len_k=step.table_width() * step.page,
+        kv_cache=True,
+        kv_dtype=_native.E4M3 * step.fp8,
+        tiling=tiling.encode(),
+        **step.options,
+    )
+
+
 def kernels(
     suites: Sequence[str] = tuple(SUITES), tilings: Sequence[str] = ()
 ) -> list[precompile.Kernel]:
@@ -307,26 +326,14 @@ def kernels(
         "prefill": steps["prefill"][:1],
     }
 
-    def kernel(step: Step, **fields: Any) -> precompile.Kernel:
-        batch, tokens = len(step.requests), sum(r.new for r in step.requests)
-        shape = batch, step.heads, -(-tokens // batch), step.d
-        return precompile.kernel(*shape, heads_kv=step.key_heads, causal=True, **fields)
-
-    def cached(step: Step, tiling: str) -> precompile.Kernel:
-        return kernel(
-            step,
-            pass_=_native.FORWARD if step.packed else _native.DECODE,
-            layout=step.packed,
-            len_k=step.table_width() * step.page,
-            kv_cache=True,
-            kv_dtype=_native.E4M3 * step.fp8,
-            tiling=tiling.encode(),
-            **step.options,
-        )
-
     return [
         *(kernel(step) for name in suites for step in squares.get(name, ())),
-        *(cached(step, t) for name in suites for step in steps[name] for t in ("", *tilings)),
+        *(
+            cached_kernel(step, t)
+            for name in suites
+            for step in steps[name]
+            for t in ("", *tilings)
+        ),
     ]
 
 

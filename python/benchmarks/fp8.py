@@ -81,7 +81,7 @@ def error(got: Tensor, *tensors: Tensor) -> float:
 
 def accuracy() -> None:
     for mean, keys in itertools.product((0, 1), (1024, 131072)):
-        q, (k, v, _) = normal(1, 1024, 2, 128)[0], normal(1, keys, 2, 128)
+        q, (k, v, _) = normal(1, 128, 32, 128)[0], normal(1, keys, 32, 128)
         q, k, v = q.to(E4M3), k.to(E4M3), (v + mean).to(E4M3)
         print(f"V of mean {mean}, {keys} keys: {error(flashgen.attention(q, k, v), q, k, v):.2e}")
     for n, d in ((1024, 128), (4096, 64), (4096, 128), (4096, 256), (8192, 128)):

@@ -24,6 +24,7 @@ import bench
 import block_sparse
 import cache_types
 import engine
+import grouped
 import headline
 import host_time
 import odd
@@ -73,6 +74,7 @@ def recipes(peers: list[str], baselines: dict[str, bench.Baseline]) -> dict[str,
     return {
         "forward": of_bench(timing.PHASE_MS, "forward"),
         "backward": of_bench(timing.PHASE_MS, "backward"),
+        "grouped": Recipe(timing.PHASE_MS, grouped.kernels, grouped.run_suite),
         "offgrid": Recipe(timing.PHASE_MS, offgrid.kernels, offgrid.run_suite),
         "decode": Recipe(SHORT_PHASE_MS, serving.kernels, serving.decode_suite),
         "requests": Recipe(timing.PHASE_MS, serving.kernels, requests),

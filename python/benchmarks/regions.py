@@ -90,6 +90,18 @@ def backward(suite: Suite) -> Blocks:
     ]
 
 
+def grouped(suite: Suite) -> Blocks:
+    def cell(row: Row) -> str:
+        return f"{row.tflops('flashgen'):.0f}, {ratio(row.speed('flashgen', 'cudnn'))}"
+
+    sizes = dict.fromkeys(f"{r.case['batch']} {TIMES} {short(r.case['n'])}" for r in suite.rows)
+    lines = itertools.groupby(suite.rows, lambda row: row.case["heads"])
+    return [
+        f"TFLOP/s, and speed over cuDNN's, whose mean is {mean(suite.rows, 'flashgen', 'cudnn')}:",
+        table(("Heads", *sizes), ((heads, *map(cell, line)) for heads, line in lines)),
+    ]
+
+
 def offgrid(suite: Suite) -> Blocks:
     passes = {name.title(): (suite.of(name), "flashgen") for name in ("forward", "backward")}
     lines = (
@@ -409,7 +421,7 @@ def training(suite: Suite) -> Blocks:
 OF_SUITES: dict[str, Callable[[Suite], Blocks]] = {
     region.__name__: region
     for region in (
-        *(forward, layouts, backward, offgrid, decode, requests, types, engine, odd),
+        *(forward, layouts, backward, grouped, offgrid, decode, requests, types, engine, odd),
         *(flex, masks, scores, blocks, sm80, unfused, accuracy, host, training),
     )
 }
