@@ -159,6 +159,27 @@ static fg_status compare(void *user, fg_candidate **finalists, int count) {
     return FG_OK;
 }
 
+// The typical shape of a packed step has its requests' mean length, but most of its queries may be
+// one chunk of prefill. So this gives them to the fewest requests that have keys enough.
+static int64_t fewest_requests(const fg_problem *p) {
+    return (int64_t)ceil((double)p->batch * (double)p->len_q / (double)p->len_k);
+}
+
+static fg_status compare_as_prefill(void *user, fg_candidate **finalists, int count) {
+    fg_worker *worker = &((fg_gpu_runner *)user)->worker;
+    fg_problem *p = &worker->setup.problem;
+    const fg_problem typical = *p;
+    p->batch = fewest_requests(&typical), p->len_q = typical.batch * typical.len_q / p->batch;
+    fg_worker_stop(worker);
+    const fg_status status = compare(user, finalists, count);
+    fg_worker_stop(worker);
+    *p = typical;
+    return status;
+}
+
 fg_runner fg_gpu_runner_open(fg_gpu_runner *runner) {
-    return (fg_runner){runner, try_batch, compare};
+    const fg_problem *p = &runner->worker.setup.problem;
+    const bool mixed = p->pass == FG_PASS_FORWARD && runner->request.packed &&
+                       runner->request.cached && 2 * fewest_requests(p) <= p->batch;
+    return (fg_runner){runner, try_batch, compare, mixed ? compare_as_prefill : NULL};
 }

@@ -160,6 +160,16 @@ static double margin(const fg_candidate *c, const fg_candidate *by_default) {
     return fmax(TIE, (c->spread + by_default->spread) / 4);
 }
 
+static fg_status confirm(const fg_runner *runner, const fg_candidate *by_default,
+                         const fg_candidate **winner) {
+    fg_candidate ours = **winner, theirs = *by_default;
+    ours.final_microseconds = theirs.final_microseconds = 0;
+    FG_TRY(runner->compare_elsewhere(runner->user, (fg_candidate *[]){&ours, &theirs}, 2));
+    const double loss = log(ours.final_microseconds / theirs.final_microseconds);
+    if (ours.final_microseconds == 0 || loss > TIE) *winner = by_default;
+    return FG_OK;
+}
+
 fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive,
                     const fg_runner *runner, const fg_candidate **winner, bool *finished) {
     search s = {.all = candidates, .count = count};
@@ -176,5 +186,6 @@ fg_status fg_search(fg_candidate *candidates, size_t count, bool exhaustive,
             log(c->final_microseconds) + (c == candidates ? 0 : margin(c, candidates));
         if (c->final_microseconds > 0 && time < best) best = time, *winner = c;
     }
-    return FG_OK;
+    const bool has_won = *winner && *winner != candidates && candidates->final_microseconds > 0;
+    return has_won && runner->compare_elsewhere ? confirm(runner, candidates, winner) : FG_OK;
 }

@@ -24,6 +24,9 @@ typedef struct fg_runner {
     fg_status (*try_batch)(void *user, fg_candidate **batch, int count, double best);
     // Times them side by side, carefully. One that fails gets a time of 0.
     fg_status (*compare)(void *user, fg_candidate **finalists, int count);
+    // The same at another shape that the record would serve, where the winner must not lose. NULL
+    // if there is none.
+    fg_status (*compare_elsewhere)(void *user, fg_candidate **finalists, int count);
 } fg_runner;
 
 // The first candidate is the default, and wins ties. `winner` is NULL if none could be timed, and

@@ -20,6 +20,7 @@ typedef struct replay {
     size_t count;
     int tries, limit;
     double noise, spread;
+    double elsewhere; // the winner's time over the default's at a second shape; 0: there is none
     uint64_t seed;
 } replay;
 
@@ -44,6 +45,13 @@ static fg_status compare(void *user, fg_candidate **finalists, int count) {
     return FG_OK;
 }
 
+static fg_status compare_elsewhere(void *user, fg_candidate **finalists, int count) {
+    for (int i = 0; i < count; i++)
+        finalists[i]->final_microseconds =
+            finalists[i]->tiling == runner.tilings[0] ? 1 : fmax(runner.elsewhere, 0);
+    return FG_OK;
+}
+
 // The winner's number, or -1.
 static long search(bool exhaustive, int limit) {
     runner.tries = 0, runner.limit = limit;
@@ -53,8 +61,10 @@ static long search(bool exhaustive, int limit) {
     }
     const fg_candidate *winner;
     bool finished;
-    assert_ok(fg_search(runner.candidates, runner.count, exhaustive,
-                        &(fg_runner){NULL, try_batch, compare}, &winner, &finished));
+    const fg_runner interface = {NULL, try_batch, compare,
+                                 runner.elsewhere != 0 ? compare_elsewhere : NULL};
+    assert_ok(
+        fg_search(runner.candidates, runner.count, exhaustive, &interface, &winner, &finished));
     assert_int_equal(finished, runner.tries < limit);
     return winner ? winner - runner.candidates : -1;
 }
@@ -115,6 +125,18 @@ static void a_gain_within_the_noise_keeps_the_default(void **state) {
     assert_int_equal(search(false, 1000), 0);
 }
 
+static void a_winner_that_loses_or_fails_elsewhere_keeps_the_default(void **state) {
+    const char *at = timings;
+    assert_true(load_next(&at));
+    for (size_t i = 0; i < runner.count; i++) runner.microseconds[i] = i ? 80 : 100;
+    runner.elsewhere = 1.01;
+    assert_true(search(false, 1000) > 0);
+    runner.elsewhere = 1.03;
+    assert_int_equal(search(false, 1000), 0);
+    runner.elsewhere = -1;
+    assert_int_equal(search(false, 1000), 0);
+}
+
 // Shipped records never go stale, so a change to the kernels must leave their tilings sound.
 static void shipped_records_compile_cleanly(void **state) {
     const fg_source *shipped = fg_source_named("shipped.jsonl");
@@ -157,9 +179,11 @@ int main(int argc, char **argv) {
     if (argc != 2 || !fg_file_path(argv[1], "timings.txt", "", path) ||
         !(timings = fg_file_read(path, 1 << 20, &size)))
         return EXIT_FAILURE;
-    const struct CMUnitTest tests[] = {cmocka_unit_test(picks_are_within_3_percent_of_the_best),
-                                       cmocka_unit_test(a_tie_keeps_the_default_unless_it_fails),
-                                       cmocka_unit_test(a_gain_within_the_noise_keeps_the_default),
-                                       cmocka_unit_test(shipped_records_compile_cleanly)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(picks_are_within_3_percent_of_the_best),
+        cmocka_unit_test(a_tie_keeps_the_default_unless_it_fails),
+        cmocka_unit_test(a_gain_within_the_noise_keeps_the_default),
+        cmocka_unit_test(a_winner_that_loses_or_fails_elsewhere_keeps_the_default),
+        cmocka_unit_test(shipped_records_compile_cleanly)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
