@@ -163,10 +163,13 @@ static fg_status encode(run *r, int index) {
         box[axis] = (cuuint32_t)values[map->box[axis]].whole;
     }
     if (address == FG_NO_VALUE || sizes >= AMPLE_BYTES || boxes > UINT32_MAX) return too_large();
+    // Rows without a swizzle are no whole lines of L2, and other processors want the rest of those.
+    const CUtensorMapL2promotion promotion =
+        map->swizzle_bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
     return FG_CU(r->launcher->driver, cuTensorMapEncodeTiled, &r->maps[index],
                  TYPES[map->element_bytes], map->rank, (void *)(uintptr_t)address, extents, strides,
                  box, STEPS, CU_TENSOR_MAP_INTERLEAVE_NONE, SWIZZLES[map->swizzle_bytes / 32],
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                 promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 static fg_status check_writes(run *r, int first, int end) {

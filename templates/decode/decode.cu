@@ -7,6 +7,7 @@
 //% include "aux/combine.cuh"
 //% include "kv/cache.cuh"
 //% include "schedule/scan.cuh"
+//% if decode.skips_bias then include "variant/streamed.cuh" end
 
 // Attention for a few queries against a KV cache, which is bound by memory on every GPU. It is
 // Flash-Decoding with a stream-K schedule: fg_decode computes splits of the keys, and
@@ -62,6 +63,22 @@ DEVICE u64 prologue(const fg_params &params, WorkIterator &work, Producer &produ
     }
 }
 
+// An additive mask is 0 in a tile that is wholly `visible`, so it is not read there. Those loads
+// would wait behind the next stage's copies.
+DEVICE void rescore(const fg_params &params, const Site<false> &site, float (&s)[KEYS / 2],
+                    bool visible) {
+    //% if decode.skips_bias then
+    if (visible) {
+        float slope;
+        UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] =
+            streamed_score<false>(params, site.place[row_of(i)], site.row[row_of(i)], site.column,
+                                  0, column_of(i), s[i], slope, {});
+        return site.spoil_strays(params, s);
+    }
+    //% end
+    site.rescore(params, s);
+}
+
 // The outer loop takes a split, and the inner one a key tile. The producer's copies run on into the
 // next split while this one ends.
 DEVICE void main_loop(const fg_params &params) {
@@ -109,7 +126,7 @@ DEVICE void main_loop(const fg_params &params) {
                 Stage::of(warp.kv, stage).multiply_keys(s, queries);
                 if (Queries::FACTORED) scale_rows(s, queries.factor);
                 queries.site.column = key + first_column();
-                queries.site.rescore(params, s);
+                rescore(params, queries.site, s, visible.all);
                 if (!visible.all) queries.site.hide(params, s, -INF);
 
                 // The online softmax, then O += P V.

@@ -72,10 +72,6 @@ function M.preferences(spec, shape)
     wanted[1] = { m = m, n = narrow and 32 or 16, warps = widened and 2 or 4,
       blocks = widened and 4 or 2 }
   end
-  if m == 16 and k.bits == 4 and v.bits == 4 and not spec.variant.scored then
-    -- Arithmetic is the limit here, and a third warp for each scheduler fills its stalls.
-    wanted[#wanted + 1] = { m = m, n = 32, warps = 4, blocks = 3 }
-  end
   while m >= 16 do
     -- About 8 KiB for each warp's step. More than 128 KiB under way only slows memory down.
     local n = math.min(narrow and 2 * m or m, spec.variant.mapped and 32 or 128) -- else it spills
@@ -141,6 +137,7 @@ function M.layout(spec, t)
     and not (spec.variant.scored or spec.variant.masked or elements.copied(spec))
     and spec.q_dtype ~= "f32"
   local bound = 32 * t.warps + (t.warps == 8 and light and COMBINE_THREADS or 0)
+  local streams = spec.variant.streams
   local programmatic = spec.capability >= 90
   local layout = {
     templates = { "decode/decode.cu" },
@@ -148,6 +145,7 @@ function M.layout(spec, t)
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
         once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
         sums_at = sums_at, held = held, stash_at = stash_at, notes_at = notes_at,
+        skips_bias = spec.features.bias_mask and streams ~= nil and #streams == 1,
         values_at = values_at, tma = tma, barriers_at = barriers_at,
         k_pitch = boxes.pitch(k, spec.d_qk), v_pitch = boxes.pitch(v, spec.d_v),
         combine_threads = COMBINE_THREADS },

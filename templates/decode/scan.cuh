@@ -11,6 +11,7 @@ struct MaskScan {
     template <class Of>
     DEVICE static u32 judge(const fg_params &params, const Place &place, int query, int key) {
         u32 cell = variant_mask(params, place, query, key) ? CELL_SHOWS : CELL_HIDES;
+        if ($(decode.skips_bias) && mask_adds(params, place, query, key)) cell |= CELL_HIDES;
         if constexpr (Of::UNCHECKED) // so that the main loop finds it
             cell |= Of::strays(params, place, query, key) ? CELL_SHOWS | CELL_HIDES : 0;
         return cell;

@@ -1,16 +1,7 @@
 // A variant's tensors that are indexed by query and key, such as a bias, stream through shared
 // memory: a tile of each for every tile of scores. A tile's rows are queries. It is a run of boxes
 // of 128 bytes a row, swizzled as in tile.cuh.
-
-// A read's indices before the query's, and what it adds to that.
-struct Plane {
-    u32 index[2];
-    int shift;
-};
-
-// streamed_score and streamed_mask take the elements' bits. HASTY allows a NaN in place of the
-// score of a key that a bias hides. The mask leaves out what flags or the score have hidden.
-$(variant.streams.code)
+//% include "variant/streamed.cuh"
 
 template <int QUERIES_, int KEYS_, u32 AT, class Pipe_> struct InputTiles {
     using Pipe = Pipe_;
