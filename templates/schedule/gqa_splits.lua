@@ -23,7 +23,7 @@ return {
 
   -- Causal tiles that take several heads drift apart, so that L2 no longer holds what they stream,
   -- and the longest ones end late. fg_backward_combine counts its chunks in 32 bits.
-  LONGEST_TILE = 64,
+  LONGEST_TILE = 128,
   balanced_splits = [[key_tiles && batch && key_tiles * key_rows * (d_qk + d_v) < 17179869184
     ? cdiv(group, max(LONGEST_TILE / max(cdiv(slots, batch), 1), 1)) : 1]],
 }

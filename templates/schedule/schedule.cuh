@@ -126,10 +126,10 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
     }
 
     // With two causal tiles for each persistent worker, the last group's costliest tile ends with
-    // the others. Tiles that each stream several heads would lose more in L2 than that gains.
+    // the others. The loop over keys would lose as much in L2 as that gains.
     DEVICE u32 last_group_size(u32 tiles) const {
-        if (!CAUSAL || PACKED || !$(spec.family == "sm90") || in_pairs()) return 0;
-        if (Mainloop::OVER_KEYS && params.gqa_splits < params.group) return 0;
+        if (!CAUSAL || PACKED || Mainloop::OVER_KEYS || !$(spec.family == "sm90") || in_pairs())
+            return 0;
         return (2 * tickets.workers() + tiles - 1) / tiles;
     }
 

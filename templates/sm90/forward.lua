@@ -86,7 +86,8 @@ function M.preferences(spec, shape)
   local few_rows = shape.len_q * (base.pack and shape.group or 1) <= 64
   if few_rows then
     wanted = { { m = 64, q_stages = 2 }, { m = 64, n = 64 } }
-  elseif width <= 64 and shape.rows <= 32768 and shape.len_k <= 2048 and not spec.cached then
+  elseif width <= 64 and shape.rows <= 32768 and not spec.cached
+    and shape.len_k <= (spec.causal and 2048 or 512) then
     wanted = { { q_stages = 2 } } -- taller tiles would leave processors idle
   elseif width <= 64 then
     -- Exponentials take as long as the products here, so more warpgroups pay. Their tiles rarely

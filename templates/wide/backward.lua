@@ -30,11 +30,9 @@ M.knobs = {
 function M.preferences(spec, shape)
   local busy = spec.variant.scored or spec.variant.masked or spec.features.dropout
   return space.over({ m = 32, n = math.min(shape.len_q, shape.len_k) > 64 and 128 or 64,
-    held = busy and 2 or 5, fused = false, share = shape.group > 1 and not spec.invariant }, {
-    { stages = 3, dp_stages = 2, lag = true },
-    { stages = 3, dp_stages = 1, lag = true },
-    { stages = 2, dp_stages = 2, lag = false },
-    { stages = 2, dp_stages = 1, lag = false },
+    held = busy and 2 or 5, lag = false, fused = false,
+    share = shape.group > 1 and not spec.invariant }, {
+    { stages = 3, dp_stages = 2 }, { stages = 2, dp_stages = 2 }, { stages = 2, dp_stages = 1 },
   })
 end
 
@@ -44,7 +42,7 @@ end
 ---@return (integer|boolean)[]?
 function M.worth_trying(name, t)
   return ({ n = { 64, 128 }, stages = { 2, 3 }, dp_stages = { 1, 2 },
-    lag = { t.stages == 3 } })[name]
+    lag = t.stages == 3 and { false, true } or { false } })[name]
 end
 
 --- One gradient's loop, or nil and why it cannot fit.

@@ -66,7 +66,8 @@ function M.preferences(spec, shape)
       or buffers == 4 and spec.kv_block > 0 and 0 or 1
     for p_stages = 2, 1, -1 do
       wanted[#wanted + 1] = { stages = buffers // 2, spare = buffers % 2 == 1, p_stages = p_stages,
-        lag = lag, hope = p_stages == 2 and not spec.features.dropout,
+        lag = lag,
+        hope = p_stages == 2 and not spec.features.dropout and (gathers or not spec.cached),
         prefetch = buffers == 5 and from_l2 and spec.cached }
     end
   end
@@ -86,7 +87,7 @@ function M.worth_trying(name, t, spec)
     spare = { false, true },
     p_stages = { 1, 2 },
     lag = { 1, 2 },
-    hope = { t.p_stages == 2 },
+    hope = t.p_stages == 2 and { false, true } or { false },
     prefetch = { pages and t.lag == 2 and t.stages == 2 },
   })[name]
 end

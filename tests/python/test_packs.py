@@ -7,7 +7,7 @@ from conftest import BUILD
 
 FULL, RUNTIME = BUILD / "tests/train_on_flashgen", BUILD / "tests/train_on_flashgen-rt"
 STORED = BUILD.parent / "tests/fixtures/v1.fgpack"
-TRAINING = "--d 64 --causal --deterministic --n 300"
+TRAINING = "--d 64 --causal --deterministic --n 300 --batch 1 --heads 2"
 
 
 def specs(cli, pack):

@@ -72,7 +72,10 @@ def test_bad_candidates_are_recorded_and_the_run_goes_on(cli, tmp_path):
 
 def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
     longer = PROBLEM.replace("130", "4000")
-    untuned, untuned_longer = chosen(cli), chosen(cli, longer)
+    unmasked = PROBLEM.replace("--causal", "")
+    untuned, untuned_longer, untuned_unmasked = (
+        chosen(cli, p) for p in (PROBLEM, longer, unmasked)
+    )
     with ThreadPoolExecutor(4) as pool:
         tables = list(
             pool.map(lambda _: cli(f"tune {PROBLEM} --tile {ONE}", emulator=True), range(4))
@@ -82,7 +85,7 @@ def test_records_are_used_unless_they_are_stale_or_impossible(cli, tmp_path):
     assert chosen(cli) == record["tiling"] != untuned
     assert chosen(cli, PROBLEM.replace("130", "400")) == record["tiling"]  # the same bucket
     assert chosen(cli, longer) == untuned_longer
-    assert chosen(cli, PROBLEM.replace("--causal", "")) == untuned
+    assert chosen(cli, unmasked) == untuned_unmasked
 
     assert chosen(cli, EMULATOR_NVRTC_VERSION="13010") == untuned
     commented = edit_template(tmp_path, "softmax/softmax.cuh", "// Online", "//\n// On-line")

@@ -72,6 +72,8 @@ int main(int argc, char **argv) {
                                     .head_dim = D,
                                     .causal = FG_CAUSAL_BOTTOM_RIGHT,
                                     .deterministic = 1,
+                                    .batch = args.batch,
+                                    .heads = args.heads,
                                     .len_q = N};
         fg_plan *plan;
         check(fg_plan_create(NULL, &problem, FG_CURRENT_DEVICE, &plan));
