@@ -24,7 +24,7 @@ M.knobs = {
   space.switch("staged"), -- results leave through shared memory, if there is room
   space.switch("hope"), -- speculative softmax: look for no maximum, and check the sums afterwards
   space.switch("relent"), -- and stop where that keeps failing
-  space.switch("imax"), -- without hope, bound it by integer comparisons
+  space.switch("imax"), -- without speculation, bound it by integer comparisons
   space.switch("dynamic"), -- deal tiles from a counter, if the caller gives a workspace
   space.switch("early"), -- programmatic dependent launch
   space.switch("pack"), -- the query heads of a group share a tile's rows
@@ -46,13 +46,13 @@ end
 ---@param few_rows boolean
 ---@return table[]
 local function streaming(spec, base, few_rows)
-  local hope = (spec.variant.gentle or not spec.variant.scored) and not spec.features.dropout
-  base = space.over(base, { { stream = 1, stages = 2, spare_k = false, hope = hope,
-    split = hope and 3 or 2 } })[1]
+  local speculative = (spec.variant.gentle or not spec.variant.scored) and not spec.features.dropout
+  base = space.over(base, { { stream = 1, stages = 2, spare_k = false, hope = speculative,
+    split = speculative and 3 or 2 } })[1]
   local width, wanted = math.max(spec.d_qk, spec.d_v), {}
   if few_rows then
     wanted = { { m = 64, q_stages = 2 }, { m = 64, n = 64 } }
-  elseif width <= 64 and hope and not spec.cached then
+  elseif width <= 64 and speculative and not spec.cached then
     wanted = { { n = 64, stages = 3, pingpong = false, split = 4 } }
   elseif width <= 128 then
     local spills = spec.cached or spec.packed and spec.variant.scored
