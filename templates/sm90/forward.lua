@@ -87,7 +87,7 @@ function M.preferences(spec, shape)
   if few_rows then
     wanted = { { m = 64, q_stages = 2 }, { m = 64, n = 64 } }
   elseif width <= 64 and shape.rows <= 32768 and not spec.cached
-    and shape.len_k <= (spec.causal and 2048 or 512) then
+    and shape.len_k <= ((spec.causal or shape.len_q <= 512) and 2048 or 512) then
     wanted = { { q_stages = 2 } } -- taller tiles would leave processors idle
   elseif width <= 64 then
     -- Exponentials take as long as the products here, so more warpgroups pay. Their tiles rarely
