@@ -102,10 +102,15 @@ static void picks_are_within_3_percent_of_the_best(void **state) {
     assert_int_equal(problems, 5);
 }
 
-static void a_tie_keeps_the_default_unless_it_fails(void **state) {
+// The first problem's tilings, of which the default takes 100 microseconds.
+static void load_with_rivals_at(double microseconds) {
     const char *at = timings;
     assert_true(load_next(&at));
-    for (size_t i = 0; i < runner.count; i++) runner.microseconds[i] = i ? 99 : 100;
+    for (size_t i = 0; i < runner.count; i++) runner.microseconds[i] = i ? microseconds : 100;
+}
+
+static void a_tie_keeps_the_default_unless_it_fails(void **state) {
+    load_with_rivals_at(99);
     runner.noise = 0.02;
     for (int run = 0; run < 5; run++) assert_int_equal(search(false, 1000), 0);
     assert_int_equal(search(false, 3), 0);
@@ -116,9 +121,7 @@ static void a_tie_keeps_the_default_unless_it_fails(void **state) {
 }
 
 static void a_gain_within_the_noise_keeps_the_default(void **state) {
-    const char *at = timings;
-    assert_true(load_next(&at));
-    for (size_t i = 0; i < runner.count; i++) runner.microseconds[i] = i ? 96 : 100;
+    load_with_rivals_at(96);
     runner.spread = 0.02;
     assert_true(search(false, 1000) > 0);
     runner.spread = 0.1;
@@ -126,9 +129,7 @@ static void a_gain_within_the_noise_keeps_the_default(void **state) {
 }
 
 static void a_winner_that_loses_or_fails_elsewhere_keeps_the_default(void **state) {
-    const char *at = timings;
-    assert_true(load_next(&at));
-    for (size_t i = 0; i < runner.count; i++) runner.microseconds[i] = i ? 80 : 100;
+    load_with_rivals_at(80);
     runner.elsewhere = 1.01;
     assert_true(search(false, 1000) > 0);
     runner.elsewhere = 1.03;
