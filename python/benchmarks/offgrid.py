@@ -11,11 +11,8 @@ from collections.abc import Iterator
 import precompile
 import timing
 import torch
-from bench import PASSES, PEERS
+from bench import PASSES, peer
 from results import Row
-from torch import Tensor
-from torch.nn.attention import sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 import flashgen
 from flashgen import _native
@@ -94,13 +91,6 @@ def kernels(count: int = COUNT, seed: int = SEED) -> list[precompile.Kernel]:
     ]
 
 
-def cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    with sdpa_kernel(PEERS["cudnn"]):
-        heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        o = scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True)
-    return o.transpose(1, 2)
-
-
 def run_suite(phase_ms: float, count: int = COUNT, seed: int = SEED) -> Iterator[Row]:
     """Prints each row as it yields it."""
     print("\nreal models' shapes")
@@ -112,7 +102,7 @@ def run_suite(phase_ms: float, count: int = COUNT, seed: int = SEED) -> Iterator
         for name, run_of in PASSES.items():
             runs = {
                 "flashgen": run_of(functools.partial(flashgen.attention, causal=m.causal), x),
-                "cudnn": run_of(functools.partial(cudnn, causal=m.causal), x),
+                "cudnn": run_of(peer("cudnn", m.causal, enable_gqa=True), x),
             }
             t = timing.microseconds(runs, phase_ms)
             ratios[name].append(t["cudnn"] / t["flashgen"])
