@@ -20,10 +20,11 @@ end
 ---@return string?
 return function(spec)
   local what = obstacle(spec)
-  local why = what and ("FP8 products do not work with %s"):format(what)
   if spec.family ~= "sm90" then
-    why = ("FP8 products need Hopper's family, sm90, and this is %s on %s"):format(spec.family,
-      spec.arch)
+    return nil, ("FP8 products need Hopper's family, sm90, and this is %s on %s")
+      :format(spec.family, spec.arch)
+  elseif what then
+    return nil, ("FP8 products do not work with %s"):format(what)
   end
-  return not why and forward or nil, why or nil
+  return forward
 end
