@@ -14,7 +14,8 @@
     VARIABLES(X) X(score) X(const) X(param) X(extent) X(read) X(where)                             \
     X(add) X(sub) X(mul) X(min) X(max) X(abs) X(idiv) X(mod) X(band) X(bor) X(bxor) X(shl) X(shr)  \
     X(toint) X(tofloat) X(div) X(pow) X(neg) X(floor) X(exp) X(log) X(sqrt) X(tanh) X(sin) X(cos)  \
-    X(exp2) X(log2) X(log1p) X(erf) X(sigmoid) X(softplus) X(lt) X(le) X(eq) X(not) X(and) X(or)
+    X(exp2) X(log2) X(log1p) X(erf) X(sigmoid) X(softplus) X(atan) X(rint)                        \
+    X(lt) X(le) X(eq) X(not) X(and) X(or)
 // clang-format on
 
 #define CODE(name) OP_##name,
@@ -163,6 +164,8 @@ static double on_reals(int op, double a, double b) {
     case OP_erf: return erf(a);
     case OP_sigmoid: return 1 / (1 + exp(-a));
     case OP_softplus: return fmax(a, 0) + log1p(exp(-fabs(a)));
+    case OP_atan: return atan(a);
+    case OP_rint: return rint(a);
     case OP_lt: return a < b;
     case OP_le: return a <= b;
     case OP_eq: return a == b;

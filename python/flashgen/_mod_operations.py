@@ -194,12 +194,14 @@ _OPERATIONS: dict[str, Operation] = {
     "floor": _rounding("{} // 1"),
     "ceil": _rounding("-(-{} // 1)"),
     "trunc": _rounding("where({0} < 0, -(-{0} // 1), {0} // 1)"),
+    "round": _rounding("where(abs({0}) < 2 ^ 23, round({0}), {0})"),
     **{
         name: _function(name + "({})")
-        for name in "exp exp2 log log2 log1p sqrt tanh sin cos erf sigmoid".split()
+        for name in "exp exp2 log log2 log1p sqrt tanh sin cos atan erf sigmoid".split()
     },
     "logsigmoid": _function("logsigmoid({})"),
     "softplus": _function("softplus({})"),
+    "arctan": _function("atan({})"),
     "log10": _function(f"log({{}}) * {1 / math.log(10)}"),
     "rsqrt": _function("1 / sqrt({})"),
     "reciprocal": _function("1 / {}"),

@@ -17,7 +17,8 @@ local RULES = {
     sqrt = "roots", exp = "rising<exponential>", log = "rising<logarithm>",
     tanh = "rising<fast_tanh>", exp2 = "rising<fast_exp2>", log2 = "rising<fast_log2>",
     log1p = "rising<log_1_plus>", erf = "rising<error_function>", sigmoid = "rising<sigmoid>",
-    softplus = "rising<softplus>", tofloat = "to_floats" },
+    softplus = "rising<softplus>", atan = "rising<arctangent>", rint = "nearest",
+    tofloat = "to_floats" },
 }
 
 --- A function that adds a condition's statements to `body`, and names its Verdict.

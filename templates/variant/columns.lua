@@ -7,7 +7,7 @@ local ranges = require("variant/ranges")
 local MOST_WORDS = 4
 local COSTLY = { read = true, idiv = true, mod = true, div = true, pow = true, exp = true,
   log = true, sqrt = true, tanh = true, sin = true, cos = true, exp2 = true, log2 = true,
-  log1p = true, erf = true, sigmoid = true, softplus = true }
+  log1p = true, erf = true, sigmoid = true, softplus = true, atan = true }
 
 ---@param node Node
 ---@return integer how many words of 32 bits hold it

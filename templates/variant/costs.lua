@@ -6,7 +6,7 @@ local ranges = require("variant/ranges")
 
 -- An exact quotient or root branches, as a division of 64 bits does, and that costs most.
 local FLOATS = { div = 20, sqrt = 20, pow = 18, sin = 6, cos = 6, exp = 3, log = 3, exp2 = 2,
-  log2 = 2, log1p = 14, erf = 16, sigmoid = 6, softplus = 20 }
+  log2 = 2, log1p = 14, erf = 16, sigmoid = 6, softplus = 20, atan = 16 }
 
 -- By what a node depends on: so many of its copies soon merge into one.
 local MERGING = { [0] = 4, [graph.QUERY] = 2, [graph.KEY] = 2 }

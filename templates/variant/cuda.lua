@@ -26,7 +26,7 @@ local VALUES = {
     sin = "__sinf(angle($1))", cos = "__cosf(angle($1))", root = "root($1)",
     exp2 = "fast_exp2($1)", log2 = "fast_log2($1)", log1p = "log_1_plus($1)",
     erf = "error_function($1)", sigmoid = "sigmoid($1)", softplus = "softplus($1)",
-    pow = "power($1, $2)", tofloat = "$1" },
+    atan = "arctangent($1)", rint = "rintf($1)", pow = "power($1, $2)", tofloat = "$1" },
 }
 local ELEMENTS = { int32 = "load_global<int>(%s)", int64 = "load_global<i64>(%s)",
   uint8 = "load_global<unsigned char>(%s)", float32 = "load_global<float>(%s)",

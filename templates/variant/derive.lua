@@ -58,6 +58,7 @@ return function(g, root, by)
     log1p = function(_, a, _, da) return over(da, f("add", one, a)) end,
     sigmoid = function(x, _, _, da) return times(da, f("mul", x, f("sub", one, x))) end,
     softplus = function(_, a, _, da) return times(da, f("sigmoid", a)) end,
+    atan = function(_, a, _, da) return over(da, f("add", one, f("mul", a, a))) end,
     sqrt = function(x, _, _, da) return over(times(da, g:const(0.5)), x) end,
     tanh = function(x, _, _, da) return times(da, f("sub", one, f("mul", x, x))) end,
     sin = function(_, a, _, da) return times(da, f("cos", a)) end,

@@ -6,7 +6,7 @@
 --   leaves   const param extent, and those of VARIABLES
 --   int      add sub mul idiv mod min max abs band bor bxor shl shr toint
 --   float    add sub mul div pow min max abs neg floor exp log sqrt tanh sin cos tofloat
---            exp2 log2 log1p erf sigmoid softplus
+--            exp2 log2 log1p erf sigmoid softplus atan rint
 --   bool     lt le eq not and or
 --   any      where read
 

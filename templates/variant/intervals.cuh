@@ -106,6 +106,7 @@ DEVICE Reals size(Reals a) {
     return given(a, a, {fmaxf(fmaxf(a.low, -a.high), 0), fmaxf(-a.low, a.high)});
 }
 DEVICE Reals floors(Reals a) { return checked({floorf(a.low), floorf(a.high)}); }
+DEVICE Reals nearest(Reals a) { return checked({rintf(a.low), rintf(a.high)}); }
 DEVICE Reals roots(Reals a) { return checked({sqrtf(a.low), sqrtf(a.high)}); }
 
 // The fast functions need not keep order, but they err by less than this.

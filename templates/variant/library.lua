@@ -11,6 +11,11 @@ function PLAIN.log2(x) return math.log(x, 2) end
 function PLAIN.log1p(x) return math.abs(x) < 1e-5 and x - x * x / 2 or math.log(1 + x) end
 function PLAIN.softplus(x) return math.max(x, 0) + PLAIN.log1p(math.exp(-math.abs(x))) end
 
+function PLAIN.round(x)
+  local low = math.floor(x)
+  return (x - low > 0.5 or x - low == 0.5 and low % 2 == 1) and low + 1 or low
+end
+
 function PLAIN.erf(x)
   x = math.max(math.min(x, 6), -6) + 0.0
   local sum, term = 0, x
@@ -35,12 +40,15 @@ return function(v, hooks)
     end
   end
   for _, op in ipairs { "exp", "log", "sqrt", "tanh", "sin", "cos", "exp2", "log2", "log1p", "erf",
-    "sigmoid", "softplus" } do
+    "sigmoid", "softplus", "atan" } do
     unary(op, function(x) return g:make(op, "float", v:real(x)) end)
   end
   unary("abs", function(x) return g:make("abs", x.type, x) end)
   unary("floor", function(x) return v:round(x, 1) end)
   unary("ceil", function(x) return v:round(x, -1) end)
+  unary("round", function(x)
+    return x.type == "int" and x or g:make("toint", "int", g:make("rint", "float", x))
+  end)
 
   function L.logsigmoid(x) return -L.softplus(-x) end
 

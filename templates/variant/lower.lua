@@ -93,7 +93,7 @@ return function(g)
     local op, a, b = node.op, node[1], node[2]
     if op == "score" then
       return { factor = g:variable("scale"), rest = g:variable("dot") }
-    elseif op == "floor" and node.uses & graph.SCORE == 0 then
+    elseif (op == "floor" or op == "rint") and node.uses & graph.SCORE == 0 then
       return whole(node)
     elseif op == "tofloat" and node.uses & graph.SCORE == 0 then
       return converted(a)

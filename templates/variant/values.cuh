@@ -53,6 +53,17 @@ DEVICE float error_function(float x) {
     return x == 0 ? x : x < 0 ? -size : size;
 }
 
+// Formula 4.4.49 of Abramowitz and Stegun, which errs by 2e-8 up to 1.
+DEVICE float arctangent(float x) {
+    const bool steep = fabsf(x) > 1;
+    const float t = steep ? fast_reciprocal(x) : x, t2 = rounded_product(t, t);
+    float sum =
+        fmaf(fmaf(fmaf(t2, 0.0028662257f, -0.0161657367f), t2, 0.0429096138f), t2, -0.07528964f);
+    sum = fmaf(fmaf(fmaf(sum, t2, 0.1065626393f), t2, -0.1420889944f), t2, 0.1999355085f);
+    const float small = rounded_product(t, fmaf(fmaf(sum, t2, -0.3333314528f), t2, 1));
+    return steep ? (x < 0 ? -1.57079633f : 1.57079633f) - small : small;
+}
+
 // Less whole turns, since the fast sine is accurate only from -pi to pi. 2 pi comes in two parts.
 DEVICE float angle(float x) {
     const float turns = floorf(fmaf(x, 0.159154943f, 0.5f));

@@ -15,6 +15,7 @@
 #define fabsf __builtin_fabsf
 #define fminf __builtin_fminf
 #define floorf __builtin_floorf
+#define rintf __builtin_rintf
 #define sqrtf __builtin_sqrtf
 #define __sinf __builtin_sinf
 #define __cosf __builtin_cosf

@@ -183,6 +183,7 @@ def operations():
         lambda i, j, x: torch.div(i, j, rounding_mode="trunc") + 10 * torch.fmod(i, j),
         lambda i, j, x: x // 0.75 + x % j + x.fmod(1.5),
         lambda i, j, x: x.long() + 2 * x.floor() + 4 * x.ceil() + 8 * x.trunc(),
+        lambda i, j, x: x.round() + 16 * torch.round(i / (2 * j)) + i.round() + (x * j).atan(),
         lambda i, j, x: (i >> 1) + (i >> j) + (i << j) + (~i & 5 | j ^ 3),
         lambda i, j, x: i**2 + 2 ** j.abs() + x**3 + 2.0**j + three ** (j / 2),
         lambda i, j, x: ((i > 0) + (j > 0)) * 3 + (~(i > j) ^ (x < 1)) + 8 * ((i > 0) == (j > 0)),
@@ -221,7 +222,7 @@ def test_operations_mean_what_they_do_in_pytorch():
 
 
 def test_functions_and_their_slopes_at_extreme_scores():
-    functions = [F.logsigmoid, F.softplus, torch.sigmoid, torch.erf]
+    functions = [F.logsigmoid, F.softplus, torch.sigmoid, torch.erf, torch.atan]
     functions += [lambda x: x.abs().log1p(), lambda x: x.abs().log2(), lambda x: (-x.abs()).exp2()]
     sizes = torch.tensor([1e-20, 1e-6, 0.01, 0.24, 0.26, 1, 3, 17, 80, 200, 1e4, 1e30])
     x = torch.cat([sizes, -sizes]).to(DEVICE).repeat(len(functions), 1).requires_grad_()
@@ -254,7 +255,7 @@ TABLE = torch.zeros(4, 4)
         (lambda s, q: s + (0 < q < 4), "`and`"),
         (lambda s, q: math.exp(s), "no Python number"),
         (lambda s, q: s * [1, 2][q], "index a tensor"),
-        (lambda s, q: torch.atan(s), "no torch.atan"),
+        (lambda s, q: torch.asin(s), "no torch.asin"),
         (lambda s, q: s.detach(), "no Tensor.detach"),
         (lambda s, q: torch.add(s, q, alpha=2), r"add takes only \(input, other\)"),
         (lambda s, q: F.softplus(s, beta=2), "softplus takes only"),

@@ -24,14 +24,15 @@ static const rule RULES[] = {
     {'D', "(q - k);(q + offset - k);(2 * k - q);abs(k - q);(-abs(q - k));(k % 9);h;", "D;"},
     {'F', "s;s;s;(gain * s);(D / 300);(gain * D / 200);table[h][k % 5];table[0][q % 5];0.7;gain;",
      "(F + F);(F - F);(F * F);(-F);(F / (2 + sin(F)));(F / gain);tanh(F);exp(tanh(F));sigmoid(F);"
-     "exp2(sin(F));log2(2 + sin(F));log1p(sin(F) / 2);erf(F);softplus(F);logsigmoid(F);"
+     "exp2(sin(F));log2(2 + sin(F));log1p(sin(F) / 2);erf(F);softplus(F);logsigmoid(F);atan(3 * F);"
      "log(2 + cos(F));sqrt(1 + F ^ 2);abs(F);min(F, F);max(F, F);"
      "((2 + cos(F)) ^ tanh(F));(2 ^ sin(F));(F ^ 3 / 9);where(q % 3 == k % 2, F, F);"
      "where(s < 0.3 and exp(s) / exp(s) > 0, F, F);(F + table[h][floor(s) % 5]);"},
     {'R', "q;k;(q - k);(0.5 * k);(k / 3);gain;(gain * 1e30);(gain * inf);(gain * 0);n;(k % n);",
      "(R + R);(R - R);(R * R * 1.0);(R / R);(-R);abs(R);min(R, R);max(R, R);sqrt(R);exp(R / 99);"
      "log(R);tanh(R / 99);floor(R * 0.3);ceil(R / 7);(R // 2.5);(R % 2.5);sin(R);(R ^ gain);"
-     "exp2(R / 99);log2(R);log1p(R / 99);erf(R / 99);sigmoid(R);softplus(R);where(W, R, R);"},
+     "exp2(R / 99);log2(R);log1p(R / 99);erf(R / 99);sigmoid(R);softplus(R);where(W, R, R);"
+     "atan(R);round(R / 4);"},
     {'W', "(R < R);(R >= R);", "(R < R);(R <= R);(R == R);(R > R);(W and W);(W or B);(not W);"},
 };
 

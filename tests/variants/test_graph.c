@@ -28,6 +28,7 @@ static const char LIBRARY[] =
     "function log1p(x) return log(1 + x) end\n"
     "function softplus(x) return x > 40 and x or log(1 + exp(x)) end\n"
     "function logsigmoid(x) return x - softplus(x) end\n"
+    "function round(x) return tointeger(x + 3 * 2 ^ 51 - 3 * 2 ^ 51) end\n"
     "function erf(x) local sum, step = 0, max(min(x, 7), -7) / 4000 -- by Simpson's rule\n"
     "  for i = 0, 4000 do\n"
     "    sum = sum + exp(-(i * step) ^ 2) * (i % 4000 == 0 and 1 or 2 + i % 2 * 2) end\n"
@@ -145,6 +146,8 @@ static void all_of_luas_syntax_survives_the_rewriting(void **state) {
         "return q < k and twice(s) or twice(q)",
         "return erf(0.3) + erf(-2.5) + erf(9) + softplus(-3) + logsigmoid(2) + log1p(1e-6) + "
         "log1p(4) + exp2(1.5) + log2(10) + sigmoid(1) + floor(log2(q + 1))",
+        "return round(2.5) + 3 * round(-3.5) + 9 * round(0.7) + round(q / 2) + round(k) + round(s) "
+        "+ atan(s) + atan(4)",
         "return floor(q / 3) + ceil(k / 7) + floor(s * 2.5) + q // 2^3 + s // 0.3 + s % -0.3 + "
         "(q <= 2^7 and 1 or 0) + max(q, k, 100) + log(k + 1, 2) + (-s) ^ 5",
     };
