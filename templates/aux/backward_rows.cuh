@@ -153,6 +153,12 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 1)
     if (all_are_short(params)) return;
     //% end
     if constexpr (ADDS_SPLITS) clear_key_sums(params);
+    //% if ordered then
+    // All of them, since offsets that are out of order can lead the main loop to any slot.
+    ROLLED for (i64 slot = (i64)blockIdx.x * 32 * ROW_WARPS + threadIdx.x;
+                slot < params.slots * params.queries.heads; slot += (i64)gridDim.x * 32 * ROW_WARPS)
+        store_global(dq_semaphore(params, slot), 0u);
+    //% end
     for_each_strip(params, [&](const Strip &strip) {
         //% if skips_short then
         if (is_short(params, strip.slice.batch)) return;
@@ -191,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROW_WARPS, 1)
         }
         const u32 flag = large || !is_finite(params.scale_log2);
         if (lane_id() == 0) store_global(stats + Stats::LARGE + 4 * strip.index, flag);
-        //% if tiling.fused then
+        //% if tiling.fused and not ordered then
 
         const u64 sums = params.dq_sums + (strip.slot * STRIPS + strip.index) * STRIP_SUM_BYTES;
         UNROLL for (int c = 0; c < D_QK / 8; c++) store_global(sums + chunk_offset(c), Words4{});
@@ -215,6 +221,10 @@ extern "C" __global__ void __launch_bounds__($(finish_bounds))
                 load_global<float>(sums + word_offset(i));
             //% end
         }
+        //% if ordered then
+        const bool stored = load_global<u32>(dq_semaphore(params, strip.slot));
+        UNROLL for (int i = 0; i < D_QK / 2; i++) dq[i] = stored ? dq[i] : 0;
+        //% end
         check_gradient(params, dq);
         store_rows(params.dq, strip.slice, strip.row, dq, {params.scale, params.scale});
     });

@@ -67,7 +67,7 @@ return function(spec, layout)
   layout.set = space.over(layout.set or {}, { {} })[1]
   names.map_threads, names.map_blocks, names.sink_threads = MAP_THREADS, MAP_BLOCKS, SINK_THREADS
   names.packs_heads = names.packs_heads or false
-  for _, name in ipairs({ "splits_keys", "splits_queries", "skips_short" }) do
+  for _, name in ipairs({ "splits_keys", "splits_queries", "skips_short", "ordered" }) do
     names[name] = names[name] or false
   end
   local at = #launches - (names.splits_keys and 1 or 0)

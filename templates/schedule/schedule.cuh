@@ -56,9 +56,13 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
     DEVICE u64 counter() const { return params.counters + 8 * params.counter_index; }
 
     DEVICE u64 take_ticket() {
+        //% if ordered then
+        return shuffle_wide(lane_id() == 0 ? count_up(counter()) : 0, 0);
+        //% else
         if (!in_pairs()) return tickets.take(params.counter_index >= 0, counter());
         const u32 turn = tickets.taken++;
         return (u64{turn / 2} * tickets.workers() + tickets.worker()) * 2 + turn % 2;
+        //% end
     }
 
     // These two move on to the run that holds `ticket`, and return its number of sequences.
@@ -125,12 +129,21 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
         return max(fit, 1u) * (PACKS_HEADS ? 1 : min(params.group, 1024));
     }
 
+    //% if ordered then
+    // Where dQ is ordered, a key tile must start a step or two after the one before it, or wait. So
+    // many heads take their tickets in turn that this time passes between those of one head.
+    DEVICE u32 ordered_group_size() const {
+        const u32 tiles = (span_of(params.queries, batch).length - 1u) / Mainloop::BM + 1;
+        const u32 heads = max((u32)params.group / params.gqa_splits, 1u);
+        return (2 * tickets.workers() - 1) / tiles / heads + 1;
+    }
+    //% end
+
     // With two causal tiles for each persistent worker, the last group's costliest tile ends with
-    // the others. The loop over keys would lose as much in L2 as that gains.
+    // the others. The loop over keys takes one, since it would lose more in L2 than two gain.
     DEVICE u32 last_group_size(u32 tiles) const {
-        if (!CAUSAL || PACKED || Mainloop::OVER_KEYS || !$(spec.family == "sm90") || in_pairs())
-            return 0;
-        return (2 * tickets.workers() + tiles - 1) / tiles;
+        if (!CAUSAL || PACKED || !$(spec.family == "sm90") || in_pairs()) return 0;
+        return ((Mainloop::OVER_KEYS ? 1 : 2) * tickets.workers() + tiles - 1) / tiles;
     }
 
     // The block's next tile, or false. The whole warp calls this.
@@ -142,7 +155,11 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
             ROUNDS && params.round.heads ? seek_round(ticket, first_head) : heads * seek(ticket);
         if (all_heads == 0) return false;
         const u32 tiles = tiles_of(span_of(resident(), batch).length);
+        //% if ordered then
+        const u32 size = min(max(group_size(), ordered_group_size()), all_heads);
+        //% else
         const u32 size = min(group_size(), all_heads);
+        //% end
         const u32 last = last_group_size(tiles);
         const GroupedTile found(ticket - before, all_heads, tiles, size,
                                 last > size ? min(last, all_heads) : 0);

@@ -10,8 +10,8 @@
 // That is the loop in KeyGradients. A producer warp feeds it by TMA.
 //
 //% if tiling.fused then
-// The second also adds up dQ, in fp32 and in whatever order blocks arrive, and the third
-// rounds that.
+// The second also adds up dQ in fp32, and the third rounds that. Blocks add as they arrive, or in
+// deterministic mode in the order of their keys.
 //% else
 // The third keeps query tiles resident and gives dQ. Every sum has a fixed order.
 //% end

@@ -70,10 +70,13 @@ function M.preferences(spec, shape)
   -- Short sequences would mostly add up padding, and need much workspace for it. Over many keys, a
   -- query loop would have too few tiles.
   local crowded = width <= 64 and spec.variant.sloped and spec.features.dropout -- m=128 would spill
-  if (shape.len_q > 128 or shape.len_k > 2048) and not crowded then
-    local m = width <= 64 and 128 or 64
-    wanted[#wanted + 1] = { m = m, fused = true, late_fence = width <= 64, stages = 3 }
-    wanted[#wanted + 1] = { m = m, fused = true, late_fence = width <= 64 }
+  -- Key tiles that add in order wait for each other, which only much work makes up for.
+  local waits = spec.deterministic and (spec.invariant or shape.rows <= 32768
+    or saved and shape.len_k <= 2048 and shape.group == 1)
+  if (shape.len_q > 128 or shape.len_k > 2048) and not crowded and not waits then
+    local m, late = width <= 64 and 128 or 64, width <= 64 and not spec.features.dropout
+    wanted[#wanted + 1] = { m = m, fused = true, late_fence = late, stages = 3 }
+    wanted[#wanted + 1] = { m = m, fused = true, late_fence = late }
   end
   if saved then
     wanted[#wanted + 1] = { saved = true, stages = 3, kv_stages = 2, pingpong = not base.paired }
@@ -126,8 +129,8 @@ local function conflict(spec, t)
     return "stream=1 needs a bias, a mask or another tensor that is indexed by query and key"
   elseif t.share and spec.invariant then
     return "share=1 depends on the batch"
-  elseif t.fused and spec.deterministic then
-    return "fused=1 adds up dQ in no fixed order"
+  elseif t.fused and spec.deterministic and (spec.variant.masked or not t.dynamic) then
+    return "fused=1 adds up dQ in no fixed order with dynamic=0, or any mask but the causal one"
   elseif t.saved and (t.fused or t.m ~= 64) then
     return "saved=1 needs m=64 and fused=0"
   elseif t.saved and not can_save(spec) then
@@ -169,6 +172,9 @@ local function key_loop(spec, t, stats_bytes, products)
     add("DS_TILES", 2 * block.tile(t.n, t.m))
     output[1] = block.boxes(2 * dq_width) -- dQ goes out the same way, in fp32
     add("DS_BARRIERS", block.pipeline(2))
+    if spec.deterministic then
+      add("DQ_BARRIERS", 2 * groups * 16) -- without the notes of a mask
+    end
   elseif t.paired then
     groups, live = 2, math.max(spec.d_qk, spec.d_v) // 2 + t.m * 3 // 4
     add("P_TILE", 64 * t.m * 4)
@@ -290,12 +296,16 @@ function M.layout(spec, t)
     return nil, why
   end
 
-  local adds = t.fused and t.share -- dQ has no fixed order then either
+  names.ordered = t.fused and spec.deterministic
+  local adds = t.fused and t.share and not names.ordered
   local layout = row_kernels.around({ templates = { "sm90/backward.cu" }, names = names,
     in_rounds = t.saved, launches = launch_loops(spec, t, names) }, t, adds,
     adds and spec.causal and not spec.variant.masked)
   layout.fields = t.stream > 0 and input_tiles.FIELDS or nil
-  if t.saved then
+  if names.ordered then
+    layout.fields = (layout.fields or "") .. " u64 dq_semaphores;"
+    table.insert(layout.buffers, { name = "dq_semaphores", bytes = "slots * heads * 4" })
+  elseif t.saved then
     layout.values = space.over(layout.values, { rounds.VALUES })[1]
     layout.values.saved_rows, layout.values.unsaved_rows = SAVED_ROWS, t.dq_m
     table.insert(layout.buffers, rounds.BUFFER)

@@ -1,68 +1,5 @@
-//% if tiling.fused then
-// dQ inside the dK and dV kernel. The warpgroups pool their dS in shared memory, and each
-// multiplies it by K for half of the tile's dQ. They do so one step late, so that they need not
-// keep in step.
-struct FusedDq : KeyLoop {
-    // A half is 64 of 128 queries, or 64 columns of 64 queries.
-    static constexpr bool BY_ROWS = BM == 128;
-    static constexpr int WIDTH = BY_ROWS ? D_QK : 64;
-    static constexpr bool LATE = $(tiling.late_fence); // send while the next step's S runs
-    using DsPipe = Pipeline<DS_BARRIERS, 2>;
-    using DsTile = Tile<ROWS, BM>;
+//% if tiling.fused then include "sm90/fused_dq.cuh" end
 
-    Consumer self;
-    DsPipe filling, reading;
-    u64 staged_for = 0; // where the staged strip is to be added, if there is one
-
-    DEVICE static DsTile ds_tile(DsPipe pipe) {
-        return DsTile{shared_base() + DS_TILES}[pipe.stage()];
-    }
-
-    DEVICE int column() const { return BY_ROWS ? 0 : 64 * self.group; }
-
-    DEVICE void write_ds(const u32 (&ds)[BM / 4]) const {
-        filling.wait_empty();
-        UNROLL for (int k = 0; k < BM / 16; k++) {
-            store_matrices(ds_tile(filling).matrix_row(64 * self.group + self.warp_row, k),
-                           {{ds[4 * k], ds[4 * k + 1], ds[4 * k + 2], ds[4 * k + 3]}});
-        }
-    }
-
-    DEVICE void issue(float (&dq)[WIDTH / 2], KTile k) const {
-        wgmma_fence();
-        wgmma(Depth<ROWS>(), dq, ds_tile(reading).down(BY_ROWS ? self.group : 0),
-              k.down(BY_ROWS ? 0 : self.group));
-        wgmma_commit();
-    }
-
-    // Once the product is complete, puts the warp's strip of it where TMA can read it.
-    DEVICE void stage(const fg_params &params, float (&dq)[WIDTH / 2], i64 slot) {
-        const int strip = self.warp_row / 16 + (BY_ROWS ? 4 * self.group : 0);
-        staged_for =
-            params.dq_sums + (slot * STRIPS + strip) * STRIP_SUM_BYTES + column() / 8 * CHUNK_BYTES;
-        pin(dq);
-        reading.release(self.leader);
-        Out::drain();
-        UNROLL for (int c = 0; c < WIDTH / 8; c++) {
-            store_shared4(Out::own_boxes(self).address + chunk_offset(c), chunk_of(dq, c));
-        }
-    }
-
-    // One fence serves both what write_ds and what stage wrote.
-    DEVICE void send(bool ds) {
-        fence_async();
-        sync_warp();
-        if (lane_id() == 0 && ds) mbarrier_arrive(filling.full());
-        if (lane_id() == 0 && staged_for) {
-            bulk_add(staged_for, Out::own_boxes(self).address,
-                     min(WIDTH, D_QK - column()) / 8 * CHUNK_BYTES);
-        }
-        if (ds) filling.next();
-        staged_for = 0;
-    }
-};
-
-//% end
 // dK and dV, with 64 keys to each warpgroup.
 struct KeyGradients : KeyLoop {
     // A wide tile has no registers for two forms of P beside dP. It then waits for dP too, and
@@ -72,9 +9,15 @@ struct KeyGradients : KeyLoop {
     DEVICE static void init() {
         init_pipelines();
         //% if tiling.fused then
-        FusedDq::DsPipe::init(4 * GROUPS, GROUPS);
+        FusedDq::init();
         //% end
     }
+
+    //% if ordered then
+    DEVICE static void write_dq(const fg_params &params, int writer) {
+        OrderedDq::write(params, writer);
+    }
+    //% end
 
     // These are two groups, so that P can be computed while dP runs.
     DEVICE static void issue_s_and_dp(float (&s)[BM / 2], float (&dp)[BM / 2], KeyPipe resident,
@@ -111,7 +54,7 @@ struct KeyGradients : KeyLoop {
             float dk[D_QK / 2] = {}, dv[D_V / 2] = {};
             bool started = false;
             //% if tiling.fused then
-            i64 slot = 0; // of the step before
+            fused.slot = 0;
             //% end
             resident.wait_full();
 
@@ -168,18 +111,17 @@ struct KeyGradients : KeyLoop {
                 //% if tiling.fused then
                 if (started) {
                     float dq[FusedDq::WIDTH / 2];
-                    fused.reading.wait_full();
                     fused.issue(dq, k_tile(resident));
-                    fused.write_ds(ds);
+                    fused.write_ds(params, ds, queue, at.head, step.tile);
                     issue_dv_and_dk(dv, dk, p, ds, pipe, started);
                     wgmma_wait<1>();
-                    fused.stage(params, dq, slot);
+                    fused.stage(params, dq);
                 } else {
                     issue_dv_and_dk(dv, dk, p, ds, pipe, started);
-                    fused.write_ds(ds);
+                    fused.write_ds(params, ds, queue, at.head, step.tile);
                 }
                 if (!FusedDq::LATE) fused.send(true);
-                slot = slot_of(params, {work.batch, at.head, work.queries}, step.tile);
+                fused.slot = slot_of(params, {work.batch, at.head, work.queries}, step.tile);
                 //% else
                 issue_dv_and_dk(dv, dk, p, ds, pipe, started);
                 //% if tiling.saved then
@@ -195,12 +137,12 @@ struct KeyGradients : KeyLoop {
             //% if tiling.fused then
             float dq[FusedDq::WIDTH / 2];
             if (FusedDq::LATE) fused.send(true);
-            fused.reading.wait_full();
             fused.issue(dq, k_tile(resident));
             wgmma_wait<0>();
             resident.release(self.leader);
-            fused.stage(params, dq, slot);
+            fused.stage(params, dq);
             fused.send(false);
+            fused.wait_until_sent();
 
             //% end
             work = queue.read();

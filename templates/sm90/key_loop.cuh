@@ -183,7 +183,8 @@ struct KeyLoop {
     }
 
     // Counts through the query tiles of a work tile, head by head. Where a mask skips some,
-    // `tile` is a mere count.
+    // `tile` is a mere count. An ordered dQ has each tile's heads in turn instead, or a key tile
+    // with fewer steps would wait for the one before it after each head.
     struct Cursor {
         int head, heads_left, tile, first, last;
 
@@ -200,11 +201,22 @@ struct KeyLoop {
             //% end
         }
 
+        //% if ordered then
+        int heads_done = 0;
+
+        DEVICE bool more() const { return tile >= first; }
+        DEVICE void next() {
+            head++, heads_done++;
+            if (--heads_left) return;
+            tile--, head -= heads_done, heads_left = heads_done, heads_done = 0;
+        }
+        //% else
         DEVICE bool more() const { return heads_left > 0; }
-        DEVICE bool at_end() const { return heads_left == 1 && tile == first; }
         DEVICE void next() {
             if (tile-- == first) tile = last, head++, heads_left--;
         }
+        //% end
+        DEVICE bool at_end() const { return heads_left == 1 && tile == first; }
     };
 
     DEVICE static void load(const fg_params &params, int) {
@@ -378,8 +390,9 @@ struct KeyLoop {
                 UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i++) s[i] =
                     fast_exp2(large_exponent(params, s[i], Stats::of_element(lse, i)));
                 weights.correct(s, p, strip, read(Stats::OFFSET, strip));
+                // This vote and the next are true, but end basic blocks that would otherwise spill.
+                if (MASK_STREAMED && !vote_any(large)) break;
             }
-            // The vote is true, but ends a basic block that would otherwise spill.
             if (SIGNED && vote_any(large)) mark();
             columns.start(STRIPS);
         } else {

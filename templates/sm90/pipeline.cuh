@@ -1,8 +1,9 @@
 // Warp specialisation: the roles of a block's warps, and the pipelines between them.
 //
 // Warpgroup 0 is the producer: one warp schedules tiles, one loads them, one clears padding, and
-// one gathers Q if heads are packed. For a KV cache, the main loop gives them their roles. The
-// other warpgroups are consumers and take 64 resident rows each.
+// one gathers Q if heads are packed. The last two also write dQ where it is ordered. For a KV
+// cache, the main loop gives them their roles. The other warpgroups are consumers and take 64
+// resident rows each.
 //% include "ptx/barrier.cuh"
 //% include "ptx/launch.cuh"
 //% include "ptx/tma.cuh"
@@ -247,7 +248,7 @@ template <class Mainloop> DEVICE void run_warp_specialised(const fg_params &para
     // The shuffle tells the compiler that this is uniform, which keeps descriptors cheap.
     const int warp = shuffle(threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
-        Mainloop::Queue::init(4 * Mainloop::GROUPS);
+        Mainloop::Queue::init($(ordered and 5 or 4) * Mainloop::GROUPS);
         Mainloop::init();
         fence_mbarrier_init();
     }
@@ -271,6 +272,9 @@ template <class Mainloop> DEVICE void run_warp_specialised(const fg_params &para
         } else {
             if constexpr (PACKS_HEADS) Mainloop::gather_all_queries(params);
         }
+        //% if ordered then
+        if (warp >= 2 && lane_id() == 0) Mainloop::write_dq(params, warp - 2);
+        //% end
         //% end
     } else {
         if (Mainloop::GROUPS > 1) grow_registers<Mainloop::CONSUMER_REGISTERS>();

@@ -35,6 +35,13 @@ struct Stats {
 // The fp32 sum of dQ over a strip, in the chunk order of its fragment.
 constexpr u32 STRIP_SUM_BYTES = D_QK / 8 * CHUNK_BYTES;
 
+//% if ordered then
+// Counts the key tiles that have added to a slot's sums; see sm90/ordered_dq.cuh.
+DEVICE u64 dq_semaphore(const fg_params &params, i64 slot) {
+    return params.dq_semaphores + 4 * slot;
+}
+//% end
+
 // Without TMA, lanes add one word at a time, so element i of all lanes lies together instead.
 DEVICE u32 word_offset(int i) { return 4 * (32 * i + lane_id()); }
 

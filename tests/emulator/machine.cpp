@@ -30,6 +30,7 @@ class Wave {
     void run();
     void switch_from(boost::context::fiber &own);
     void make_ready(Thread &thread);
+    Waiters at_semaphores;
 
   private:
     size_t below(size_t bound) { return (random() >> 32) * bound >> 32; }
@@ -224,6 +225,8 @@ void wake(Waiters &waiters) {
     for (Thread *thread : waiters) wave->make_ready(*thread);
     waiters.clear();
 }
+
+Waiters &semaphore_waiters() { return wave->at_semaphores; }
 
 void run_grid(Kernel kernel, const Argument &argument, const Grid &grid, u64 seed) {
     std::mt19937_64 random(seed);

@@ -126,6 +126,7 @@ struct Thread {
 
     std::vector<u32> unfenced_chunks;
     std::vector<std::function<void()>> bulk_stores; // they happen when they are waited for
+    bool writes_pending = false; // it has waited only until they had read shared memory
 
     std::vector<Copy> uncommitted_copies;
     std::deque<std::vector<Copy>> committed_copies;
@@ -158,6 +159,7 @@ void yield();
 // Sleeps until `waiters` is woken. `what` describes the wait if it turns out to be a deadlock.
 void sleep_on(Waiters &waiters, const std::function<std::string()> &what);
 void wake(Waiters &waiters);
+Waiters &semaphore_waiters(); // of all the blocks that run
 
 // The most that a kernel can take. One that declares less reads the start of it.
 struct alignas(128) Argument {

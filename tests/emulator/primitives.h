@@ -63,7 +63,11 @@ void tma_store(const void *opaque, u32 from, const int *coordinates);
 void tma_prefetch(const void *map);
 void bulk_load(u32 to, u64 from, u32 bytes, u32 barrier);
 void bulk_add(u64 to, u32 from, u32 bytes);
+void bulk_store(u64 to, u32 from, u32 bytes);
 void bulk_wait_read();
+void bulk_wait();
+void semaphore_wait(u64 address, u32 count);
+void semaphore_signal(u64 address);
 
 // cluster.cpp
 void sync_cluster();

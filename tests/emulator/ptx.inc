@@ -175,8 +175,8 @@ template <int N> DEVICE void grow_registers() { emulator::set_registers(N, true)
 // tma.cuh
 using emulator::bulk_add;
 using emulator::bulk_load;
+using emulator::bulk_wait;
 using emulator::bulk_wait_read;
-DEVICE void bulk_wait() { bulk_wait_read(); } // the emulator writes when it reads
 DEVICE bool elected() { return vote_first(true) == (int)threadIdx.x % 32; }
 DEVICE void bulk_load_once(u32 to, u64 from, u32 bytes, u32 barrier) {
     bulk_load(to, from, bytes, barrier);
@@ -193,6 +193,11 @@ DEVICE void tma_store(const fg_tensor_map &map, u32 from, const int (&at)[5]) {
 DEVICE void tma_prefetch(const fg_tensor_map &map, const int (&)[5]) {
     emulator::tma_prefetch(&map);
 }
+
+// semaphore.cuh
+using emulator::bulk_store;
+using emulator::semaphore_signal;
+using emulator::semaphore_wait;
 
 // cluster.cuh
 using emulator::mbarrier_arrive_in;

@@ -57,11 +57,16 @@ void begin_store(u32 from, u32 bytes, const std::function<void(const unsigned ch
     const unsigned char *source = shared_at(from, bytes, CHUNK);
     for (u32 i = 0; i < bytes / CHUNK; i++)
         begin_async_read(from / CHUNK + i, "a bulk store").readers++;
+    self().writes_pending = true;
     self().bulk_stores.emplace_back([=] {
         store(source);
         for (u32 i = 0; i < bytes / CHUNK; i++) self().block->chunks[from / CHUNK + i].readers--;
     });
     yield();
+}
+
+u32 &semaphore_at(u64 address) {
+    return *reinterpret_cast<u32 *>(global_at(address, sizeof(u32), sizeof(u32)));
 }
 
 } // namespace
@@ -103,10 +108,37 @@ void bulk_add(u64 to, u32 from, u32 bytes) {
     });
 }
 
+void bulk_store(u64 to, u32 from, u32 bytes) {
+    if (bytes == 0 || bytes % CHUNK) fault("stores %u bytes in bulk", bytes);
+    begin_store(from, bytes, [=](const unsigned char *source) {
+        memcpy(settled_global_at(to, bytes, CHUNK), source, bytes);
+    });
+}
+
 void bulk_wait_read() {
     yield();
     for (const auto &store : self().bulk_stores) store();
     self().bulk_stores.clear();
+}
+
+void bulk_wait() {
+    bulk_wait_read();
+    self().writes_pending = false;
+}
+
+void semaphore_wait(u64 address, u32 count) {
+    yield();
+    while (semaphore_at(address) < count) {
+        sleep_on(semaphore_waiters(), [&] {
+            return text("a semaphore to reach %u, from %u", count, semaphore_at(address));
+        });
+    }
+}
+
+void semaphore_signal(u64 address) {
+    if (self().writes_pending) fault("signals a semaphore before its bulk stores are complete");
+    semaphore_at(address)++;
+    wake(semaphore_waiters());
 }
 
 } // namespace emulator

@@ -5,9 +5,10 @@
 
 #include "tests/support/harness.h"
 
-enum { FORMS = 4 };
-static const char *const SM90_FORMS[FORMS] = {"128x128,fused=1", "fused=0",
-                                              "64x64,fused=0,paired=1", "m=64,fused=0,saved=1"};
+enum { FORMS = 5 };
+static const char ORDERED[] = "fused=1,saved=0"; // and deterministic
+static const char *const SM90_FORMS[FORMS] = {
+    "128x128,fused=1", "fused=0", "64x64,fused=0,paired=1", "m=64,fused=0,saved=1", ORDERED};
 static const char *const SM80_FORMS[FORMS] = {"team=1,fused=1", "fused=0",
                                               "64x64,warps=4,team=2,parts=1,stages=1,fused=1"};
 static const char *form;
@@ -24,6 +25,7 @@ static bool saves(void) { return form && strstr(form, "saved=1"); }
 static fg_case backward(int64_t len_q, int64_t len_k) {
     fg_case c = simple_case(FG_PASS_BACKWARD, len_q, len_k);
     c.problem.tiling = form, c.problem.head_dim = saves() ? 128 : 64;
+    c.problem.deterministic = form == ORDERED;
     return c;
 }
 
@@ -146,6 +148,26 @@ static void deterministic_mode_repeats_its_bits(void **state) {
     }
 }
 
+// Blocks meet at every query tile, in an order that changes from run to run.
+static void ordered_sums_repeat_their_bits(void **state) {
+    if (on_sm80_family()) skip();
+    const int32_t offsets_q[] = {0, 150, 150, 270}, offsets_k[] = {0, 390, 400, 530};
+    for (int i = 0; i < 3; i++) {
+        fg_case c = on_emulator() || i == 2 ? backward(270, 530) : backward(1100, 1500);
+        c.problem.head_dim = i ? 104 : 64, c.problem.causal = i;
+        c.problem.heads_kv = on_emulator() ? 1 : 12, c.problem.heads = (1 + i) * c.problem.heads_kv;
+        c.problem.deterministic = 1, c.problem.tiling = ORDERED;
+        if (i == 2) pack_case(&c, 3, offsets_q, offsets_k);
+        begin(&c);
+        assert_true(trial_passes(&trial));
+        const uint64_t first = hash_outputs(&trial);
+        for (int run = 0; run < (on_emulator() ? 1 : 20); run++) {
+            assert_ok(fg_trial_rerun(&trial));
+            assert_int_equal(hash_outputs(&trial), first);
+        }
+    }
+}
+
 int main(void) {
     require_device();
     const struct CMUnitTest tests[] = {
@@ -158,7 +180,8 @@ int main(void) {
         cmocka_unit_test(any_scale_gives_the_right_gradients),
         cmocka_unit_test(large_scores_give_the_right_gradients),
     };
-    const struct CMUnitTest once[] = {cmocka_unit_test(deterministic_mode_repeats_its_bits)};
+    const struct CMUnitTest once[] = {cmocka_unit_test(deterministic_mode_repeats_its_bits),
+                                      cmocka_unit_test(ordered_sums_repeat_their_bits)};
     int failed = cmocka_run_group_tests(once, NULL, NULL);
     for (size_t i = 0; i < FORMS; i++) {
         form = (on_sm80_family() ? SM80_FORMS : SM90_FORMS)[i];

@@ -120,14 +120,16 @@ static void bad_offsets_cause_no_stray_access(void **state) {
     fg_case c = simple_case(FG_PASS_BACKWARD, 400, 400);
     c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT;
     pack_case(&c, 4, good, good);
-    for (size_t i = 0; i < 2 * FG_COUNT(bad); i++) {
-        c.problem.tiling = i % 2 ? "fused=0" : "fused=1";
+    for (size_t i = 0; i < 3 * FG_COUNT(bad); i++) {
+        c.problem.tiling = i % 3 ? "fused=1" : "fused=0";
+        c.problem.deterministic = i % 3 == 2; // whose blocks must not wait for good
+        if (c.problem.deterministic && on_sm80_family()) continue;
         for (int id = 0; id < FG_TENSORS; id++) c.arrangements[id] = FG_SPACED;
         fg_trial trial;
         assert_ok(fg_trial_create(NULL, FG_CURRENT_DEVICE, &c, &trial));
         for (size_t side = 0; side < 2; side++) {
             assert_ok(FG_CU(trial.driver, cuMemcpyHtoD, trial.offsets[side],
-                            bad[(i / 2 + side) % 3], sizeof good));
+                            bad[(i / 3 + side) % 3], sizeof good));
         }
         assert_ok(fg_trial_run(&trial)); // which checks that the gaps are untouched
         fg_trial_destroy(&trial);

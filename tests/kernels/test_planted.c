@@ -15,8 +15,9 @@ typedef struct planted {
     const char *symptom; // in the driver's message; NULL: a wrong result
 } planted;
 
-// The problems: forward, backward, forward from a KV cache, and forward that does not speculate.
-enum { F, B, CACHED, PLAIN };
+// The problems: forward, backward, forward from a KV cache, forward that does not speculate, and
+// deterministic backward.
+enum { F, B, CACHED, PLAIN, ORDERED };
 
 static const planted FAULTS[] = {
     {"no correction of the accumulator", F, "sm90/forward_loop.cuh",
@@ -43,17 +44,21 @@ static const planted FAULTS[] = {
     {"no wait for a load", F, "sm90/forward_steps.cuh", "v.wait_full();", "", "waited for"},
     {"scores read before their wait", PLAIN, "sm90/forward_steps.cuh", "wgmma_wait<1>();", "",
      "wgmma"},
-    {"no proxy fence", B, "sm90/backward_keys.cuh", "fence_async();", "", "fence_async"},
+    {"no proxy fence", B, "sm90/fused_dq.cuh", "fence_async();", "", "fence_async"},
     {"a store past the last row", F, "sm90/forward_steps.cuh", "r < 2 && slice.has(row)", "r < 2",
      "out of bounds"},
-    {"unwritten shared memory read", B, "sm90/backward_keys.cuh", "k < BM / 16;",
-     "k < BM / 16 - 1;", NULL},
+    {"unwritten shared memory read", B, "sm90/fused_dq.cuh", "k < BM / 16;", "k < BM / 16 - 1;",
+     NULL},
     {"too many registers claimed", F, "sm90/block.lua", "{ 40, 232 }", "{ 40, 240 }",
      "registers to be free"},
     {"no fence after a gather", CACHED, "sm90/forward_steps.cuh",
      "if (with_v) v.wait_full(); fence_async();", "", "fence_async"},
     {"lengths planned with before they are final", CACHED, "schedule/plan.cu", "return settled;",
      "return true;", NULL},
+    {"a turn passed on before dQ is written", ORDERED, "sm90/ordered_dq.cuh", "bulk_wait();", "",
+     "before its bulk stores"},
+    {"a turn that never comes", ORDERED, "sm90/ordered_dq.cuh", "slot), turn);",
+     "slot), 2 * turn);", "a semaphore to reach"},
 };
 
 // The first piece of a template that differs from `wanted` in whitespace alone. Free it.
@@ -75,10 +80,12 @@ static char *as_spelt_in(const char *file, const char *wanted) {
 // widely, so that running maxima move often.
 static fg_status run(int problem, fg_check_report *report) {
     static const int32_t used[] = {440, 300, 200};
-    fg_case c = simple_case(problem == B ? FG_PASS_BACKWARD : FG_PASS_FORWARD,
+    const bool backward = problem == B || problem == ORDERED;
+    fg_case c = simple_case(backward ? FG_PASS_BACKWARD : FG_PASS_FORWARD,
                             problem == CACHED ? 100 : 400, 440);
     c.problem.head_dim = 128, c.problem.causal = FG_CAUSAL_BOTTOM_RIGHT, c.scale = 1;
-    c.problem.tiling = problem == B ? "fused=1,saved=0" : problem == PLAIN ? "hope=0" : NULL;
+    c.problem.deterministic = problem == ORDERED;
+    c.problem.tiling = backward ? "fused=1,saved=0" : problem == PLAIN ? "hope=0" : NULL;
     if (problem == CACHED)
         c.problem.kv_cache = 1, c.problem.batch = 3, c.used_k = used, c.page_size = 5;
     fg_engine *engine; // a new one, which has not seen the sound template

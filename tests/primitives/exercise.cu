@@ -1,5 +1,6 @@
 //% include "tile/prelude.cuh"
 //% include "ptx/mma.cuh"
+//% include "ptx/semaphore.cuh"
 //% include "sm90/pipeline.cuh"
 //% include "writer.cuh"
 
@@ -111,9 +112,15 @@ DEVICE void copies(const fg_params &params, u32 t, Input q, u32 barrier) {
         tma_store(params.map_out[0], q.address + 2048, {64, 0, 0, 0, 0}); // and on the right
         bulk_wait_read();
         bulk_wait();
+        semaphore_signal(sums + 8192);
         mbarrier_expect(barrier, 2048);
         bulk_load(scratch, sums + 16384, 1024, barrier);
         bulk_load_once(scratch + 1024, sums + 16384 + 1024, 1024, barrier);
+    }
+    if (t == 32) { // in its turn, another warp overwrites some of those sums
+        semaphore_wait(sums + 8192, 1);
+        bulk_store(sums + 1024, q.address + 1024, 256);
+        bulk_wait();
     }
     mbarrier_wait(barrier, 1);
     Writer(params, BULK_LOAD)(load_shared4(scratch + t * 16));

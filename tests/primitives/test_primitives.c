@@ -29,7 +29,7 @@ static const expected HOPPER[] = {
     {"wgmma from registers", {0x9ac890f0, 0x9ac890f0}},
     {"wgmma, accumulating", {0x19b152f0, 0x19b152f0}},
     {"barriers and atomics", {0x3a422e1c, 0x3a422e1c}},
-    {"bulk add", {0x25a5fcb2, 0x25a5fcb2}},
+    {"bulk add, store and semaphore", {0x1a01fa35, 0x78d7abcf}},
     {"TMA store", {0x19958d6f, 0x19958d6f}},
 };
 

@@ -23,6 +23,7 @@ HOPPER = EVERY_FAMILY | {
     "saved": "--d 128 --pass backward --tile fused=0,saved=1",
     "split": "--d 64 --pass backward --tile fused=0,saved=0",
     "paired": "--d 256 --causal --pass backward --tile paired=1",
+    "ordered": "--d 128 --causal --pass backward --deterministic --tile fused=1",
 }
 MMA_SYNC = EVERY_FAMILY | {"split": "--d 64 --pass backward --tile fused=0"}
 KERNELS = {

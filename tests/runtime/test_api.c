@@ -51,7 +51,7 @@ static void bad_problems_are_refused_by_name(void **state) {
     REFUSE_PROBLEM(p.len_k = -1, FG_ERROR_INVALID, "len_k is -1");
     REFUSE_PROBLEM(p.heads = 7, FG_ERROR_INVALID, "heads_kv is 2");
     REFUSE_PROBLEM(p.arch = "sm_70", FG_ERROR_UNSUPPORTED, "arch is 'sm_70'");
-    REFUSE_PROBLEM(p.tiling = "fused=1", FG_ERROR_INVALID, "no fixed order");
+    REFUSE_PROBLEM(p.tiling = "fused=1,dynamic=0", FG_ERROR_INVALID, "no fixed order");
     assert_refused(plan_and_drop(NULL, 0), FG_ERROR_INVALID, "fg_problem is NULL");
     assert_refused(plan_and_drop(&trial.setup.problem, 7), FG_ERROR_INVALID, "device is 7");
     assert_refused(plan_and_drop(&trial.setup.problem, EMULATOR_OLD_DEVICE), FG_ERROR_UNSUPPORTED,
