@@ -6,7 +6,9 @@
 // Whether each score of a cell is SEEN, or else each is not. A lane takes 16 x 8 of them, and
 // repeats the last query or key in place of those that do not exist.
 template <bool SEEN, class Test> DEVICE bool all_are(Range q, Range k, Test shows) {
-    constexpr int AT_ONCE = MASK_OPERATIONS <= 16 ? 64 : MASK_OPERATIONS <= 64 ? 8 : 1; // unrolled
+    constexpr int AT_ONCE = MASK_OPERATIONS <= 16   ? (CAUSAL ? 32 : 64)
+                            : MASK_OPERATIONS <= 64 ? 8
+                                                    : 1; // unrolled
     if (q.low == q.high) {
         return !vote_any((shows(q.low, min(k.low + lane_id(), k.high)) != SEEN) |
                          (shows(q.low, min(k.low + 32 + lane_id(), k.high)) != SEEN));

@@ -232,6 +232,26 @@ static void defaults_compile_cleanly(void **state) {
     }
 }
 
+// Each feature alone. The sample has those that come nearest to spilling.
+static void features_compile_cleanly(void **state) {
+    static const uint32_t features[] = {FG_MASK,    FG_DROPOUT, FG_ALIBI, FG_BIAS,
+                                        FG_SOFTCAP, FG_WINDOW,  FG_CHUNK};
+    static fg_kernel_report reports[12 * FG_COUNT(features)];
+    count = 0;
+    for (int32_t i = 0; i < (int32_t)FG_COUNT(reports); i++) {
+        const int32_t d = 64 << i / 4 % 3;
+        fg_problem p = problem_of(HOPPER, i % 2 + i / 2 % 2 * 4, d, d);
+        p.dtype = FG_DTYPE_BF16, p.features = features[i / 12];
+        if (whole_sweeps() || (i < 36 && d == 64 && p.pass && p.causal == (i < 24)))
+            problems[count++] = p;
+    }
+    fg_parallel(count, compile, reports);
+    for (const fg_kernel_report *k = reports; k < reports + count; k++) {
+        if (!k->registers || k->spill_bytes || k->serialized)
+            fail_msg("%s: %d bytes spilled, serialised %d", k->spec, k->spill_bytes, k->serialized);
+    }
+}
+
 // Choosing a tiling is quick, and rendering its source is not.
 static void assert_default(target on, int32_t pass, int32_t d_qk, int32_t d_v, int64_t len_q) {
     static uint64_t seed = 1;
@@ -313,6 +333,7 @@ int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(defaults_compile_cleanly),
+        cmocka_unit_test(features_compile_cleanly),
         cmocka_unit_test(every_pair_of_dims_has_a_default),
         cmocka_unit_test(every_pair_of_cache_types_has_a_default),
         cmocka_unit_test(invariant_tilings_agree_with_and_without_a_cache),
