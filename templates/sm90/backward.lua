@@ -74,7 +74,8 @@ function M.preferences(spec, shape)
   local waits = spec.deterministic and (spec.invariant or shape.rows <= 32768
     or saved and shape.len_k <= 2048 and shape.group == 1)
   if (shape.len_q > 128 or shape.len_k > 2048) and not crowded and not waits then
-    local m, late = width <= 64 and 128 or 64, width <= 64 and not spec.features.dropout
+    local m = width <= 64 and 128 or 64
+    local late = width <= 64 and (spec.variant.scored or not spec.features.dropout) -- or it spills
     wanted[#wanted + 1] = { m = m, fused = true, late_fence = late, stages = 3 }
     wanted[#wanted + 1] = { m = m, fused = true, late_fence = late }
   end

@@ -352,6 +352,9 @@ struct KeyLoop {
                                  KeyWeights &weights, Columns<END> &columns, u32 large,
                                  const MaskBounds &bounds, Step step, InputReader &inputs,
                                  Then then) {
+        // Within a branch on `large`, further votes are true. They end basic blocks that would
+        // spill.
+        constexpr bool CROWDED = MASK_STREAMED && BM > 64;
         auto read = [&](u32 array, int strip) {
             const u32 at = array + 64 * strip + lane_id() % 4 * 16;
             if (array >= STATS_FROM) return load_shared4(columns.stats + at);
@@ -378,8 +381,10 @@ struct KeyLoop {
             //% end
             if (BM <= 64) mark(); // a wider tile has no registers for this yet
             if (__builtin_expect(vote_any(large), 0)) {
-                UNROLL for (int strip = 0; strip < STRIPS; strip++)
+                UNROLL for (int strip = 0; strip < STRIPS; strip++) {
                     weights.correct(s, p, strip, read(Stats::OFFSET, strip));
+                    if (CROWDED && !vote_any(large)) break;
+                }
             }
             if (BM > 64) mark();
         } else if (__builtin_expect(vote_any(large && s[0] != INF), 0)) {
@@ -390,8 +395,7 @@ struct KeyLoop {
                 UNROLL for (int i = 8 * strip; i < 8 * strip + 8; i++) s[i] =
                     fast_exp2(large_exponent(params, s[i], Stats::of_element(lse, i)));
                 weights.correct(s, p, strip, read(Stats::OFFSET, strip));
-                // This vote and the next are true, but end basic blocks that would otherwise spill.
-                if (MASK_STREAMED && !vote_any(large)) break;
+                if (CROWDED && !vote_any(large)) break;
             }
             if (SIGNED && vote_any(large)) mark();
             columns.start(STRIPS);
