@@ -165,21 +165,29 @@ static int64_t fewest_requests(const fg_problem *p) {
     return (int64_t)ceil((double)p->batch * (double)p->len_q / (double)p->len_k);
 }
 
-static fg_status compare_as_prefill(void *user, fg_candidate **finalists, int count) {
-    fg_worker *worker = &((fg_gpu_runner *)user)->worker;
-    fg_problem *p = &worker->setup.problem;
+// Whether a packed batch with the typical mean lengths can be far from even.
+static bool can_be_uneven(const fg_request *request, const fg_problem *p) {
+    if (!request->packed || p->batch < 2) return false;
+    if (request->cached) return p->pass == FG_PASS_FORWARD && 2 * fewest_requests(p) <= p->batch;
+    return 2.0 * (double)p->batch * fmax((double)p->len_q, (double)p->len_k) <= INT32_MAX;
+}
+
+static fg_status compare_uneven(void *user, fg_candidate **finalists, int count) {
+    fg_gpu_runner *runner = user;
+    fg_worker_setup *setup = &runner->worker.setup;
+    fg_problem *p = &setup->problem;
     const fg_problem typical = *p;
-    p->batch = fewest_requests(&typical), p->len_q = typical.batch * typical.len_q / p->batch;
-    fg_worker_stop(worker);
+    setup->ragged = !runner->request.cached;
+    if (runner->request.cached)
+        p->batch = fewest_requests(&typical), p->len_q = typical.batch * typical.len_q / p->batch;
+    fg_worker_stop(&runner->worker);
     const fg_status status = compare(user, finalists, count);
-    fg_worker_stop(worker);
-    *p = typical;
+    fg_worker_stop(&runner->worker);
+    *p = typical, setup->ragged = false;
     return status;
 }
 
 fg_runner fg_gpu_runner_open(fg_gpu_runner *runner) {
-    const fg_problem *p = &runner->worker.setup.problem;
-    const bool mixed = p->pass == FG_PASS_FORWARD && runner->request.packed &&
-                       runner->request.cached && 2 * fewest_requests(p) <= p->batch;
-    return (fg_runner){runner, try_batch, compare, mixed ? compare_as_prefill : NULL};
+    const bool uneven = can_be_uneven(&runner->request, &runner->worker.setup.problem);
+    return (fg_runner){runner, try_batch, compare, uneven ? compare_uneven : NULL};
 }

@@ -15,6 +15,7 @@ typedef struct fg_worker_setup {
     uint64_t cache_limit;
     int32_t device;
     fg_problem problem; // with a shape, and without strings
+    bool ragged;        // time it on fg_case_around_mean
     char tiling[FG_TILING_BYTES], family[8], variant[FG_LARGEST_VARIANT + 1];
 } fg_worker_setup;
 

@@ -105,3 +105,12 @@ fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *option
                ? draw_lengths(setup, &request, ragged && request.pass != FG_PASS_MERGE, offsets)
                : FG_OK;
 }
+
+fg_status fg_case_around_mean(const fg_problem *problem, fg_case *setup, int32_t **offsets) {
+    fg_problem longest = *problem;
+    longest.len_q *= 2, longest.len_k *= 2;
+    FG_TRY(fg_case_from(&longest, NULL, true, setup, offsets));
+    fg_problem *p = &setup->problem;
+    p->len_q = setup->offsets_q[p->batch], p->len_k = setup->offsets_k[p->batch];
+    return FG_OK;
+}

@@ -30,4 +30,8 @@ fg_status fg_trial_rerun(fg_trial *trial);
 fg_status fg_case_from(const fg_problem *problem, const fg_trial_options *options, bool ragged,
                        fg_case *setup, int32_t **offsets);
 
+// The same for a packed problem without a KV cache. Its sequences have up to twice its lengths, so
+// that their mean is about the problem's, and fill the tensors.
+fg_status fg_case_around_mean(const fg_problem *problem, fg_case *setup, int32_t **offsets);
+
 #endif

@@ -138,6 +138,27 @@ static void a_winner_that_loses_or_fails_elsewhere_keeps_the_default(void **stat
     assert_int_equal(search(false, 1000), 0);
 }
 
+static void an_uneven_batch_keeps_the_mean_length_and_has_no_padding(void **state) {
+    const fg_problem p = {.size = sizeof p,
+                          .dtype = FG_DTYPE_BF16,
+                          .head_dim = 64,
+                          .layout = FG_LAYOUT_PACKED,
+                          .batch = 400,
+                          .heads = 2,
+                          .len_q = 300,
+                          .len_k = 900};
+    fg_case c;
+    int32_t *offsets, short_ones = 0;
+    assert_ok(fg_case_around_mean(&p, &c, &offsets));
+    assert_in_range(c.problem.len_q / p.batch, 270, 330);
+    assert_in_range(c.problem.len_k / p.batch, 810, 990);
+    assert_int_equal(c.offsets_q[p.batch], c.problem.len_q);
+    assert_int_equal(c.offsets_k[p.batch], c.problem.len_k);
+    for (int i = 0; i < p.batch; i++) short_ones += c.offsets_q[i + 1] - c.offsets_q[i] < 150;
+    assert_in_range(short_ones, 70, 130);
+    free(offsets);
+}
+
 // Shipped records never go stale, so a change to the kernels must leave their tilings sound.
 static void shipped_records_compile_cleanly(void **state) {
     const fg_source *shipped = fg_source_named("shipped.jsonl");
@@ -185,6 +206,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_tie_keeps_the_default_unless_it_fails),
         cmocka_unit_test(a_gain_within_the_noise_keeps_the_default),
         cmocka_unit_test(a_winner_that_loses_or_fails_elsewhere_keeps_the_default),
+        cmocka_unit_test(an_uneven_batch_keeps_the_mean_length_and_has_no_padding),
         cmocka_unit_test(shipped_records_compile_cleanly)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

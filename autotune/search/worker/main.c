@@ -55,7 +55,8 @@ static fg_status prepare(ssize_t received) {
                               : request.page_size == request.shape.len_k ? 0
                                                                          : request.page_size;
     fg_case c;
-    FG_TRY(fg_case_from(&setup.problem, NULL, false, &c, &offsets[0]));
+    FG_TRY(setup.ragged ? fg_case_around_mean(&setup.problem, &c, &offsets[0])
+                        : fg_case_from(&setup.problem, NULL, false, &c, &offsets[0]));
     c.timing_only = true;
     FG_TRY(fg_trial_create(engine, setup.device, &c, &timed));
     FG_TRY(fg_trial_upload(&timed));
