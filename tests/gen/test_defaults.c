@@ -206,6 +206,10 @@ static void compile(void *reports, size_t i) {
     if (fg_compile(NULL, &problems[i], k) != FG_OK) print_error("%s\n", fg_last_error());
 }
 
+static bool is_clean(const fg_kernel_report *k) {
+    return k->registers > 0 && !k->spill_bytes && !k->serialized;
+}
+
 static void defaults_compile_cleanly(void **state) {
     static fg_kernel_report reports[FG_COUNT(problems)];
     traits wanted = {0}, compiled = {0};
@@ -219,7 +223,7 @@ static void defaults_compile_cleanly(void **state) {
     int failures = 0;
     for (size_t i = 0; i < count; i++) {
         const fg_kernel_report *k = &reports[i];
-        const bool clean = k->registers > 0 && !k->spill_bytes && !k->serialized;
+        const bool clean = is_clean(k);
         if (clean) add_traits(&compiled, &problems[i], k->tiling);
         if (clean && whole_sweeps()) continue;
         print_message("%s for %s, %s: %d bytes spilled, serialised %d\n", k->spec, problems[i].arch,
@@ -232,22 +236,29 @@ static void defaults_compile_cleanly(void **state) {
     }
 }
 
+static void add_feature(uint32_t feature, int32_t pass, int32_t causal, int32_t d) {
+    fg_problem p = problem_of(HOPPER, 4 * pass + causal, d, d);
+    p.dtype = FG_DTYPE_BF16, p.features = feature;
+    problems[count++] = p;
+}
+
 // Each feature alone. The sample has those that come nearest to spilling.
 static void features_compile_cleanly(void **state) {
     static const uint32_t features[] = {FG_MASK,    FG_DROPOUT, FG_ALIBI, FG_BIAS,
                                         FG_SOFTCAP, FG_WINDOW,  FG_CHUNK};
     static fg_kernel_report reports[12 * FG_COUNT(features)];
     count = 0;
-    for (int32_t i = 0; i < (int32_t)FG_COUNT(reports); i++) {
-        const int32_t d = 64 << i / 4 % 3;
-        fg_problem p = problem_of(HOPPER, i % 2 + i / 2 % 2 * 4, d, d);
-        p.dtype = FG_DTYPE_BF16, p.features = features[i / 12];
-        if (whole_sweeps() || (i < 36 && d == 64 && p.pass && p.causal == (i < 24)))
-            problems[count++] = p;
+    if (whole_sweeps()) {
+        for (int32_t i = 0; i < (int32_t)FG_COUNT(reports); i++)
+            add_feature(features[i / 12], i / 2 % 2, i % 2, 64 << i / 4 % 3);
+    } else {
+        add_feature(FG_MASK, FG_PASS_BACKWARD, FG_CAUSAL_BOTTOM_RIGHT, 64);
+        add_feature(FG_DROPOUT, FG_PASS_BACKWARD, FG_CAUSAL_BOTTOM_RIGHT, 64);
+        add_feature(FG_ALIBI, FG_PASS_BACKWARD, 0, 64);
     }
     fg_parallel(count, compile, reports);
     for (const fg_kernel_report *k = reports; k < reports + count; k++) {
-        if (!k->registers || k->spill_bytes || k->serialized)
+        if (!is_clean(k))
             fail_msg("%s: %d bytes spilled, serialised %d", k->spec, k->spill_bytes, k->serialized);
     }
 }
