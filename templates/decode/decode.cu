@@ -172,10 +172,7 @@ DEVICE void main_loop(const fg_params &params) {
 
 } // namespace decode
 
-// Older compilers would spill under the cap on registers that a larger bound sets.
-constexpr int DECODE_BOUND = BEFORE_12_3 ? 32 * $(decode.warps) : $(decode.bound);
-
-extern "C" __global__ void __launch_bounds__(DECODE_BOUND, $(decode.blocks))
+extern "C" __global__ void __launch_bounds__(32 * $(decode.warps), $(decode.blocks))
     fg_decode(const __grid_constant__ fg_params params) {
     let_later_kernels_start();
     decode::main_loop(params);

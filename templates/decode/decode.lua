@@ -132,18 +132,13 @@ function M.layout(spec, t)
     return nil, ("it needs %d bytes of shared memory, and a processor has %d"):format(
       t.blocks * shared_bytes, spec.shared_limit)
   end
-  -- Claiming more threads caps the registers, so that a block of the combine kernel fits beside.
-  local light = spec.capability == 90 and t.m == 16 and held and live <= 104
-    and not (spec.variant.scored or spec.variant.masked or elements.copied(spec))
-    and spec.q_dtype ~= "f32"
-  local bound = 32 * t.warps + (t.warps == 8 and light and COMBINE_THREADS or 0)
   local streams = spec.variant.streams
   local programmatic = spec.capability >= 90
   local layout = {
     templates = { "decode/decode.cu" },
     names = {
       decode = { m = t.m, n = t.n, warps = t.warps, stages = t.stages, blocks = t.blocks,
-        once = t.once, ahead = t.ahead, bound = bound, mixed = false, stage_bytes = stage_bytes,
+        once = t.once, ahead = t.ahead, mixed = false, stage_bytes = stage_bytes,
         sums_at = sums_at, held = held, stash_at = stash_at, notes_at = notes_at,
         skips_bias = spec.features.bias_mask and streams ~= nil and #streams == 1,
         values_at = values_at, tma = tma, barriers_at = barriers_at,

@@ -353,8 +353,8 @@ struct KeyLoop {
                                  const MaskBounds &bounds, Step step, InputReader &inputs,
                                  Then then) {
         // Within a branch on `large`, further votes are true. They end basic blocks that would
-        // spill.
-        constexpr bool CROWDED = MASK_STREAMED && BM > 64;
+        // spill beside a streamed mask, or under an older compiler.
+        constexpr bool CROWDED = (MASK_STREAMED || BEFORE_12_8) && BM > 64;
         auto read = [&](u32 array, int strip) {
             const u32 at = array + 64 * strip + lane_id() % 4 * 16;
             if (array >= STATS_FROM) return load_shared4(columns.stats + at);

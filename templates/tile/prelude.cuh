@@ -14,7 +14,8 @@ constexpr bool SCORED = $(variant.scored), MASKED = $(variant.masked); // see va
 constexpr bool SINKS = $(spec.features.sinks), DROPOUT = $(spec.features.dropout);
 constexpr int D_QK = $(spec.d_qk), D_V = $(spec.d_v);
 
-constexpr bool BEFORE_12_3 = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ < 1203; // of NVRTC
+constexpr int NVRTC_VERSION = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__;
+constexpr bool BEFORE_12_3 = NVRTC_VERSION < 1203, BEFORE_12_8 = NVRTC_VERSION < 1208;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")

@@ -10,20 +10,24 @@ from conftest import WHOLE_SWEEPS
 ROOT = Path(__file__).parents[2]
 VARIANT = ROOT / "examples/variants/relative_bias.lua"
 
-EVERY_FAMILY = {
+PASSES = {
     "forward": "--d 128 --causal",
     "fused": "--d 128 --causal --pass backward --tile fused=1",
     "decode": "--d 128 --pass decode",
     "prefill": "--d 128 --causal --kv-cache --packed",
     "append": "--d 128 --pass append",
     "merge": "--d 128 --pass merge",
-    "variant": f"--d 128 --variant {VARIANT}",
 }
+EVERY_FAMILY = PASSES | {"variant": f"--d 128 --variant {VARIANT}"}
 HOPPER = EVERY_FAMILY | {
     "saved": "--d 128 --pass backward --tile fused=0,saved=1",
     "split": "--d 64 --pass backward --tile fused=0,saved=0",
     "paired": "--d 256 --causal --pass backward --tile paired=1",
-    "ordered": "--d 128 --causal --pass backward --deterministic --tile fused=1",
+    "ordered": "--d 64 --causal --pass backward --deterministic --tile fused=1",
+    "narrow": "--d 64 --causal --pass backward --tile fused=1",
+    "e4m3": "--d 128 --causal --q-dtype e4m3",
+    "quantised": "--d 128 --causal --quantize",
+    "wide": "--d 512 --causal",
 }
 MMA_SYNC = EVERY_FAMILY | {"split": "--d 64 --pass backward --tile fused=0"}
 KERNELS = {
@@ -34,11 +38,11 @@ KERNELS = {
 
 VERSIONS = "12.0", "12.4", "12.8", "13.0"
 EVERY_PAIR = list(itertools.product(VERSIONS, KERNELS))
-# Each kernel with one version. The oldest gets those that have code for it, under BEFORE_12_3.
-FOR_THE_OLDEST = "sm_90a-forward", "sm_90a-decode", "sm_90a-prefill", "sm_80-decode"
+# Each family's passes with every version, and each other kernel with one.
 SAMPLE = [
-    (VERSIONS[0] if kernel in FOR_THE_OLDEST else version, kernel)
-    for version, kernel in zip(itertools.cycle(VERSIONS), KERNELS)
+    (version, kernel)
+    for turn, kernel in zip(itertools.cycle(VERSIONS), KERNELS)
+    for version in (VERSIONS if kernel.partition("-")[2] in PASSES else [turn])
 ]
 
 
