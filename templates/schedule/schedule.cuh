@@ -119,8 +119,8 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
         return ticket < all ? params.round.heads * each : 0;
     }
 
-    // How many heads run side by side.
-    DEVICE u32 group_size() const {
+    // How many heads fit L2 together, where it pays to run them side by side.
+    DEVICE u32 heads_in_l2() const {
         if (!(CAUSAL || MASKED) || in_pairs()) return 1;
         const Span streamed =
             Mainloop::OVER_KEYS ? span_of(params.queries, batch) : key_span(params, batch);
@@ -129,15 +129,18 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
         return max(fit, 1u) * (PACKS_HEADS ? 1 : min(params.group, 1024));
     }
 
-    //% if ordered then
-    // Where dQ is ordered, a key tile must start a step or two after the one before it, or wait. So
-    // many heads take their tickets in turn that this time passes between those of one head.
-    DEVICE u32 ordered_group_size() const {
+    // How many heads run side by side.
+    DEVICE u32 group_size() const {
+        //% if ordered then
+        // A key tile must start a step or two after the one before it, or wait for its turn at dQ.
+        // So many heads take their tickets in turn that this time passes between those of one head.
         const u32 tiles = (span_of(params.queries, batch).length - 1u) / Mainloop::BM + 1;
         const u32 heads = max((u32)params.group / params.gqa_splits, 1u);
-        return (2 * tickets.workers() - 1) / tiles / heads + 1;
+        return max(heads_in_l2(), (2 * tickets.workers() - 1) / tiles / heads + 1);
+        //% else
+        return heads_in_l2();
+        //% end
     }
-    //% end
 
     // With two causal tiles for each persistent worker, the last group's costliest tile ends with
     // the others. The loop over keys takes one, since it would lose more in L2 than two gain.
@@ -155,11 +158,7 @@ template <class Mainloop, int CLUSTER = 1> struct Schedule {
             ROUNDS && params.round.heads ? seek_round(ticket, first_head) : heads * seek(ticket);
         if (all_heads == 0) return false;
         const u32 tiles = tiles_of(span_of(resident(), batch).length);
-        //% if ordered then
-        const u32 size = min(max(group_size(), ordered_group_size()), all_heads);
-        //% else
         const u32 size = min(group_size(), all_heads);
-        //% end
         const u32 last = last_group_size(tiles);
         const GroupedTile found(ticket - before, all_heads, tiles, size,
                                 last > size ? min(last, all_heads) : 0);

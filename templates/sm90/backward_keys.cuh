@@ -14,9 +14,7 @@ struct KeyGradients : KeyLoop {
     }
 
     //% if ordered then
-    DEVICE static void write_dq(const fg_params &params, int writer) {
-        OrderedDq::write(params, writer);
-    }
+    using DqWriter = OrderedDq;
     //% end
 
     // These are two groups, so that P can be computed while dP runs.

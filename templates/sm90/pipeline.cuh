@@ -273,7 +273,7 @@ template <class Mainloop> DEVICE void run_warp_specialised(const fg_params &para
             if constexpr (PACKS_HEADS) Mainloop::gather_all_queries(params);
         }
         //% if ordered then
-        if (warp >= 2 && lane_id() == 0) Mainloop::write_dq(params, warp - 2);
+        if (warp >= 2 && lane_id() == 0) Mainloop::DqWriter::write(params, warp - 2);
         //% end
         //% end
     } else {
