@@ -6,16 +6,16 @@
 
 // The caller's workspace needs the first, and a program sees it from a multiple of the second.
 enum { GIVEN_ALIGNMENT = 16, WORKSPACE_ALIGNMENT = 256 };
-#define AMPLE_BYTES (INT64_C(1) << 62)
-
-_Static_assert(sizeof(CUtensorMap) == FG_MAP_BYTES, "programs leave that much room for a map");
 
 fg_memo *fg_memo_create(const fg_program *program) {
     const size_t bytes = (size_t)program->code.value_count * sizeof(fg_number);
-    fg_memo *memo = malloc(sizeof *memo + bytes);
+    const size_t maps = (size_t)program->map_count * sizeof(fg_encoded_map);
+    const size_t unit = _Alignof(fg_memo);
+    fg_memo *memo = aligned_alloc(unit, sizeof *memo + maps + (bytes + unit - 1) / unit * unit);
     if (!memo) return NULL;
     atomic_init(&memo->busy, false);
-    memcpy(memo->values, program->code.initial, bytes);
+    fg_maps_forget(program, memo->maps);
+    memo->values = memcpy(memo->maps + program->map_count, program->code.initial, bytes);
     return memo;
 }
 
@@ -27,8 +27,9 @@ static fg_number *evaluate_shape(const fg_launcher *launcher, fg_variables *v,
     v->has_tile_map = v->call.args.tile_map != NULL,
     v->has_schedule = v->call.args.schedule != NULL;
     v->processors = launcher->device->processors, v->l2_bytes = launcher->device->l2_bytes;
-    v->workspace_bytes = (workspace_bytes < AMPLE_BYTES ? (int64_t)workspace_bytes : AMPLE_BYTES) -
-                         WORKSPACE_ALIGNMENT;
+    v->workspace_bytes =
+        (workspace_bytes < FG_AMPLE_BYTES ? (int64_t)workspace_bytes : FG_AMPLE_BYTES) -
+        WORKSPACE_ALIGNMENT;
     fg_number *values = launcher->memo->values;
     if (atomic_exchange_explicit(&launcher->memo->busy, true, memory_order_acquire))
         values = memcpy(own, code->initial, (size_t)code->value_count * sizeof *own);
@@ -41,19 +42,14 @@ static void put_back(const fg_launcher *launcher, const fg_number *values) {
         atomic_store_explicit(&launcher->memo->busy, false, memory_order_release);
 }
 
-static fg_status too_large(void) {
-    return FG_FAIL(FG_ERROR_UNSUPPORTED,
-                   "batch, heads and the lengths are too large for the plan's kernels");
-}
-
-static bool is_size(fg_number x) { return (uint64_t)x.whole < AMPLE_BYTES; }
+static bool is_size(fg_number x) { return (uint64_t)x.whole < FG_AMPLE_BYTES; }
 
 // With room to align.
 static fg_status least_workspace(const fg_program *program, const fg_number *values,
                                  uint64_t *bytes) {
     const fg_number least = values[program->workspace_bytes];
     *bytes = least.whole ? (uint64_t)least.whole + WORKSPACE_ALIGNMENT : 0;
-    return is_size(least) ? FG_OK : too_large();
+    return is_size(least) ? FG_OK : fg_too_large();
 }
 
 // Likewise. A program that needs no schedule at this shape does not see the caller's.
@@ -70,11 +66,11 @@ fg_status fg_size_workspace(const fg_launcher *launcher, fg_variables *variables
     fg_number own[FG_MOST_VALUES];
     uint64_t least;
     variables->building = variables->scheduling = false;
-    const fg_number *values = evaluate_call(launcher, variables, AMPLE_BYTES, own);
+    const fg_number *values = evaluate_call(launcher, variables, FG_AMPLE_BYTES, own);
     const fg_status status = least_workspace(launcher->program, values, &least);
     const fg_number spare = values[launcher->program->spare_bytes];
     put_back(launcher, values);
-    if (status != FG_OK || !is_size(spare)) return too_large();
+    if (status != FG_OK || !is_size(spare)) return fg_too_large();
     *bytes = least ? least + (uint64_t)spare.whole : 0;
     return FG_OK;
 }
@@ -83,10 +79,10 @@ static fg_status evaluate_size(const fg_launcher *launcher, fg_variables *variab
                                fg_register which, uint64_t *bytes) {
     fg_number own[FG_MOST_VALUES];
     variables->building = variables->scheduling = false;
-    const fg_number *values = evaluate_shape(launcher, variables, AMPLE_BYTES, own);
+    const fg_number *values = evaluate_shape(launcher, variables, FG_AMPLE_BYTES, own);
     const fg_number size = values[which];
     put_back(launcher, values);
-    if (!is_size(size)) return too_large();
+    if (!is_size(size)) return fg_too_large();
     *bytes = (uint64_t)size.whole;
     return FG_OK;
 }
@@ -127,50 +123,13 @@ static fg_status bind_workspace(const fg_program *program, const fg_number *valu
 
 typedef struct run {
     _Alignas(FG_MAP_BYTES) unsigned char argument[FG_LARGEST_ARGUMENT];
-    CUtensorMap maps[FG_MOST_MAPS];
-    uint32_t encoded; // a bit for each
+    fg_encoded_map own_maps[FG_MOST_MAPS], *maps; // those, or the memo's
+    uint32_t encoded;                             // a bit for each
     const fg_launcher *launcher;
     fg_variables *variables;
     fg_number *values;
     CUstream stream;
 } run;
-
-// An empty tensor has address 0, and gets a map of zeros, since no tile of it is ever copied.
-static fg_status encode(run *r, int index) {
-    static const CUtensorMapDataType TYPES[] = {[1] = CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                                                [2] = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                                                [4] = CU_TENSOR_MAP_DATA_TYPE_UINT32};
-    static const CUtensorMapSwizzle SWIZZLES[] = {
-        CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B,
-        CU_TENSOR_MAP_SWIZZLE_64B, [4] = CU_TENSOR_MAP_SWIZZLE_128B};
-    static const cuuint32_t STEPS[FG_MOST_AXES] = {1, 1, 1, 1, 1};
-    const fg_map *map = &r->launcher->program->maps[index];
-    const fg_number *values = r->values;
-    const int64_t address = values[map->address].whole;
-    r->encoded |= 1U << index;
-    if (!address) {
-        r->maps[index] = (CUtensorMap){0};
-        return FG_OK;
-    }
-    cuuint64_t extents[FG_MOST_AXES], strides[FG_MOST_AXES - 1];
-    cuuint32_t box[FG_MOST_AXES];
-    uint64_t sizes = 0, boxes = 0;
-#pragma GCC unroll 5
-    for (int axis = 0; axis < FG_MOST_AXES; axis++) {
-        sizes |= extents[axis] = (uint64_t)values[map->extents[axis]].whole;
-        if (axis) sizes |= strides[axis - 1] = (uint64_t)values[map->strides[axis - 1]].whole;
-        boxes |= (uint64_t)values[map->box[axis]].whole;
-        box[axis] = (cuuint32_t)values[map->box[axis]].whole;
-    }
-    if (address == FG_NO_VALUE || sizes >= AMPLE_BYTES || boxes > UINT32_MAX) return too_large();
-    // Rows without a swizzle are no whole lines of L2, and other processors want the rest of those.
-    const CUtensorMapL2promotion promotion =
-        map->swizzle_bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
-    return FG_CU(r->launcher->driver, cuTensorMapEncodeTiled, &r->maps[index],
-                 TYPES[map->element_bytes], map->rank, (void *)(uintptr_t)address, extents, strides,
-                 box, STEPS, CU_TENSOR_MAP_INTERLEAVE_NONE, SWIZZLES[map->swizzle_bytes / 32],
-                 promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-}
 
 static fg_status check_writes(run *r, int first, int end) {
     const fg_write *writes = r->launcher->program->writes;
@@ -178,9 +137,11 @@ static fg_status check_writes(run *r, int first, int end) {
         if (w->kind == FG_WRITE_VALUE) {
             const int64_t x = r->values[w->source].whole;
             if (w->bytes == 4 ? x < INT32_MIN || x > UINT32_MAX : x == FG_NO_VALUE)
-                return too_large();
+                return fg_too_large();
         } else if (w->kind == FG_WRITE_MAP && !(r->encoded >> w->source & 1)) {
-            FG_TRY(encode(r, w->source));
+            r->encoded |= 1U << w->source;
+            FG_TRY(fg_map_encode(r->launcher->driver, r->launcher->program, r->values, r->maps,
+                                 w->source));
         }
     }
     return FG_OK;
@@ -193,7 +154,7 @@ static void make_writes(run *r, int first, int end) {
         if (w->kind == FG_WRITE_COPY) {
             memcpy(to, (const char *)r->variables + w->source, w->bytes);
         } else if (w->kind == FG_WRITE_MAP) {
-            memcpy(to, &r->maps[w->source], FG_MAP_BYTES);
+            memcpy(to, &r->maps[w->source].map, FG_MAP_BYTES);
         } else if (w->bytes == 4) {
             memcpy(to, &(uint32_t){(uint32_t)r->values[w->source].whole}, 4);
         } else {
@@ -204,7 +165,7 @@ static void make_writes(run *r, int first, int end) {
 
 static fg_status check_launch(run *r, const fg_launch *launch) {
     const int64_t blocks = r->values[launch->blocks].whole;
-    if (r->values[launch->when].whole == FG_NO_VALUE || blocks < 0) return too_large();
+    if (r->values[launch->when].whole == FG_NO_VALUE || blocks < 0) return fg_too_large();
     if (blocks > INT32_MAX) {
         return FG_FAIL(FG_ERROR_UNSUPPORTED,
                        "batch, heads and the lengths make more than 2^31 - 1 tiles");
@@ -255,7 +216,7 @@ for_each_launch(run *r, fg_status (*visit)(run *, const fg_launch *)) {
     for (const fg_launch *first = program->launches, *after = first; first < end; first = after) {
         while (after < end && after->repeat == first->repeat) after++;
         const int64_t count = r->values[first->repeat].whole;
-        if (count < 0 || count > FG_MOST_ITERATIONS) return too_large();
+        if (count < 0 || count > FG_MOST_ITERATIONS) return fg_too_large();
         for (int64_t i = 0; i < count; i++) {
             if (iterated && r->variables->iteration != i) {
                 r->variables->iteration = i;
@@ -285,6 +246,8 @@ fg_status fg_launch_all(const fg_launcher *launcher, fg_variables *variables, CU
     run r; // too large to clear
     r.launcher = launcher, r.variables = variables, r.stream = stream;
     r.values = evaluate_call(launcher, variables, variables->call.args.workspace_bytes, own);
+    r.maps = r.values == own ? r.own_maps : launcher->memo->maps;
+    if (r.values == own) fg_maps_forget(launcher->program, r.maps);
     fg_status status = bind_workspace(launcher->program, r.values, variables);
     if (status == FG_OK) status = check_aligned("schedule", variables->call.args.schedule);
     if (status == FG_OK) status = check_and_launch(&r);

@@ -4,14 +4,15 @@
 
 #include <stdatomic.h>
 
-#include "runtime/launch/program.h"
+#include "runtime/launch/tensor_map.h"
 #include "runtime/launch/variables.h"
 
-// The values of the latest call, which spare the next one of that shape its arithmetic. A thread
-// that finds them busy starts from the program's initial ones.
+// The values and tensor maps of the latest call, which spare the next one of that shape most of its
+// work. A thread that finds them busy starts afresh.
 typedef struct fg_memo {
     atomic_bool busy;
-    fg_number values[];
+    fg_number *values; // they follow the maps
+    fg_encoded_map maps[];
 } fg_memo;
 
 // For free(). NULL if memory runs out.

@@ -11,6 +11,13 @@
 enum { FG_MOST_LAUNCHES = 16, FG_MOST_MAPS = 24, FG_MOST_WRITES = 256, FG_MOST_AXES = 5 };
 enum { FG_LARGEST_ARGUMENT = 4096, FG_LARGEST_PROGRAM = 64 << 10, FG_MAP_BYTES = 128 };
 
+// Sizes are less than this. A call whose values are out of range is refused with fg_too_large.
+#define FG_AMPLE_BYTES (INT64_C(1) << 62)
+static inline fg_status fg_too_large(void) {
+    return FG_FAIL(FG_ERROR_UNSUPPORTED,
+                   "batch, heads and the lengths are too large for the plan's kernels");
+}
+
 // A tensor map. Its axes go from the innermost out, and that one has no stride.
 typedef struct fg_map {
     fg_register address, extents[FG_MOST_AXES], strides[FG_MOST_AXES - 1], box[FG_MOST_AXES];

@@ -21,7 +21,7 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
     X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuStreamGetCtx)                                       \
     X(cuLibraryLoadData) X(cuLibraryUnload) X(cuLibraryGetKernel)                                  \
     X(cuKernelGetFunction) X(cuKernelSetAttribute) X(cuThreadExchangeStreamCaptureMode)            \
-    X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx) X(cuMemsetD32Async)                              \
+    X(cuTensorMapEncodeTiled) X(cuTensorMapReplaceAddress) X(cuLaunchKernelEx) X(cuMemsetD32Async) \
     X(cuMemAlloc) X(cuMemFree) X(cuMemcpyHtoD) X(cuMemcpyDtoH)                                     \
     X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize)                                    \
     X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventElapsedTime)                      \

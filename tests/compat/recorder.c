@@ -85,6 +85,11 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     return CUDA_SUCCESS;
 }
 
+CUresult cuTensorMapReplaceAddress(CUtensorMap *map, void *address) {
+    map->opaque[0] = (uintptr_t)address;
+    return CUDA_SUCCESS;
+}
+
 // The argument appears as offset:word, for its words that are not zero.
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments,
                           void **extra) {

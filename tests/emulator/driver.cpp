@@ -393,6 +393,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *opaque, CUtensorMapDataType type, c
     return CUDA_SUCCESS;
 }
 
+CUresult cuTensorMapReplaceAddress(CUtensorMap *opaque, void *address) {
+    TRY(admit_in_context());
+    emulator::TensorMap map;
+    memcpy(&map, opaque, sizeof map);
+    map.address = reinterpret_cast<emulator::u64>(address);
+    if (map.magic != emulator::TensorMap::MAGIC || map.address % 16)
+        return CUDA_ERROR_INVALID_VALUE;
+    memcpy(opaque, &map, sizeof map);
+    return CUDA_SUCCESS;
+}
+
 // ---- Streams, events and graphs ----
 
 CUresult cuStreamCreate(CUstream *stream, unsigned) {

@@ -21,7 +21,15 @@ static CUresult note_map(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t 
                          CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                          CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
     REQUIRE(address && rank >= 1 && rank <= FG_MOST_AXES && !trace);
-    *map = (CUtensorMap){{extents[rank - 1], rank > 1 ? strides[rank - 2] : 0, box[rank - 1]}};
+    *map = (CUtensorMap){{(uintptr_t)address, type, swizzle, XXH3_64bits(box, rank * sizeof *box),
+                          XXH3_64bits(extents, rank * sizeof *extents),
+                          XXH3_64bits(strides, (rank - 1) * sizeof *strides)}};
+    return CUDA_SUCCESS;
+}
+
+static CUresult note_address(CUtensorMap *map, void *address) {
+    REQUIRE(address && map->opaque[0] && !trace);
+    map->opaque[0] = (uintptr_t)address;
     return CUDA_SUCCESS;
 }
 
@@ -32,7 +40,7 @@ static uint64_t call(const fg_launcher *launcher, uint64_t seed) {
     int64_t *sizes[] = {&a->batch, &a->heads, &a->heads_kv, &a->len_q, &a->len_k, &a->page_size};
     for (size_t i = 0; i < FG_COUNT(sizes); i++) *sizes[i] = SIZES[seed >> 3 * i & 7];
     for (size_t id = 0; id < FG_TENSORS; id++)
-        v.call.tensors[id] = (fg_view){(seed >> (24 + id) & 1) << 40, 1 << 20, 4096, 256};
+        v.call.tensors[id] = (fg_view){(seed >> (24 + id) & 3) << 40, 1 << 20, 4096, 256};
     uint64_t map_bytes = 0;
     fg_size_tile_map(launcher, &v, &map_bytes);
     fg_size_workspace(launcher, &v, &a->workspace_bytes);
@@ -50,7 +58,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (status != FG_OK) return 0;
 
     static const CUkernel functions[FG_MOST_LAUNCHES];
-    const fg_driver driver = {.cuLaunchKernelEx = note_launch, .cuTensorMapEncodeTiled = note_map};
+    const fg_driver driver = {.cuLaunchKernelEx = note_launch,
+                              .cuTensorMapEncodeTiled = note_map,
+                              .cuTensorMapReplaceAddress = note_address};
     const fg_device device = {.processors = 132, .l2_bytes = 50 << 20};
     const fg_launcher launcher = {program = parsed, functions, &driver, &device,
                                   fg_memo_create(parsed)};

@@ -11,7 +11,7 @@
 #include "runtime/engine/plan.h"
 #include "tests/host/ramp.h"
 
-enum { HEADS = 2, LONGEST = 256, SLOT_BYTES = 1 << 20, SLOTS = 10 };
+enum { HEADS = 2, LONGEST = 256, SLOT_BYTES = 4 << 20, SLOTS = 10, LAYER_BYTES = 256 };
 enum { WORKSPACE_BYTES = 64 << 20, MOST_BURST = 40, MOST_ROUNDS = 301 };
 
 static void check(fg_status status) {
@@ -44,18 +44,19 @@ static CUresult note_launch(const CUlaunchConfig *config, CUfunction function, v
     return CUDA_SUCCESS;
 }
 
-typedef enum way { EXECUTE, BARE, WAYS } way;
+typedef enum way { BARE, NEW_ADDRESSES, NEW_LENGTHS, WAYS } way;
 
 static void call(way w, const fg_plan *plan, const fg_args *args) {
-    if (w == EXECUTE) check(fg_execute(plan, args, stream));
+    if (w != BARE) check(fg_execute(plan, args, stream));
     for (int i = 0; w == BARE && i < launch_count; i++) {
         check(FG_CU(driver, cuLaunchKernelEx, &launches[i].config, launches[i].function,
                     (void *[]){launches[i].argument}, NULL));
     }
 }
 
-static fg_args args_for(const fg_problem *problem, int64_t len_q, int64_t len_k) {
-    char(*slot)[SLOT_BYTES] = (void *)(uintptr_t)memory;
+// Each layer has its tensors elsewhere.
+static fg_args args_for(const fg_problem *problem, int64_t len_q, int64_t len_k, int layer) {
+    char(*slot)[SLOT_BYTES] = (void *)(uintptr_t)(memory + (CUdeviceptr)layer * LAYER_BYTES);
     fg_args a = {.size = sizeof a,
                  .batch = 1,
                  .heads = problem->heads ? problem->heads : HEADS,
@@ -90,31 +91,35 @@ static void time_host(const char *name, const fg_problem *problem, int rounds, i
         printf("%-24s %s\n", name, fg_last_error());
         return;
     }
-    const fg_args args = args_for(problem, problem->len_q > 1 ? LONGEST : 1, LONGEST);
+    fg_args args[WAYS][2];
+    for (int i = 0; i < 2 * WAYS; i++) {
+        const int length = i / 2 == NEW_LENGTHS && i % 2 ? LONGEST / 2 : LONGEST;
+        args[i / 2][i % 2] = args_for(problem, problem->len_q > 1 ? length : 1, length, i % 2);
+    }
     fg_driver noting = *driver;
     noting.cuLaunchKernelEx = note_launch;
     launch_count = 0;
     plan->driver = &noting;
-    check(fg_execute(plan, &args, stream));
+    check(fg_execute(plan, args[BARE], stream));
     plan->driver = driver;
 
-    double times[WAYS + 1][MOST_ROUNDS], median[WAYS + 1];
+    double times[WAYS][MOST_ROUNDS], median[WAYS];
     for (int round = 0; round < rounds; round++) {
         for (int turn = 0; turn < WAYS; turn++) {
             const way w = (way)((round + turn) % WAYS);
             check(FG_CU(driver, cuStreamSynchronize, stream));
             const double start = fg_seconds();
-            for (int i = 0; i < burst; i++) call(w, plan, &args);
+            for (int i = 0; i < burst; i++) call(w, plan, &args[w][i % 2]);
             times[w][round] = 1e6 * (fg_seconds() - start) / burst;
         }
-        times[WAYS][round] = times[EXECUTE][round] - times[BARE][round];
+        for (int w = NEW_ADDRESSES; w < WAYS; w++) times[w][round] -= times[BARE][round];
     }
-    for (int i = 0; i <= WAYS; i++) {
+    for (int i = 0; i < WAYS; i++) {
         qsort(times[i], (size_t)rounds, sizeof(double), ascending);
         median[i] = times[i][rounds / 2];
     }
-    printf("%-24s %7d %10.2f %7.2f %7.2f\n", name, launch_count, median[EXECUTE], median[BARE],
-           median[WAYS]);
+    printf("%-24s %7d %7.2f %+14.2f %+12.2f\n", name, launch_count, median[BARE],
+           median[NEW_ADDRESSES], median[NEW_LENGTHS]);
     fg_plan_destroy(plan);
 }
 
@@ -138,7 +143,7 @@ static void watch_memory(fg_problem problem, long calls) {
     for (long i = 1; i <= calls; i++) {
         fg_plan *plan;
         problem.len_q = 1 + i % 61, problem.len_k = 1 + i % LONGEST;
-        const fg_args args = args_for(&problem, problem.len_q, problem.len_k);
+        const fg_args args = args_for(&problem, problem.len_q, problem.len_k, 0);
         check(fg_plan_create(NULL, &problem, 0, &plan));
         check(fg_execute(plan, &args, stream));
         fg_plan_destroy(plan);
@@ -177,13 +182,13 @@ int main(int argc, char **argv) {
     check(enter_primary());
     check(fg_driver_get(&driver));
     fg_warm(NULL, problems, FG_COUNT(problems), 0); // a failure shows in its row
-    const size_t bytes = (size_t)SLOTS * SLOT_BYTES + WORKSPACE_BYTES;
+    const size_t bytes = (size_t)SLOTS * SLOT_BYTES + WORKSPACE_BYTES + LAYER_BYTES;
     check(FG_CU(driver, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
     check(FG_CU(driver, cuMemAlloc, &memory, bytes));
     check(FG_CU(driver, cuMemsetD32Async, memory, 0, bytes / 4, stream));
 
-    printf("%s: host microseconds for a call\n%-24s %7s %10s %7s %7s\n", gpu, "", "kernels",
-           "fg_execute", "bare", "added");
+    printf("%s: host microseconds for a call\n%-24s %7s %7s %14s %12s\n", gpu, "", "kernels",
+           "bare", "new addresses", "new lengths");
     const bool quick = calls < 1000;
     for (size_t i = 0; i < FG_COUNT(cases); i++)
         time_host(cases[i].name, problems[i], quick ? 1 : MOST_ROUNDS, quick ? 1 : MOST_BURST);

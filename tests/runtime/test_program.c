@@ -140,12 +140,13 @@ static CUresult note_launch(const CUlaunchConfig *config, CUfunction function, v
     return CUDA_SUCCESS;
 }
 
+static const CUkernel FUNCTIONS[] = {(CUkernel) "a", (CUkernel) "b", (CUkernel) "c",
+                                     (CUkernel) "d"};
+
 static fg_status launch_with(const char *text, fg_variables *variables) {
-    static const CUkernel functions[] = {(CUkernel) "a", (CUkernel) "b", (CUkernel) "c",
-                                         (CUkernel) "d"};
     fg_program *program;
     assert_ok(fg_program_parse(text, FG_ERROR_INVALID, &program));
-    const fg_launcher launcher = {program, functions, &(fg_driver){.cuLaunchKernelEx = note_launch},
+    const fg_launcher launcher = {program, FUNCTIONS, &(fg_driver){.cuLaunchKernelEx = note_launch},
                                   &(fg_device){0}, fg_memo_create(program)};
     *launched = '\0';
     const fg_status status = fg_launch_all(&launcher, variables, NULL);
@@ -156,6 +157,68 @@ static fg_status launch_with(const char *text, fg_variables *variables) {
 
 static fg_status launch(const char *text, int64_t batch) {
     return launch_with(text, &(fg_variables){.call.args.batch = batch});
+}
+
+static int encodings;
+
+// A map's first two words are its address and its extent. The driver spoils one that it refuses.
+static CUresult note_map(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                         const cuuint64_t *extents, const cuuint64_t *strides,
+                         const cuuint32_t *box, const cuuint32_t *steps,
+                         CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                         CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    encodings++;
+    *map = (CUtensorMap){{(uintptr_t)address | extents[0] << 32}};
+    return extents[0] ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+static CUresult note_address(CUtensorMap *map, void *address) {
+    map->opaque[0] = map->opaque[0] >> 32 << 32 | (uintptr_t)address;
+    return CUDA_SUCCESS;
+}
+
+static CUresult name_error(CUresult error, const char **name) {
+    *name = "refused";
+    return CUDA_SUCCESS;
+}
+
+static void a_map_is_encoded_only_for_a_new_geometry(void **state) {
+    const struct {
+        int64_t k, v, len_k, len_q;
+        const char *launched;
+        int encodings;
+    } calls[] = {{16, 32, 5, 5, "a1(16,5) b1(32,5) ", 1},
+                 {16, 32, 5, 5, "a1(16,5) b1(32,5) ", 0},
+                 {48, 64, 5, 5, "a1(48,5) b1(64,5) ", 0},
+                 {48, 64, 6, 5, "a1(48,6) b1(64,5) ", 1},
+                 {48, 64, 0, 5, "", 1},
+                 {48, 64, 6, 7, "a1(48,6) b1(64,7) ", 2},
+                 {0, 64, 6, 6, "a1(0,0) b1(64,6) ", 1},
+                 {48, 64, 6, 6, "a1(48,6) b1(64,6) ", 1}};
+    fg_program *program;
+    assert_ok(
+        fg_program_parse("argument bytes=128; launch a blocks=1, threads=32;"
+                         "map at=0, address=k.address, element_bytes=1, extents=len_k, box=1;"
+                         "launch b blocks=1, threads=32;"
+                         "map at=0, address=v.address, element_bytes=1, extents=len_q, box=1;",
+                         FG_ERROR_INVALID, &program));
+    const fg_driver driver = {.cuLaunchKernelEx = note_launch,
+                              .cuGetErrorName = name_error,
+                              .cuTensorMapEncodeTiled = note_map,
+                              .cuTensorMapReplaceAddress = note_address};
+    const fg_launcher launcher = {program, FUNCTIONS, &driver, &(fg_device){0},
+                                  fg_memo_create(program)};
+    for (size_t i = 0; i < FG_COUNT(calls); i++) {
+        fg_variables v = {.call.args = {.len_k = calls[i].len_k, .len_q = calls[i].len_q}};
+        v.call.tensors[FG_K].address = (uint64_t)calls[i].k;
+        v.call.tensors[FG_V].address = (uint64_t)calls[i].v;
+        *launched = '\0', encodings = 0;
+        assert_int_equal(fg_launch_all(&launcher, &v, NULL) == FG_OK, calls[i].len_k > 0);
+        assert_string_equal(launched, calls[i].launched);
+        assert_int_equal(encodings, calls[i].encodings);
+    }
+    free(launcher.memo);
+    fg_program_destroy(program);
 }
 
 static void a_schedule_is_seen_only_where_one_is_needed(void **state) {
@@ -226,6 +289,7 @@ int main(void) {
         cmocka_unit_test(a_definition_sees_those_before_it),
         cmocka_unit_test(a_fault_is_named_with_its_line),
         cmocka_unit_test(every_size_is_bounded),
+        cmocka_unit_test(a_map_is_encoded_only_for_a_new_geometry),
         cmocka_unit_test(a_schedule_is_seen_only_where_one_is_needed),
         cmocka_unit_test(a_program_tells_what_it_reads),
         cmocka_unit_test(launches_repeat_together_and_writes_stay),
