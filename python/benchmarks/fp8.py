@@ -84,7 +84,7 @@ def accuracy() -> None:
         q, (k, v, _) = normal(1, 128, 32, 128)[0], normal(1, keys, 32, 128)
         q, k, v = q.to(E4M3), k.to(E4M3), (v + mean).to(E4M3)
         print(f"V of mean {mean}, {keys} keys: {error(flashgen.attention(q, k, v), q, k, v):.2e}")
-    for n, d in ((1024, 128), (4096, 64), (4096, 128), (4096, 256), (8192, 128)):
+    for d, n in itertools.product((64, 128, 256), (1024, 4096, 16384)):
         shape = 1, n, 32768 // n, d
         wide = [
             x + 10 * y * (torch.rand(shape, device="cuda") < 1e-3)

@@ -1,7 +1,7 @@
 // Forward attention with Hopper's FP8 products. The block and its producer are those of
 // sm90/forward.cu. Each consumer warpgroup has 64 queries, and for each key tile it
 //
-//   1. computes S = Q K';
+//   1. computes S = Q K', in integers if the quantiser has made them;
 //   2. turns that into weights P, as fp8/softmax.cuh describes;
 //   3. computes P V, some columns at a time, and adds those to O in fp32.
 //

@@ -97,9 +97,10 @@ function M.layout(spec, t)
   end
   local depth, width = block.round_up(spec.d_qk, 32), block.round_up(spec.d_v, 16)
   local pieces = pieces_of(width, t)
-  local products = { { form = "shared", n = t.n, k = depth, e4m3 = true } }
+  local products = {
+    { form = "shared", n = t.n, k = depth, bytes = spec.quantize and "s8" or "e4m3" } }
   for _, piece in ipairs(pieces) do
-    products[#products + 1] = { form = "registers", n = piece.n, k = t.n, e4m3 = true }
+    products[#products + 1] = { form = "registers", n = piece.n, k = t.n, bytes = "e4m3" }
   end
   local landing = spec.cached and block.tile(t.n, width // 2) or 0
   local forward, why = block.new(spec, { groups = t.m // 64, paged = spec.cached,

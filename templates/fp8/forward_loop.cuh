@@ -4,6 +4,10 @@ struct ForwardLoop : Forward {
     // Warpgroups take turns at the softmax: at all of it, or at what follows the maximum.
     static constexpr int PINGPONG = $(tiling.pingpong), WHOLE = 1, WEIGHTS = 2;
 
+    // An integer below 2^22 in size, added to the bits of this float, is added to its value. That
+    // is faster than a conversion, and the softmax can take scores that count from anywhere.
+    static constexpr float ORIGIN = QUANTIZED && !SCORED ? 0x1.8p23f : 0;
+
     const fg_params &params;
     const Consumer self;
     const PingPongBarrier<GROUPS, PINGPONG != 0> pingpong{self.group};
@@ -91,27 +95,41 @@ struct ForwardLoop : Forward {
             v_scale = v_scales.load(params.v_scale, step.tile);
         }
         wgmma_fence();
-        wgmma_e4m3(Depth<DEPTH>(), s, q_tile(q).along(), k_tile(k).along());
+        $(spec.quantize and "int" or "float") sums[BN / 2];
+        wgmma_$(spec.quantize and "s8" or "e4m3")(Depth<DEPTH>(), sums, q_tile(q).along(),
+                                                  k_tile(k).along());
         wgmma_commit();
         if (SCALE_BLOCK) folds = can_fold();
         wgmma_wait<0>();
-        pin(s);
+        pin(sums);
         k.release(self.leader);
         if (j == 1) q.release(self.leader, GROUPS);
+        // A factor that the compiler cannot see through moves every other addition to the FMA pipe.
+        const int one = min(params.group, 1);
+        UNROLL for (int i = 0; i < BN / 2; i++) s[i] =
+            ORIGIN ? as_float(as_bits(ORIGIN) + (int)sums[i] * (i % 2 ? one : 1)) : sums[i];
         return step;
     }
 
     DEVICE void compute_weights(float (&s)[BN / 2], u32 (&p)[BN / 8], Step step) {
         if (PINGPONG == WHOLE) pingpong.wait();
         float factor[2] = {queries.factor[0] * k_scale, queries.factor[1] * k_scale};
+        float origin = ORIGIN;
         if (SCORED || __builtin_expect(!folds, 0)) {
+            UNROLL for (int i = 0; ORIGIN && i < BN / 2; i++) s[i] -= ORIGIN;
+            //% if spec.quantize then
+            if (__builtin_expect(vote_any(k_scale == 0), 0)) {
+                scale_columns(s, key_scales_of(params, k_scales.first + 4 * step.tile));
+                factor[0] = queries.factor[0], factor[1] = queries.factor[1];
+            }
+            //% end
             UNROLL for (int i = 0; i < BN / 2; i++) s[i] =
                 fmaf(s[i], factor[row_of(i)], SCORED ? queries.shift[row_of(i)] : 0);
-            factor[0] = factor[1] = 1, softmax.by_integers = false;
+            factor[0] = factor[1] = 1, origin = 0, softmax.by_integers = false;
         }
         if constexpr (SCORED) bounds.site(params, step).rescore(params, s);
         bounds.apply(params, s, step, -INF);
-        softmax.begin_tile(s, factor, scale, o);
+        softmax.begin_tile(s, origin, factor, scale, o);
         if (PINGPONG == WEIGHTS) pingpong.wait();
         if (with_exact) {
             softmax.weigh<true>(s, p);

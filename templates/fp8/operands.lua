@@ -57,7 +57,7 @@ local function add_quantizer(spec, n, layout, fields)
   local tiles = ("packed ? tiles(len_k, %d) : cdiv(len_k, %d)"):format(n, n)
   for _, its in ipairs({ { "q", "heads", "len_q" }, { "k", "heads_kv", "len_k" } }) do
     local name = its[1]
-    local copy = add_buffer(layout, name .. "_e4m3", its[2], its[3], depth)
+    local copy = add_buffer(layout, name .. "_s8", its[2], its[3], depth)
     set_view(layout.set, name .. "_copy", copy)
     set_view(fields, name, copy)
     redirect(fields["map_" .. name], name, copy)
@@ -66,8 +66,13 @@ local function add_quantizer(spec, n, layout, fields)
   set_view(layout.set, "q_scale", add_buffer(layout, "q_scales", "heads", "len_q", 8))
   set_view(layout.set, "k_scale", add_buffer(layout, "k_scales", "heads_kv", tiles, 4))
   set_view(layout.set, "v_scale", add_buffer(layout, "v_scales", "heads_kv", tiles, 4))
+  add_buffer(layout, "key_scales", "heads_kv", tiles, 4 * n)
   table.insert(layout.buffers, { name = "k_means", bytes = "batch * heads_kv * " .. 4 * depth })
-  layout.fields = layout.fields .. " fg_view q_copy, k_copy; u64 k_means;"
+  layout.fields = layout.fields .. " fg_view q_copy, k_copy; u64 key_scales, k_means;"
+  -- A tile of K waits in shared memory for its scale; see quantize_k.
+  local prepare, row_lanes = layout.launches[1], depth > 128 and 16 or depth > 64 and 8 or 4
+  prepare.shared_bytes = math.max(prepare.shared_bytes,
+    THREADS // 4 + 36 * block.round_up(n * row_lanes, THREADS))
   table.insert(layout.launches, 1, { name = "fg_key_means", blocks = "batch * heads_kv",
     threads = THREADS, shared_bytes = 4 * 17 * THREADS, programmatic = true })
 end

@@ -76,9 +76,8 @@ DEVICE void run(const fg_params &params) {
     }
     //% if spec.quantize then
     if (blockIdx.x < 2 * each) {
-        return with_tile<true>(params, blockIdx.x - each, [&](Slice keys, int first) {
-            quantize_k(params, keys, first, shared_base() + SCRATCH);
-        });
+        return with_tile<true>(params, blockIdx.x - each,
+                               [&](Slice keys, int first) { quantize_k(params, keys, first); });
     }
     with_tile<false>(params, blockIdx.x - 2 * each,
                      [&](Slice queries, int first) { quantize_q(params, queries, first); });

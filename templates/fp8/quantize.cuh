@@ -1,9 +1,10 @@
-// The quantiser: from 16-bit rows to e4m3 and scales.
+// The quantiser: from 16-bit rows to bytes and scales. Q and K become integers, and V e4m3.
 //
 // K loses its mean, which shifts all scores of a query alike. Q and K are then turned by the same
 // Hadamard matrix with random signs, which keeps their products and spreads an outlier over many
-// columns. Scales follow the largest finite element, at which infinities saturate. NaN stays NaN,
-// and counts in no scale and no mean.
+// columns. A row's elements are then alike in size, which suits even steps better than e4m3's.
+// Scales follow the largest finite element, at which infinities saturate. NaN counts in no mean,
+// and in Q and K it becomes its row's scale.
 //% include "fp8/scales.cuh"
 
 constexpr int HADAMARD = DEPTH & -DEPTH; // columns that are mixed with each other
@@ -12,6 +13,12 @@ constexpr int HADAMARD = DEPTH & -DEPTH; // columns that are mixed with each oth
 constexpr u32 ROW_LANES = DEPTH <= 32 ? 2 : DEPTH <= 64 ? 4 : DEPTH <= 128 ? 8 : 16;
 constexpr u32 ROWS_AT_ONCE = PREPARE_THREADS / ROW_LANES;
 DEVICE int own_column() { return threadIdx.x % ROW_LANES * 16; }
+
+template <int LANES> DEVICE float max_over(float x) {
+    UNROLL for (int bit = 1; bit < LANES; bit *= 2) x =
+        max_with_nan(x, as_float(shuffle_xor(as_bits(x), bit)));
+    return x;
+}
 
 // A lane's 16 elements of a row.
 struct Strip {
@@ -55,7 +62,7 @@ struct Strip {
             -max_with_nan(-max_with_nan(x[i], -limit), -limit);
     }
 
-    // Rows with elements up to `limit` come out within e4m3's range, times 448 / HADAMARD / limit.
+    // Rows with elements up to `limit` come out within 448 in size, times 448 / HADAMARD / limit.
     DEVICE void rotate(float limit) {
         constexpr u32 SIGNS = 0x6d1b; // of a strip's elements; the strips have theirs too
         const float factor = 448.0f / HADAMARD / limit;
@@ -82,18 +89,22 @@ struct Strip {
         return bytes;
     }
 
-    DEVICE void store(u64 row, float factor = 1) const {
-        if (row && own_column() < DEPTH) store_global(row + own_column(), to_e4m3(factor));
+    // The largest size in a rotated row, or NaN. It is 1 only in a row of zeros.
+    DEVICE float top() const {
+        float so_far = 1;
+        UNROLL for (int i = 0; i < 16; i++) so_far = max_with_nan(so_far, fabsf(x[i]));
+        return max_over<ROW_LANES>(so_far);
+    }
+
+    DEVICE void store_s8(u64 row, float factor) const {
+        Words4 bytes;
+        UNROLL for (int i = 0; i < 16; i += 4) bytes.word[i / 4] =
+            pack_s8(x[i] * factor, x[i + 1] * factor, x[i + 2] * factor, x[i + 3] * factor);
+        if (row && own_column() < DEPTH) store_global(row + own_column(), bytes);
     }
 };
 
-template <int LANES> DEVICE float max_over(float x) {
-    UNROLL for (int bit = 1; bit < LANES; bit *= 2) x =
-        fmaxf(x, as_float(shuffle_xor(as_bits(x), bit)));
-    return x;
-}
-
-// The whole block calls this, once. `scratch` has a word for each warp.
+// The whole block calls this. `scratch` has a word for each warp, and serves once.
 DEVICE float block_max(float x, u32 scratch) {
     x = max_over<32>(x);
     if (lane_id() == 0) store_shared1(scratch + threadIdx.x / 32 * 4, as_bits(x));
@@ -116,39 +127,79 @@ DEVICE void quantize_q(const fg_params &params, Slice queries, int first) {
         UNROLL for (int bit = 1; bit < ROW_LANES; bit *= 2) shift +=
             as_float(shuffle_xor(as_bits(shift), bit));
         strip.rotate(limit);
-        const float top = max_over<ROW_LANES>(strip.largest(1)); // becomes 448, and so is exact
-        strip.store(queries.find(params.q_copy, row), 448 / top);
-        if (own_column() == 0 && queries.has(row)) {
-            store_global(queries.address(params.q_scale, row),
-                         Floats2{limit / 448 * (top / 448), shift});
-        }
+        const float top = strip.top();
+        strip.store_s8(queries.find(params.q_copy, row), 127 / top);
+        if (own_column() == 0 && queries.has(row))
+            store_global(queries.address(params.q_scale, row), Floats2{limit * (top / 448), shift});
     }
 }
 
-// The second pass finds the rows in L2.
-DEVICE void quantize_k(const fg_params &params, Slice keys, int first, u32 scratch) {
-    const Strip mean = Strip::mean_of(params, keys);
-    auto row_at = [&](u32 base) {
-        const u32 i = base + threadIdx.x / ROW_LANES;
+// A thread's strip of K in shared memory, as fp16 from -127 to 127, and the scale of its row.
+struct StashedStrip {
+    static constexpr u32 PLANE = 16 * PREPARE_THREADS, BYTES = 2 * PLANE + PLANE / 4;
+    u32 address;
+
+    DEVICE u32 half(int i) const { return address + i * PLANE + 16 * threadIdx.x; }
+    DEVICE u32 scale() const { return address + 2 * PLANE + 4 * threadIdx.x; }
+
+    DEVICE void put(const Strip &strip, float factor) const {
+        UNROLL for (int h = 0; h < 2; h++) {
+            Words4 pairs;
+            UNROLL for (int i = 0; i < 4; i++) pairs.word[i] = pack_pair<F16>(
+                strip.x[8 * h + 2 * i] * factor, strip.x[8 * h + 2 * i + 1] * factor);
+            store_shared4(half(h), pairs);
+        }
+    }
+
+    DEVICE Strip take() const {
+        Strip strip;
+        UNROLL for (int h = 0; h < 2; h++) {
+            const Words4 pairs = load_shared4(half(h));
+            UNROLL for (int i = 0; i < 8; i++) strip.x[8 * h + i] =
+                widen<F16>(pairs.word[i / 2] >> i % 2 * 16);
+        }
+        return strip;
+    }
+};
+
+// A tile's keys share the largest of their scales, which costs the main loop nothing. Where that
+// would leave a key under five bits, or one is NaN, each keeps its own and the tile's is 0.
+DEVICE void quantize_k(const fg_params &params, Slice keys, int first) {
+    constexpr u32 TURNS = (BN - 1) / ROWS_AT_ONCE + 1, SCRATCH_BYTES = PREPARE_THREADS / 8;
+    auto row_at = [&](u32 turn) {
+        const u32 i = turn * ROWS_AT_ONCE + threadIdx.x / ROW_LANES;
         return i < BN ? first + (int)i : -1;
     };
-    auto centred = [&](int row) {
+    auto stash = [](u32 turn) {
+        return StashedStrip{shared_base() + 2 * SCRATCH_BYTES + turn * StashedStrip::BYTES};
+    };
+    float most = 0, least = INF;
+    ROLLED for (u32 turn = 0; turn < TURNS; turn++) {
+        const int row = row_at(turn);
+        const Strip mean = Strip::mean_of(params, keys); // anew, since keeping it would spill
         Strip strip = Strip::load<D_QK>(keys.find(params.k, row), own_column());
         UNROLL for (int c = 0; c < 16; c++) strip.x[c] -= keys.has(row) ? mean.x[c] : 0;
-        return strip;
-    };
-    float limit = Strip{}.largest();
-    UNROLL for (u32 base = 0; base < BN; base += ROWS_AT_ONCE) limit =
-        centred(row_at(base)).largest(limit);
-    limit = block_max(limit, scratch);
-    ROLLED for (u32 base = 0; base < BN; base += ROWS_AT_ONCE) {
-        Strip strip = centred(row_at(base));
+        const float limit = max_over<ROW_LANES>(strip.largest());
         strip.saturate(limit);
         strip.rotate(limit);
-        strip.store(keys.find(params.k_copy, row_at(base)));
+        // Q's steps are 127 times smaller than its scale says. K's scale makes up for that.
+        const float top = strip.top(), scale = limit * (top * (HADAMARD / 448.0f / 127 / 127));
+        stash(turn).put(strip, 127 / top);
+        store_shared1(stash(turn).scale(), as_bits(scale));
+        most = max_with_nan(most, scale), least = top > 1 ? fminf(least, scale) : least;
     }
-    if (threadIdx.x == 0)
-        store_global(scale_address(params.k_scale, keys, first), limit * (HADAMARD / 448.0f));
+    most = block_max(most, shared_base());
+    const bool even = most / 8 <= -block_max(-least, shared_base() + SCRATCH_BYTES);
+
+    const u64 of_tile = scale_address(params.k_scale, keys, first);
+    if (threadIdx.x == 0) store_global(of_tile, even ? most : 0);
+    ROLLED for (u32 turn = 0; turn < TURNS; turn++) {
+        const int row = row_at(turn);
+        const float own = as_float(load_shared1(stash(turn).scale())), scale = even ? most : own;
+        stash(turn).take().store_s8(keys.find(params.k_copy, row), own / scale);
+        if (own_column() == 0 && row >= 0)
+            store_global(key_scales_of(params, of_tile) + 4 * (row - first), scale);
+    }
 }
 
 // Returns what V is to be multiplied by.

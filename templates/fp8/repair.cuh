@@ -3,17 +3,29 @@
 //% include "aux/forward_repair.cuh"
 //% include "fp8/scales.cuh"
 //% include "fp8/tiles.cuh"
+//% include "tile/stored.cuh"
+
+struct S8 {
+    static constexpr int BITS = 8;
+};
+
+// Half of the bytes in a word of Q or K, as an fp16 pair.
+template <int HALF> DEVICE u32 widen_half(u32 word) {
+    constexpr u32 ONES = 0x3c003c00;
+    return QUANTIZED ? widen_quants<S8>(word >> 8 * HALF, ONES)
+                     : widen_fp8<E4M3, 2 * HALF, 2 * HALF + 1>(word);
+}
 
 // Adds the products of a lane's two rows with 8 others, of which it gives the own_row(0)-th.
-DEVICE void multiply_e4m3_rows(float (&sums)[4], const u64 (&own)[2], u64 other) {
+DEVICE void multiply_byte_rows(float (&sums)[4], const u64 (&own)[2], u64 other) {
     ROLLED for (int step = 0; step < (QUANTIZED ? DEPTH : D_QK); step += 16) {
         const int column = step + lane_id() % 4 * 4;
         auto load = [&](u64 row) { return row ? load_global<u32>(row + column) : 0; };
         const u32 a[2] = {load(own[0]), load(own[1])}, b = load(other);
-        mma_sync<F16>(sums,
-                      {widen_fp8<E4M3, 0, 1>(a[0]), widen_fp8<E4M3, 0, 1>(a[1]),
-                       widen_fp8<E4M3, 2, 3>(a[0]), widen_fp8<E4M3, 2, 3>(a[1])},
-                      {widen_fp8<E4M3, 0, 1>(b), widen_fp8<E4M3, 2, 3>(b)});
+        mma_sync<F16>(
+            sums,
+            {widen_half<0>(a[0]), widen_half<0>(a[1]), widen_half<1>(a[0]), widen_half<1>(a[1])},
+            {widen_half<0>(b), widen_half<1>(b)});
     }
 }
 
@@ -32,11 +44,18 @@ DEVICE void repair_fp8(const fg_params &params, float (&o)[N], int first, const 
     float totals[2] = {};
     UNROLL for (int i = 0; i < N; i++) o[i] = 0;
     auto weigh = [&](const Site<false> &at, int key, float(&s)[4]) {
-        multiply_e4m3_rows(s, {own(params.q, 0), own(params.q, 1)},
+        multiply_byte_rows(s, {own(params.q, 0), own(params.q, 1)},
                            find_key(params, false, keys, key + own_row(0)));
-        const float k_scale = load_scale(params.k_scale, keys, key);
+        //% if spec.quantize then
+        const u64 of_keys = key_scales_of(params, scale_address(params.k_scale, keys, key));
+        const Floats2 both = load_global<Floats2>(of_keys + 4 * (key % BN + first_column()));
+        const float k_scales[2] = {both.x, both.y};
+        //% else
+        const float k_scale = load_scale(params.k_scale, keys, key),
+                    k_scales[2] = {k_scale, k_scale};
+        //% end
         UNROLL for (int i = 0; i < 4; i++) s[i] =
-            fmaf(s[i], queries.factor[row_of(i)] * k_scale, queries.shift[row_of(i)]);
+            fmaf(s[i], queries.factor[row_of(i)] * k_scales[i % 2], queries.shift[row_of(i)]);
         if constexpr (SCORED) at.rescore(params, s);
         const float v_scale = QUANTIZED || CACHED ? 1 : load_scale(params.v_scale, keys, key);
         UNROLL for (int i = 0; i < 4; i++) {

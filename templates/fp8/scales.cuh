@@ -1,5 +1,5 @@
-// What Q, K and V have been divided by. The quantiser gives Q a scale for each row, and K and V one
-// for each tile.
+// What Q, K and V have been divided by. The quantiser gives Q a scale for each row, V one for
+// each tile, and K both.
 //% include "schedule/packed_rows.cuh"
 
 constexpr bool QUANTIZED = $(spec.quantize);
@@ -37,12 +37,32 @@ struct TileScales {
     }
 };
 
+//% if spec.quantize then
+// From the address of a tile's scale to that of its keys' scales.
+DEVICE u64 key_scales_of(const fg_params &params, u64 of_tile) {
+    return params.key_scales + (of_tile - params.k_scale.address) * $(tiling.n);
+}
+
+// Multiplies the columns of S by the scales at `address`. The warp reads each once.
+template <int N> DEVICE void scale_columns(float (&s)[N], u64 address) {
+    Floats2 own[N / 32];
+    UNROLL for (int i = 0; i < N / 32; i++) own[i] =
+        load_global<Floats2>(address + 256 * i + 8 * lane_id());
+    UNROLL for (int i = 0; i < N; i += 4) {
+        const int lane = i % 32 + lane_id() % 4;
+        const float left = as_float(shuffle(as_bits(own[i / 32].x), lane));
+        const float right = as_float(shuffle(as_bits(own[i / 32].y), lane));
+        s[i] *= left, s[i + 1] *= right, s[i + 2] *= left, s[i + 3] *= right;
+    }
+}
+//% end
+
 DEVICE Slice keys_of(const fg_params &params, const Place &place) {
     return {place.batch, (int)((u32)place.head / params.group), {place.first_k, place.len_k}};
 }
 
 // A product of a query and a key, as the softmax and a score function take it, is that of their
-// e4m3 values times `factor` and K's scale, plus `shift`. That is the query's product with the mean
+// bytes times `factor` and K's scale, plus `shift`. That is the query's product with the mean
 // that the quantiser has taken out of K.
 struct QueryScales {
     float factor[2], shift[2] = {};

@@ -50,29 +50,32 @@ template <int LINEAR> struct TileSoftmax {
         reduce();
     }
 
-    // Takes a tile whose scores are `s` times a positive factor for each row. It rescales `o` if a
-    // reference must move.
+    // Takes a tile whose scores are `s` less `origin`, times a positive factor for each row. It
+    // rescales `o` if a reference must move.
     template <int N, int M>
-    DEVICE void begin_tile(float (&s)[N], const float (&factor)[2], float scale_log2,
+    DEVICE void begin_tile(float (&s)[N], float origin, const float (&factor)[2], float scale_log2,
                            float (&o)[M]) {
         float top[2], rise[2];
         find_tops(s, top);
+        // An offset's rounding is less than one step of the quantiser's sums. Past this limit, it
+        // could lift the largest weight to the code of NaN.
+        const float limit = origin != 0 ? 0x1p17f : FUSED_LIMIT;
         bool usual = true;
         UNROLL for (int r = 0; r < 2; r++) {
             slope[r] = factor[r] * scale_log2, offset[r] = top[r] * slope[r];
-            rise[r] = (rounded_product(top[r], factor[r]) - reference[r]) * scale_log2;
-            usual &= (rise[r] <= THRESHOLD) & (fabsf(offset[r]) <= FUSED_LIMIT);
+            rise[r] = (rounded_product(top[r] - origin, factor[r]) - reference[r]) * scale_log2;
+            usual &= (rise[r] <= THRESHOLD) & (fabsf(offset[r]) <= limit);
         }
         if (__builtin_expect(vote_any(!usual), 0)) {
             float shrink[2], taken[2];
             UNROLL for (int r = 0; r < 2; r++) {
-                const float peak = rounded_product(top[r], factor[r]);
+                const float peak = rounded_product(top[r] - origin, factor[r]);
                 const bool hidden = top[r] == -INF, lags = !hidden & !(rise[r] <= THRESHOLD);
                 shrink[r] = lags ? fast_exp2(-rise[r]) : 1;
                 if (lags) reference[r] = peak;
                 rise[r] = hidden ? -INF : (peak - reference[r]) * scale_log2;
 
-                const bool fused = fabsf(offset[r]) <= FUSED_LIMIT;
+                const bool fused = fabsf(offset[r]) <= limit;
                 taken[r] = fused | hidden ? 0 : top[r], offset[r] = fused ? offset[r] : 0;
             }
             sum *= lane_id() % 2 ? shrink[1] : shrink[0];

@@ -22,6 +22,18 @@ DEVICE u32 pack_bytes(float a, float b, float c, float d) {
     return word;
 }
 
+// The same from -128 to 127.
+DEVICE u32 pack_s8(float a, float b, float c, float d) {
+    u32 word;
+    asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"
+        "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"
+        "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"
+        "cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, high; }"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return word;
+}
+
 // Unlike fmaxf, this gives NaN if either is one.
 DEVICE float max_with_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -15,7 +15,7 @@ template <int N> DEVICE void pin(float (&x)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(x[i]));
 }
 
-template <int N> DEVICE void pin(u32 (&x)[N]) {
+template <class Integer, int N> DEVICE void pin(Integer (&x)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(x[i]));
 }
 

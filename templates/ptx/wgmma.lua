@@ -5,8 +5,8 @@
 --   registers          d = a * b, a in registers
 --   accumulate         d = a * b + (keep ? d : 0), a in registers
 --   accumulate_shared  the same, with both operands in shared memory
--- With e4m3 = true it multiplies those, and its name has _e4m3 after wgmma. A step then takes 32
--- elements, which are as many bytes as before, and no operand can be transposed.
+-- With bytes = "e4m3" or "s8" it multiplies those, and its name has that after wgmma. A step then
+-- takes 32 elements, and no operand can be transposed. The sums of s8 are integers.
 -- An operand in shared memory is a struct with the low word of its descriptor in `low`, and the
 -- constants HIGH, TRANSPOSED and step(k).
 
@@ -14,7 +14,7 @@
 ---@field form string
 ---@field n integer
 ---@field k integer
----@field e4m3 boolean?
+---@field bytes "e4m3"|"s8"?
 
 local M = {}
 
@@ -44,15 +44,16 @@ end
 ---@param p Product
 ---@return integer
 local function step_length(p)
-  return p.e4m3 and 32 or 16
+  return p.bytes and 32 or 16
 end
 
 ---@param p Product
 ---@return string
 local function signature(p)
   local accumulates = p.form:find("accumulate")
-  local name = "wgmma" .. (p.e4m3 and "_e4m3" or "") .. (accumulates and "_add" or "")
-  local d, keep = ("float (&d)[%d]"):format(p.n // 2), accumulates and ", bool keep" or ""
+  local name = "wgmma" .. (p.bytes and "_" .. p.bytes or "") .. (accumulates and "_add" or "")
+  local d = ("%s (&d)[%d]"):format(p.bytes == "s8" and "int" or "float", p.n // 2)
+  local keep = accumulates and ", bool keep" or ""
   if p.form:find("shared") then
     return ("template <class A, class B> DEVICE void %s(Depth<%d>, %s, A a, B b%s)"):format(name,
       p.k, d, keep)
@@ -65,7 +66,7 @@ end
 ---@param p Product
 ---@return string
 local function product(dtype, p)
-  local form, n = p.form, p.n
+  local form, n, integers = p.form, p.n, p.bytes == "s8"
   local inputs, numbers = {}, {}
   local accumulates, shared = form:find("accumulate"), form:find("shared")
   local function input(constraint, value)
@@ -84,25 +85,26 @@ local function product(dtype, p)
   local lines = { "{ .reg .b32 low; .reg .b64 a, b; .reg .pred keep;" }
   local d = wrap(sequence(n // 2, function(i) return "%" .. i end), 16, '"\n        " ')
   for step = 0, p.k // step_length(p) - 1 do
-    local a, transposed = "a", p.e4m3 and "" or ", " .. input("n", "B::TRANSPOSED")
+    local a, transposed = "a", p.bytes and "" or ", " .. input("n", "B::TRANSPOSED")
     if step <= 1 then
       local keep = step == 1 and "1" or accumulates and input("r", "(int)keep") or "0"
       lines[#lines + 1] = ("setp.ne.b32 keep, %s, 0;"):format(keep)
     end
     if shared then
       lines[#lines + 1] = descriptor("a", step)
-      transposed = p.e4m3 and "" or ", " .. input("n", "A::TRANSPOSED") .. transposed
+      transposed = p.bytes and "" or ", " .. input("n", "A::TRANSPOSED") .. transposed
     else
       local words = sequence(4, function(i) return input("r", ("a[%d]"):format(4 * step + i)) end)
       a = "{" .. table.concat(words, ", ") .. "}"
     end
     lines[#lines + 1] = descriptor("b", step)
-    lines[#lines + 1] = ('wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s "\n        "{%s},"\n'
-      .. '        " %s, b, keep, 1, 1%s;'):format(n, step_length(p), dtype, dtype, d, a, transposed)
+    lines[#lines + 1] = ('wgmma.mma_async.sync.aligned.m64n%dk%d.%s.%s.%s "\n        "{%s},"\n'
+      .. '        " %s, b, keep%s%s;'):format(n, step_length(p), integers and "s32" or "f32", dtype,
+      dtype, d, a, integers and "" or ", 1, 1", transposed)
   end
 
-  local access = accumulates and "+" or "="
-  local outputs = sequence(n // 2, function(i) return ('"%sf"(d[%d])'):format(access, i) end)
+  local access = (accumulates and "+" or "=") .. (integers and "r" or "f")
+  local outputs = sequence(n // 2, function(i) return ('"%s"(d[%d])'):format(access, i) end)
   return ('%s {\n    asm volatile(\n        "%s }"\n        : %s\n        : %s);\n}\n'):format(
     signature(p), table.concat(lines, '\\n"\n        "'),
     wrap(outputs, 6, "\n          "), wrap(inputs, 5, "\n          "))
@@ -117,7 +119,7 @@ function M.functions(dtype, products)
     local name = signature(p)
     if not seen[name] then
       seen[name] = true
-      texts[#texts + 1] = product(p.e4m3 and "e4m3" or dtype, p)
+      texts[#texts + 1] = product(p.bytes or dtype, p)
     end
   end
   return table.concat(texts, "\n")

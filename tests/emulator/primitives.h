@@ -83,10 +83,10 @@ struct Descriptors {
 struct Product {
     bool bf16, keep;
     int n, steps;
-    float *d;
+    void *d;
     const u32 *a_registers; // null: a is in shared memory
     Descriptors a, b;
-    bool e4m3 = false; // a step then has 32 of those
+    enum { NONE, E4M3, S8 } bytes = NONE; // a step has 32 of those; with S8, d holds integers
 };
 void wgmma_fence();
 void wgmma_issue(const Product &product);

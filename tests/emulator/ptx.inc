@@ -53,6 +53,12 @@ DEVICE u32 nearest_byte(float x) { return x > 255 ? 255 : x > 0 ? x + 0x1p23f - 
 DEVICE u32 pack_bytes(float a, float b, float c, float d) {
     return nearest_byte(a) | nearest_byte(b) << 8 | nearest_byte(c) << 16 | nearest_byte(d) << 24;
 }
+DEVICE u32 nearest_s8(float x) {
+    return x > 127 ? 127 : x < -128 ? 128 : x == x ? as_bits(x + 0x1.8p23f) & 255 : 0;
+}
+DEVICE u32 pack_s8(float a, float b, float c, float d) {
+    return nearest_s8(a) | nearest_s8(b) << 8 | nearest_s8(c) << 16 | nearest_s8(d) << 24;
+}
 DEVICE float max_with_nan(float a, float b) {
     return a != a || b != b ? as_float(0x7fffffff) : a > b ? a : b;
 }
@@ -238,12 +244,23 @@ template <int N, int WORDS, class B> DEVICE void wgmma(float (&d)[N], const u32 
 template <int K, int N, class A, class B>
 DEVICE void wgmma_e4m3(Depth<K>, float (&d)[N], A a, B b) {
     emulator::wgmma_issue({false, false, 2 * N, K / 32, d, nullptr, descriptors_of(a, K / 32),
-                           descriptors_of(b, K / 32), true});
+                           descriptors_of(b, K / 32), emulator::Product::E4M3});
+}
+template <int K, int N, class A, class B> DEVICE void wgmma_s8(Depth<K>, int (&d)[N], A a, B b) {
+    emulator::wgmma_issue({false, false, 2 * N, K / 32, d, nullptr, descriptors_of(a, K / 32),
+                           descriptors_of(b, K / 32), emulator::Product::S8});
 }
 template <int N, int WORDS, class B>
 DEVICE void wgmma_e4m3_add(float (&d)[N], const u32 (&a)[WORDS], B b, bool keep) {
-    emulator::wgmma_issue(
-        {false, keep, 2 * N, WORDS / 4, d, a, {}, descriptors_of(b, WORDS / 4), true});
+    emulator::wgmma_issue({false,
+                           keep,
+                           2 * N,
+                           WORDS / 4,
+                           d,
+                           a,
+                           {},
+                           descriptors_of(b, WORDS / 4),
+                           emulator::Product::E4M3});
 }
 template <int N, int WORDS, class B>
 DEVICE void wgmma_e4m3(float (&d)[N], const u32 (&a)[WORDS], B b) {

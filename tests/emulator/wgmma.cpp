@@ -44,7 +44,7 @@ void for_each_chunk(const Descriptors &operand, int steps, int width, Visit visi
 }
 
 const float *values_of(const Product &shape) {
-    if (shape.e4m3) return fg_decoding_table(FG_DTYPE_E4M3);
+    if (shape.bytes) return fg_decoding_table(FG_DTYPE_E4M3);
     return fg_decoding_table(shape.bf16 ? FG_DTYPE_BF16 : FG_DTYPE_F16);
 }
 
@@ -61,23 +61,38 @@ void read_operand(const Product &shape, const Descriptors &operand, int width, N
 // As a [k][width] array. Its chunks lie as if each two elements were one of 16 bits.
 void read_bytes(const Product &shape, const Descriptors &operand, int width, float *to) {
     const float *values = values_of(shape);
-    if (operand.transposed) fault("transposes an operand of e4m3");
+    if (operand.transposed) fault("transposes an operand of bytes");
     for_each_chunk(operand, shape.steps, width, [&](u32 address, u32 index, u32 stride) {
         const u32 first = 2 * index - index % stride;
-        for (u32 i = 0; i < CHUNK; i++)
-            to[first + i * stride] = values[self().block->shared[address + i]];
+        for (u32 i = 0; i < CHUNK; i++) {
+            const uint8_t byte = self().block->shared[address + i];
+            to[first + i * stride] = shape.bytes == Product::S8
+                                         ? static_cast<float>(static_cast<int8_t>(byte))
+                                         : values[byte];
+        }
     });
 }
 
-void compute_e4m3(PendingProduct &product) {
+// Floats hold these sums exactly.
+void add_s8_step(float *d, const float *a, const float *b, size_t m, size_t n) {
+    for (size_t row = 0; row < m; row++) {
+        for (size_t k = 0; k < E4M3_STEP; k++) {
+#pragma omp simd
+            for (size_t j = 0; j < n; j++) d[row * n + j] += a[k * m + row] * b[k * n + j];
+        }
+    }
+}
+
+void compute_bytes(PendingProduct &product) {
     static float b[MOST_STEPS * E4M3_STEP * MOST_N];
     const Product &shape = product.shape;
     const size_t n = shape.n;
     read_bytes(shape, shape.b, shape.n, b);
     product.a.resize(size_t{M} * E4M3_STEP * shape.steps);
     if (!shape.a_registers) read_bytes(shape, shape.a, M, product.a.data());
+    const auto add_step = shape.bytes == Product::S8 ? add_s8_step : add_e4m3_step;
     for (size_t k = 0; k < E4M3_STEP * shape.steps; k += E4M3_STEP)
-        add_e4m3_step(product.d.data(), &product.a[k * M], &b[k * n], M, n);
+        add_step(product.d.data(), &product.a[k * M], &b[k * n], M, n);
 }
 
 // Each step is summed in double and rounded once, as mma_sync's is. The sums of ROWS by COLUMNS
@@ -113,7 +128,7 @@ void compute_16_bits(PendingProduct &product) {
 
 void compute(PendingProduct &product) {
     if (product.earlier) product.d = std::exchange(product.earlier, {})->d;
-    (product.shape.e4m3 ? compute_e4m3 : compute_16_bits)(product);
+    (product.shape.bytes ? compute_bytes : compute_16_bits)(product);
     product.computed = true;
 }
 
@@ -130,7 +145,7 @@ std::shared_ptr<PendingProduct> begin_product(const Product &shape) {
     if (shape.n % 8 || shape.n > MOST_N) fault("asks for a wgmma with n = %d", shape.n);
     auto product = std::make_shared<PendingProduct>();
     product->shape = shape;
-    if (shape.a_registers) product->a.resize(M * (shape.e4m3 ? E4M3_STEP : STEP) * shape.steps);
+    if (shape.a_registers) product->a.resize(M * (shape.bytes ? E4M3_STEP : STEP) * shape.steps);
     product->d.resize(size_t{M} * shape.n);
     auto hold = [group = group_in_cluster()](u32 address, u32, u32) {
         shared_at(address, CHUNK, CHUNK);
@@ -179,7 +194,13 @@ void finish(const Thread::Issued &part) {
         u32 bits;
         memcpy(&bits, &part.d[i], sizeof bits);
         if (bits != POISON * 0x01010101U) fault("changed the accumulators of a pending wgmma");
-        part.d[i] = product.d[own.row(i) * product.shape.n + own.column(i)];
+        const float sum = product.d[own.row(i) * product.shape.n + own.column(i)];
+        if (product.shape.bytes == Product::S8) {
+            const auto whole = static_cast<int32_t>(sum);
+            memcpy(&part.d[i], &whole, sizeof whole);
+        } else {
+            part.d[i] = sum;
+        }
     }
 }
 
@@ -204,11 +225,12 @@ void wgmma_issue(const Product &product) {
     const u32 number = thread.products++;
     std::shared_ptr<PendingProduct> &slot = own_group().being_issued[number];
     if (!slot) slot = begin_product(product);
-    Thread::Issued part{slot, number, product.d, product.a_registers, {}};
+    auto *d = static_cast<float *>(product.d);
+    Thread::Issued part{slot, number, d, product.a_registers, {}};
     PendingProduct &whole = *part.product;
     if (!same_product(whole.shape, product)) fault("issues another wgmma than its warpgroup does");
 
-    Thread::Issued *earlier = product.keep ? pending_in(product.d) : nullptr;
+    Thread::Issued *earlier = product.keep ? pending_in(d) : nullptr;
     if (earlier) {
         if (earlier->product->shape.n != product.n) fault("adds to a pending wgmma of another n");
         whole.earlier = earlier->product;
@@ -216,14 +238,14 @@ void wgmma_issue(const Product &product) {
     }
     const Fragment own;
     for (int i = 0; product.keep && i < product.n / 2; i++) {
-        whole.d[own.row(i) * product.n + own.column(i)] = product.d[i];
+        whole.d[own.row(i) * product.n + own.column(i)] = d[i];
     }
-    memset(product.d, POISON, product.n / 2 * sizeof(float));
+    memset(d, POISON, product.n / 2 * sizeof(float));
     if (product.a_registers) part.a_at_issue.assign(part.a, part.a + size_t{4} * product.steps);
     const float *values = values_of(product);
     for (int i = 0; product.a_registers && i < 8 * product.steps; i++) {
         const u32 bits = part.a[i / 2] >> i % 2 * 16 & UINT16_MAX;
-        if (product.e4m3) {
+        if (product.bytes) {
             whole.a[2 * own.column(i) * M + own.row(i)] = values[bits & UINT8_MAX];
             whole.a[(2 * own.column(i) + 1) * M + own.row(i)] = values[bits >> 8];
         } else {

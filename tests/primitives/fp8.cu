@@ -5,7 +5,7 @@
 
 // Uses the primitives of FP8 products. The operands are random codes, so that nearly every sum
 // loses bits.
-enum Section { CONVERSIONS, ONE_STEP, SMALL_FACTORS, LONG_SUMS, ACCUMULATE };
+enum Section { CONVERSIONS, ONE_STEP, SMALL_FACTORS, LONG_SUMS, ACCUMULATE, INTEGERS };
 using Bytes = Tile<64, 64>;
 
 DEVICE u32 mix(u32 x) {
@@ -70,4 +70,16 @@ extern "C" __global__ void __launch_bounds__(128) fp8(const __grid_constant__ fg
     Writer(params, SMALL_FACTORS)(small_factors);
     Writer(params, LONG_SUMS)(long_sums);
     Writer(params, ACCUMULATE)(sums);
+
+    int integers[32];
+    wgmma_fence();
+    wgmma_s8(Depth<128>(), integers, any.along(), other.along());
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(integers);
+    Writer out(params, INTEGERS);
+    UNROLL for (int i = 0; i < 32; i++) out((u32)integers[i]);
+    const float y = t * 1.25f, one = as_float(shuffle(as_bits(1), 0));
+    out(pack_s8(y, -y, y - 80.125f, 0.25f * y));
+    out(pack_s8(one * INF, -one * INF, one * QUIET_NAN, one * -1e30f));
 }

@@ -64,6 +64,7 @@ static const expected FP8[] = {
     {"FP8 wgmma, with zeros and subnormals", {0x9352904b}},
     {"FP8 wgmma, long sums from registers", {0x3f86d361}},
     {"FP8 wgmma, adding to any float", {0xb4080fe5}},
+    {"signed bytes and their wgmma", {0xc37d55e2}},
 };
 
 static float sections[SECTIONS][SECTION_BYTES / sizeof(float)];

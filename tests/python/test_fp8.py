@@ -20,7 +20,8 @@ slow = pytest.mark.skipif(DEVICE == "cpu" and not WHOLE_SWEEPS, reason="not in t
 
 E4M3 = torch.float8_e4m3fn
 OF_WEIGHTS = 3e-2  # the relative error that their rounding may cause
-QUANTIZED = 6e-2  # and with that of Q, K and V
+QUANTIZED = 4.5e-2  # and with the quantiser's rounding of Q, K and V
+ALL_IN_E4M3 = 6e-2  # or with all three rounded to e4m3
 
 
 def e4m3(*shapes, seed=0):
@@ -118,9 +119,11 @@ def test_a_mean_of_k_costs_nothing_and_changes_nothing(features):
     assert (lse - wanted_lse).abs().max() < 0.05
 
 
-@slow
-def test_outliers_cost_half_of_what_they_do_with_one_scale():
-    shapes = [(1, 4096, 1 if DEVICE == "cpu" else 8, 128)] * 3
+@pytest.mark.parametrize(
+    ("n", "d"), [(1024, 64), *(pytest.param(*x, marks=slow) for x in ((1024, 256), (4096, 128)))]
+)
+def test_outliers_cost_half_of_what_they_do_with_one_scale(n, d):
+    shapes = [(1, n, 1 if DEVICE == "cpu" else 8, d)] * 3
     parts = draw(*shapes), draw(*shapes, seed=1), draw(*shapes, seed=2)
     tensors = [x + 10 * y * (z > 3.09) for x, y, z in zip(*parts, strict=True)]  # 0.1% of them
     of_q, of_k, of_v = given = [float(x.abs().max()) / 448 for x in tensors]
@@ -149,6 +152,25 @@ def test_the_quantiser_takes_any_size_and_saturates_at_infinity():
     assert torch.equal(o * 2**-30, flashgen.attention(q, k, v, causal=True, quantize=True))
     q[0, 3, 1, 5] = k[0, 10, 0, 9] = v[1, 13, 0, 7] = torch.inf
     assert flashgen.attention(q, k, v, causal=True, quantize=True).isfinite().all()
+
+
+@pytest.mark.parametrize("spoilt", [False, True], ids=["main loop", "slow path"])
+def test_a_large_key_costs_its_neighbours_no_precision(spoilt):
+    q, k, v = draw((2, 70, 2, 64), *[(2, 150, 1, 64)] * 2)
+    k[:, ::3] /= 4
+    k[:, -1] *= 50  # only the last query sees it
+    wanted = exact(q, k, v, causal=True)
+    if spoilt:
+        v[:, -1] = torch.nan
+    o = flashgen.attention(q, k, v, causal=True, quantize=True)
+    assert error(o[:, :-1], wanted[:, :-1]) < QUANTIZED
+
+
+def test_large_scores_keep_their_order():
+    k, v = draw(*[(1, 150, 1, 64)] * 2)
+    for scale in (10.0, 1e6):  # either side of the limit for one FMA
+        o = flashgen.attention(k[:, :70], k, v, scale=scale, quantize=True)
+        assert error(o, v[:, :70].double()) < OF_WEIGHTS
 
 
 def test_pages_with_nan_behind_a_window():
@@ -220,4 +242,5 @@ def test_the_page():
     for _, code in blocks("docs/fp8.md", "python"):
         exec(code.replace("cuda", DEVICE).replace("8192, 16", "200, 2"), names)
     wanted = exact(*(names[x] for x in "qkv"), causal=True)
-    assert max(error(names[x], wanted) for x in ("o", "from_e4m3")) < QUANTIZED
+    assert error(names["o"], wanted) < QUANTIZED
+    assert error(names["from_e4m3"], wanted) < ALL_IN_E4M3

@@ -17,9 +17,10 @@ function M.layout(spec, t)
   if t.n == 16 then
     return require("sm80/forward").layout()
   elseif t.n == 48 then
-    local products = { { form = "shared", n = 64, k = 32, e4m3 = true },
-      { form = "registers", n = 72, k = 128, e4m3 = true },
-      { form = "accumulate", n = 64, k = 32, e4m3 = true } }
+    local products = { { form = "shared", n = 64, k = 32, bytes = "e4m3" },
+      { form = "registers", n = 72, k = 128, bytes = "e4m3" },
+      { form = "accumulate", n = 64, k = 32, bytes = "e4m3" },
+      { form = "shared", n = 64, k = 128, bytes = "s8" } }
     return { templates = { "fp8.cu" }, names = { products = products },
       launches = { { name = "fp8", blocks = 1, threads = 128, shared_bytes = 32768 } } }
   end
