@@ -76,14 +76,14 @@ static int64_t argmin(const fg_instruction *loop, fg_number *values) {
     return best;
 }
 
-void fg_instructions_run(const fg_instruction *first, const fg_instruction *end,
+void fg_instructions_run(const fg_instruction *first, const fg_instruction *end, uint32_t changed,
                          fg_number *values) {
     for (const fg_instruction *i = first; i < end; i++) {
         if (i->operation != FG_OP_ARGMIN) {
-            values[i->result] = compute(i, values);
+            if (i->inputs & changed) values[i->result] = compute(i, values);
             continue;
         }
-        values[i->result].whole = argmin(i, values);
+        if (i->inputs & changed) values[i->result].whole = argmin(i, values);
         i += i->body;
     }
 }
@@ -91,11 +91,12 @@ void fg_instructions_run(const fg_instruction *first, const fg_instruction *end,
 void fg_code_run(const fg_code *code, fg_stage stage, const void *variables, fg_number *values) {
     const fg_instruction *i = code->instructions + code->stages[stage].first,
                          *after_reads = code->instructions + code->stages[stage].after_reads;
-    int64_t changed = stage != FG_BY_SHAPE;
+    uint32_t changed = stage == FG_BY_SHAPE ? 0 : FG_ANY_INPUT;
     for (int64_t read; i < after_reads; i++) {
         memcpy(&read, (const char *)variables + i->operands[0], sizeof read);
-        changed |= read ^ values[i->result].whole;
+        changed |= read != values[i->result].whole ? i->inputs : 0;
         values[i->result].whole = read;
     }
-    if (changed) fg_instructions_run(i, code->instructions + code->stages[stage].end, values);
+    if (changed)
+        fg_instructions_run(i, code->instructions + code->stages[stage].end, changed, values);
 }

@@ -56,8 +56,11 @@ typedef enum fg_operation {
 typedef struct fg_instruction {
     uint16_t operation;
     fg_register result, operands[5];
-    uint16_t body; // argmin: so many instructions after it compute the cost, and hold no argmin
+    uint16_t body;   // argmin: so many instructions after it compute the cost, and hold no argmin
+    uint32_t inputs; // FG_ANY_INPUT, and a bit for each size that the result depends on
 } fg_instruction;
+
+enum { FG_ANY_INPUT = 1 };
 
 typedef struct fg_code {
     fg_instruction *instructions; // owned
@@ -68,11 +71,12 @@ typedef struct fg_code {
     int value_count;
 } fg_code;
 
-// Runs instructions that read no variables.
-void fg_instructions_run(const fg_instruction *first, const fg_instruction *end, fg_number *values);
+// Of instructions that read no variables, runs those that have one of the `changed` inputs.
+void fg_instructions_run(const fg_instruction *first, const fg_instruction *end, uint32_t changed,
+                         fg_number *values);
 
 // Brings the values of one stage up to date; those of earlier stages must be. `values` began as a
-// copy of code->initial. What depends on the shape alone is computed only if that has changed.
+// copy of code->initial. What depends on sizes alone is computed only if one of those has changed.
 void fg_code_run(const fg_code *code, fg_stage stage, const void *variables, fg_number *values);
 
 #endif

@@ -60,9 +60,9 @@ static fg_register operate(fg_graph *g, fg_operation operation, bool real, fg_re
     fg_graph_node node = {{(uint16_t)operation, .operands = {x, y, z}}, .real = real};
     for (int i = 0; i < 3; i++) inherit(g, &node, node.instruction.operands[i]);
     if (node.stage != FG_CONSTANT) return shared(g, node);
-    const fg_instruction now = {(uint16_t)operation, .operands = {0, 1, 2}};
+    const fg_instruction now = {(uint16_t)operation, .operands = {0, 1, 2}, .inputs = FG_ANY_INPUT};
     fg_number values[] = {g->constants[x], g->constants[y], g->constants[z]};
-    fg_instructions_run(&now, &now + 1, values);
+    fg_instructions_run(&now, &now + 1, FG_ANY_INPUT, values);
     return constant(g, values[0], real);
 }
 
@@ -117,6 +117,18 @@ static void mark_needed(fg_graph *g) {
     }
 }
 
+// The read of a size has just its own bit. Sizes that had to share one would only cost time.
+static void mark_inputs(fg_graph *g) {
+    unsigned sizes = 0;
+    for (fg_graph_node *n = g->nodes; n < g->nodes + g->count; n++) {
+        fg_instruction *in = &n->instruction;
+        const bool size = in->operation == FG_OP_READ && n->stage == FG_BY_SHAPE;
+        in->inputs = size ? 2U << sizes++ % 31 : FG_ANY_INPUT;
+        for (int k = 0; in->operation > FG_OP_READ && k < 5; k++)
+            in->inputs |= g->nodes[in->operands[k]].instruction.inputs;
+    }
+}
+
 // Returns the end of what it has written.
 static fg_instruction *emit_argmin(const fg_graph *g, const fg_graph_node *argmin,
                                    fg_instruction *to) {
@@ -150,6 +162,7 @@ bool fg_graph_emit(fg_graph *graph, fg_code *code) {
                       .value_count = graph->count};
     if (!code->instructions || !code->initial) return false;
     mark_needed(graph);
+    mark_inputs(graph);
     fg_instruction *const start = code->instructions, *to = start;
     for (fg_stage stage = FG_BY_SHAPE; stage < FG_STAGES; stage++) {
         code->stages[stage].first = (int)(to - start);
@@ -160,6 +173,6 @@ bool fg_graph_emit(fg_graph *graph, fg_code *code) {
     }
     memcpy(code->initial, graph->constants, count * sizeof *code->initial);
     fg_instructions_run(start + code->stages[FG_BY_SHAPE].after_reads,
-                        start + code->stages[FG_BY_SHAPE].end, code->initial);
+                        start + code->stages[FG_BY_SHAPE].end, FG_ANY_INPUT, code->initial);
     return true;
 }

@@ -57,8 +57,8 @@ fg_status fg_read_struct(void *ours, size_t size, const void *theirs, size_t lea
                            name, i);
         }
     }
-    memset(ours, 0, size);
     memcpy(ours, theirs, given < size ? given : size);
+    if (given < size) memset((char *)ours + given, 0, size - given);
     *(uint32_t *)ours = (uint32_t)size;
     return FG_OK;
 }

@@ -65,7 +65,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const fg_launcher launcher = {program = parsed, functions, &driver, &device,
                                   fg_memo_create(parsed)};
     for (uint64_t i = 0; i < 4; i++) {
-        const uint64_t seed = XXH3_64bits_withSeed(data, size, i / 2) ^ i << 30,
+        // Every other call differs from the last in one address and at most one size.
+        const uint64_t hash = XXH3_64bits_withSeed(data, size, i / 2);
+        const uint64_t seed = hash ^ i << 30 ^ i % 2 << (hash >> 56) % 24,
                        remembered = call(&launcher, seed);
         launcher.memo->busy = true;
         REQUIRE(call(&launcher, seed) == remembered);

@@ -159,6 +159,24 @@ static fg_status launch(const char *text, int64_t batch) {
     return launch_with(text, &(fg_variables){.call.args.batch = batch});
 }
 
+static void a_change_of_one_size_reaches_all_that_depends_on_it(void **state) {
+    fg_program *program;
+    assert_ok(fg_program_parse(START "let parts = argmin(n, 1, 8, 1, max(n * batch, len_k / n));"
+                                     "workspace bytes=1000 * parts + 10 * len_q + heads;" END,
+                               FG_ERROR_INVALID, &program));
+    const int64_t calls[][5] = {{1, 16, 0, 0, 4000}, {4, 16, 0, 0, 2000}, {4, 36, 0, 0, 3000},
+                                {4, 36, 5, 0, 3050}, {4, 36, 5, 7, 3057}, {4, 0, 5, 7, 1057}};
+    fg_number *values = program->code.initial;
+    for (size_t i = 0; i < FG_COUNT(calls); i++) {
+        const int64_t *c = calls[i];
+        const fg_variables v = {
+            .call.args = {.batch = c[0], .len_k = c[1], .len_q = c[2], .heads = c[3]}};
+        fg_code_run(&program->code, FG_BY_SHAPE, &v, values);
+        assert_int_equal(values[program->workspace_bytes].whole, c[4]);
+    }
+    fg_program_destroy(program);
+}
+
 static int encodings;
 
 // A map's first two words are its address and its extent. The driver spoils one that it refuses.
@@ -289,6 +307,7 @@ int main(void) {
         cmocka_unit_test(a_definition_sees_those_before_it),
         cmocka_unit_test(a_fault_is_named_with_its_line),
         cmocka_unit_test(every_size_is_bounded),
+        cmocka_unit_test(a_change_of_one_size_reaches_all_that_depends_on_it),
         cmocka_unit_test(a_map_is_encoded_only_for_a_new_geometry),
         cmocka_unit_test(a_schedule_is_seen_only_where_one_is_needed),
         cmocka_unit_test(a_program_tells_what_it_reads),
