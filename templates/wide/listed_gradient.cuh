@@ -33,9 +33,12 @@ DEVICE RowStats stats_of(const fg_params &params, const Work &work, const Site<f
 template <int N>
 DEVICE void weigh_listed(const fg_params &params, const Site<false> &site, const RowStats (&own)[2],
                          u32 absent, float factor, float (&s)[N], float (&dp)[N]) {
+    u32 lacking[2]; // a bit for each of this lane's columns that does not count
+    UNROLL for (int r = 0; r < 2; r++) lacking[r] =
+        own[r].lse == INF ? ~0u : absent >> first_column();
     UNROLL for (int i = 0; i < N; i++) {
         const RowStats &row = own[row_of(i)];
-        const bool counts = !(absent >> first_column() >> column_of(i) & 1) & (row.lse != INF);
+        const bool counts = !(lacking[row_of(i)] >> column_of(i) & 1);
         float slope;
         s[i] = row.probability(site.score(params, i, s[i], slope));
         dp[i] = s[i] * (dp[i] - row.delta) * (slope * factor);
