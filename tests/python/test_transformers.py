@@ -234,14 +234,17 @@ def in_batches(model, prompts, **settings):
 def test_continuous_batching_matches_generate(name, launches, roomy):
     ids = tokens(None)[0]
     prompts = [ids[0], ids[1, :6], torch.cat([ids[0, :35], ids[2, :4]])]  # two share a prefix
-    ours, _, exact = build(name)
+    ours, rough, exact = build(name)
     batched = in_batches(ours, [prompt.tolist() for prompt in prompts])
     assert ours.config._attn_implementation == "flashgen"
     assert "forward" in launches
     assert ("decode" in launches) == (name == "llama")  # the others have windows, and so no table
     for prompt, generated in zip(prompts, batched, strict=True):
-        expected = exact.generate(prompt[None], max_new_tokens=5, do_sample=False)
-        assert generated == expected[0, len(prompt) :].tolist()
+        # Where two logits nearly tie, eager attention itself picks another token in bf16.
+        eager = (
+            m.generate(prompt[None], max_new_tokens=5, do_sample=False) for m in (exact, rough)
+        )
+        assert generated in (x[0, len(prompt) :].tolist() for x in eager)
 
 
 def test_continuous_batching_refuses_at_start_up():
