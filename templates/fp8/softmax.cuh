@@ -101,8 +101,7 @@ template <int LINEAR> struct TileSoftmax {
                 if (WITH_EXACT) sums[r] += x[e];
                 if (linear) x[e] = fmaf(score, 8 * slope[r], fmaf(offset[r], -8, TOP_CODE));
             }
-            p[word] =
-                linear ? pack_bytes(x[0], x[1], x[2], x[3]) : pack_e4m3(x[0], x[1], x[2], x[3]);
+            p[word] = linear ? pack_u8(x[0], x[1], x[2], x[3]) : pack_e4m3(x[0], x[1], x[2], x[3]);
         }
         if (WITH_EXACT) add(EXACT, row_sum(sums[0]), row_sum(sums[1]));
     }

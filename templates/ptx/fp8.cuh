@@ -10,29 +10,20 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
     return word;
 }
 
-// Rounds to whole numbers from 0 to 255. NaN becomes 0. ptxas makes two instructions of this.
-DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+// These round to whole numbers, from 0 to 255 or from -128 to 127. NaN becomes 0. ptxas makes two
+// instructions of each.
+//% for _, byte in ipairs({ "u8", "s8" }) do
+DEVICE u32 pack_$(byte)(float a, float b, float c, float d) {
     u32 word;
     asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"
         "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"
         "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"
-        "cvt.pack.sat.u8.s32.b32 high, d, c, 0; cvt.pack.sat.u8.s32.b32 %0, b, a, high; }"
+        "cvt.pack.sat.$(byte).s32.b32 high, d, c, 0; cvt.pack.sat.$(byte).s32.b32 %0, b, a, high; }"
         : "=r"(word)
         : "f"(a), "f"(b), "f"(c), "f"(d));
     return word;
 }
-
-// The same from -128 to 127.
-DEVICE u32 pack_s8(float a, float b, float c, float d) {
-    u32 word;
-    asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"
-        "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"
-        "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"
-        "cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, high; }"
-        : "=r"(word)
-        : "f"(a), "f"(b), "f"(c), "f"(d));
-    return word;
-}
+//% end
 
 // Unlike fmaxf, this gives NaN if either is one.
 DEVICE float max_with_nan(float a, float b) {

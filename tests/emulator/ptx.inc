@@ -50,7 +50,7 @@ DEVICE u32 pack_e4m3(float a, float b, float c, float d) {
     return encode_e4m3(a) | encode_e4m3(b) << 8 | encode_e4m3(c) << 16 | encode_e4m3(d) << 24;
 }
 DEVICE u32 nearest_byte(float x) { return x > 255 ? 255 : x > 0 ? x + 0x1p23f - 0x1p23f : 0; }
-DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+DEVICE u32 pack_u8(float a, float b, float c, float d) {
     return nearest_byte(a) | nearest_byte(b) << 8 | nearest_byte(c) << 16 | nearest_byte(d) << 24;
 }
 DEVICE u32 nearest_s8(float x) {

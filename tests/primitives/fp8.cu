@@ -34,12 +34,12 @@ DEVICE void conversions(const fg_params &params, u32 t) {
         const float x = as_float((115 << 23) + ((8 * t + i) % 352 << 19) + i % 3 - 1);
         out(pack_e4m3(x, -x, 1.3f * x, -7 * x));
         const float y = (8 * t + i) * 0.25f;
-        out(pack_bytes(y, y - 100.125f, 2 * y, x));
+        out(pack_u8(y, y - 100.125f, 2 * y, x));
         out(as_bits(max_with_nan(x, y - 100)));
     }
     const float one = as_float(shuffle(as_bits(1), 0)); // which the compiler cannot fold
     out(pack_e4m3(one * INF, -one * INF, one * QUIET_NAN, one - 1));
-    out(pack_bytes(one * INF, -one * INF, one * QUIET_NAN, one * 1e30f));
+    out(pack_u8(one * INF, -one * INF, one * QUIET_NAN, one * 1e30f));
     out(as_bits(max_with_nan(one, QUIET_NAN))), out(as_bits(max_with_nan(QUIET_NAN, one)));
 }
 
